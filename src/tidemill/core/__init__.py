@@ -1,0 +1,1 @@
+"""What every other package shares: experiences, errors, options and seeds."""

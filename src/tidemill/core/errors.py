@@ -1,0 +1,51 @@
+"""Errors whose message is all that a user needs: the place, the cause and the mend."""
+
+import difflib
+import json
+from collections.abc import Iterable
+
+
+class TidemillError(Exception):
+    """The base of every error that Tidemill explains. The command prints these without a traceback."""
+
+
+class InputError(TidemillError):
+    """A config, file, folder or function from the user can't be used."""
+
+
+class RunError(TidemillError):
+    """A run that had started can't go on."""
+
+
+class UserCodeError(TidemillError):
+    """The user's own code failed. The message holds that code's traceback."""
+
+
+class TaskDropped(TidemillError):
+    """A task can never be run, so it is left out with this reason and not tried again."""
+
+
+def quote(value: object, limit: int = 80) -> str:
+    """A value as it would be typed in a config or task file, shortened to fit in a message."""
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def listing(names: Iterable[str], limit: int = 20) -> str:
+    """`"a", "b" and "c"`."""
+    quoted = [quote(name) for name in names]
+    if len(quoted) > limit:
+        quoted[limit:] = [f"{len(quoted) - limit} more"]
+    return " and ".join(filter(None, [", ".join(quoted[:-1]), *quoted[-1:]])) or "none"
+
+
+def nearest(name: str, candidates: Iterable[str]) -> str | None:
+    """The candidate that `name` is most likely a misspelling of."""
+    by_folded = {candidate.casefold(): candidate for candidate in candidates}
+    matches = difflib.get_close_matches(name.casefold()[:200], by_folded, n=1)
+    return by_folded[matches[0]] if matches else None
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error."""
+    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)

@@ -1,0 +1,30 @@
+"""Opening the text files that users write."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from tidemill.core.errors import InputError, nearest, quote
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Open UTF-8, -16 or -32, with or without a byte-order mark, and with any line ends."""
+    try:
+        with path.open("rb") as raw:
+            encoding = json.detect_encoding(raw.read(4))
+        with path.open(encoding=encoding) as text:
+            yield text
+    except FileNotFoundError:
+        raise InputError(no_such_file(path)) from None
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.") from None
+    except OSError as error:
+        raise InputError(f"{path} can't be read: {error.strerror}.") from None
+
+
+def no_such_file(path: Path) -> str:
+    neighbour = nearest(path.name, (entry.name for entry in path.parent.glob("*")))
+    return f"{path}: no such file." + (f" Did you mean {quote(neighbour)}?" if neighbour else "")

@@ -1,0 +1,135 @@
+"""A transformers model as the engine and the trainer use it.
+
+The model stays in evaluation mode, also while it trains: dropout would make the trainer disagree with the sampler.
+It takes the fast path only if that path has just reproduced the model's own forward pass.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from tidemill.core.errors import InputError, first_line
+from tidemill.model.attention import IMPLEMENTATION, Pass
+from tidemill.model.config import ModelConfig
+from tidemill.model.layout import Layout, Span
+
+
+class LanguageModel:
+    """Takes over `module`, which is in float32 and on its device, and has it compute in `dtype`."""
+
+    def __init__(self, module: Any, dtype: torch.dtype = torch.float32) -> None:
+        self.module = module.eval()
+        self.device: torch.device = module.device
+        self.dtype = dtype
+        self._config = module.config.get_text_config()
+        self.vocab_size: int = module.get_input_embeddings().num_embeddings
+
+        self.slot_shapes: list[tuple[int, ...]] = []
+        """What a cache holds for one token: each layer's key and value, and then the final hidden state."""
+        self.plain_reason = self._unsupported_feature() or self._try_fast_path()
+        """Why the fast path can't serve this model, or None if it does."""
+
+        self.full_precision: dict[str, Tensor] = {}
+        """The float32 weights, if the model computes in another type."""
+        if dtype != torch.float32:
+            # Buffers, such as rotary frequencies, stay in float32.
+            for name, parameter in module.named_parameters():
+                self.full_precision[name] = parameter.data
+                parameter.data = parameter.data.to(dtype)
+
+    def hidden(self, tokens: Tensor, forward: Pass) -> Tensor:
+        """Final hidden states [rows, width] for the tokens [rows] of a layout. Only on the fast path."""
+        positions = forward.layout.positions
+        output = self.module.base_model(
+            input_ids=tokens[None], position_ids=positions[None], use_cache=False, tidemill_pass=forward
+        )
+        return output.last_hidden_state[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Float32 logits [rows, vocabulary]. Only on the fast path."""
+        logits = self.module.get_output_embeddings()(hidden).float()
+        if scale := getattr(self._config, "logit_scale", None):
+            logits = logits * scale
+        if divisor := getattr(self._config, "logits_scaling", None):
+            logits = logits / divisor
+        if cap := getattr(self._config, "final_logit_softcapping", None):
+            logits = torch.tanh(logits / cap) * cap
+        return logits
+
+    def _unsupported_feature(self) -> str | None:
+        """What the probe is too short to notice, or would only trip over."""
+        if not self.module.is_backend_compatible():
+            return "its attention can't be replaced"
+        if others := set(self._layer_types()) - {"full_attention", "sliding_attention"}:
+            return f"it has {min(others)} layers"
+        if "longrope" in str(getattr(self._config, "rope_parameters", "")):
+            return "its rotary embedding depends on the longest sequence in a batch"
+        return None
+
+    def _layer_types(self) -> list[str]:
+        kind = "sliding_attention" if getattr(self._config, "sliding_window", None) else "full_attention"
+        return getattr(self._config, "layer_types", None) or [kind] * self._config.num_hidden_layers
+
+    def _try_fast_path(self) -> str | None:
+        original = self.module.config._attn_implementation
+        try:
+            reason = self._probe()
+        except Exception as error:  # any architecture may come here, and fail in its own way
+            reason = f"it fails on a packed batch ({first_line(error)})"
+        if reason is not None:
+            self.module.set_attn_implementation(original)
+        return reason
+
+    @torch.no_grad()
+    def _probe(self) -> str | None:
+        """Run two sequences that share a prefix as one packed batch, and compare with running them apart."""
+        tokens = torch.arange(1, 9, device=self.device) * self.vocab_size // 9
+        first, second = np.array([0, 1, 2, 3, 4]), np.array([0, 1, 5, 6, 7])
+        self.module.set_attn_implementation("eager")
+        expected = self.module(input_ids=torch.stack([tokens[first], tokens[second]]), use_cache=False).logits
+
+        def note_shapes(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+            self.slot_shapes += [keys.shape[1:], values.shape[1:]]
+            return keys, values
+
+        self.module.set_attn_implementation(IMPLEMENTATION)
+        forward = Pass(Layout([Span(first, 5), Span(second, 3)], self.device), note_shapes)
+        hidden = self.hidden(tokens, forward)
+        self.slot_shapes.append(hidden.shape[1:])
+
+        if forward.ignored:
+            return f"its attention takes {min(forward.ignored)}"
+        if [kind == "sliding_attention" for kind in self._layer_types()] != [bool(w) for w in forward.windows]:
+            return "its layers don't attend as its config says"
+        logits = self.logits(hidden)
+        if not (torch.stack([logits[first], logits[second]]) - expected).abs().max() <= 1e-3 * expected.abs().max():
+            return "it gives other logits on a packed batch"
+        return None
+
+
+def load_model(folder: Path, config: ModelConfig) -> LanguageModel:
+    device = choose_device(config.device)
+    if config.dtype == "auto":
+        half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        half = config.dtype == "bfloat16"
+    try:
+        module: Any = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+        )
+    except Exception as error:  # transformers and safetensors raise many kinds for damaged files
+        raise InputError(f"model.name: the weights in {folder} can't be loaded: {first_line(error)}") from None
+    return LanguageModel(module.to(device), torch.bfloat16 if half else torch.float32)
+
+
+def choose_device(name: str) -> torch.device:
+    available = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    if name == "auto":
+        return torch.device("cuda" if available["cuda"] else "cpu")
+    if not available[name]:
+        raise InputError(f'model.device: torch finds no {name} device here. Set model.device = "cpu".')
+    return torch.device(name)

@@ -1,0 +1,85 @@
+"""Between text and token ids: a model's tokenizer, chat template and context length. Loads no weights.
+
+Ids that a model sampled are never made again from their text: `Tokenizer.extend` builds the next turn on the ids.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from tidemill.core.errors import InputError, first_line, quote
+from tidemill.core.experience import Message
+
+# For models that state no limit, such as recurrent ones.
+_UNSTATED_CONTEXT = 32_768
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, context_length: int | None = None) -> None:
+        try:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # transformers raises many kinds for a folder that it can't read
+            raise InputError(f"model.name: transformers can't read {folder}: {first_line(error)}") from None
+        if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.is_encoder_decoder:
+            raise InputError(f"model.name: a {quote(config.model_type)} model is not a causal language model.")
+        if not self._encode("a"):
+            raise InputError(f"model.name: {folder} has no tokenizer. Save one there with tokenizer.save_pretrained.")
+
+        text_config = config.get_text_config()
+        stated = getattr(text_config, "max_position_embeddings", None)
+        if stated and context_length and context_length > stated:
+            raise InputError(f"model.context_length: {context_length} is more than this model's {stated} tokens.")
+        self.context_length: int = context_length or stated or _UNSTATED_CONTEXT
+
+        ends = [self._tokenizer.eos_token_id, getattr(text_config, "eos_token_id", None)]
+        if (folder / "generation_config.json").is_file():
+            ends.append(GenerationConfig.from_pretrained(folder).eos_token_id)
+        self.end_ids = frozenset(i for end in ends if end is not None for i in ([end] if isinstance(end, int) else end))
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The text that the model continues. With no chat template, that is the messages' text, a blank line apart."""
+        if not self._tokenizer.chat_template:
+            return "\n\n".join(message["content"] for message in messages)
+        try:
+            return self._tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise InputError(f"the model's chat template refuses this prompt: {first_line(error)}") from None
+
+    def encode_chat(self, rendered: str) -> list[int]:
+        # A template writes its own start token.
+        return self._encode(rendered, special=not self._tokenizer.chat_template)
+
+    def encode_text(self, text: str) -> list[int]:
+        return self._encode(text, special=True)
+
+    def extend(self, tokens: Sequence[int], text: str, rendered: str) -> list[int] | None:
+        """Ids for `rendered` that start with `tokens`, an earlier prompt and answer which read as `text`.
+
+        None where the template has rewritten what came before, so that the earlier ids no longer apply.
+        """
+        if not rendered.startswith(text):
+            return None
+        rest = rendered[len(text) :]
+        if tokens[-1] in self.end_ids:
+            # The model closed its own turn, so the template's closing token would be a second one.
+            closers = (self.decode([end], special=True) for end in self.end_ids)
+            rest = next((rest.removeprefix(closer) for closer in closers if closer and rest.startswith(closer)), rest)
+        return [*tokens, *self._encode(rest)]
+
+    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        return self._tokenizer.decode(list(tokens), skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+
+    def answer_text(self, tokens: Sequence[int], stop: Sequence[str] = ()) -> str:
+        """An answer as a reward sees it: without its end token, and cut before the first stop string."""
+        text = self.decode(tokens[:-1] if tokens and tokens[-1] in self.end_ids else tokens)
+        return text[: min((at for string in stop if (at := text.find(string)) >= 0), default=len(text))]
+
+    def save(self, folder: Path) -> None:
+        self._tokenizer.save_pretrained(folder)
+
+    def _encode(self, text: str, *, special: bool = False) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
