@@ -1,0 +1,61 @@
+"""What an engine is asked, and what it answers."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from tidemill.core.errors import InputError
+from tidemill.model.layout import Indices
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """Temperature 0 is greedy, and `top_k` 0 and `top_p` 1 keep every token."""
+
+    max_new_tokens: int = 256
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    stop: tuple[str, ...] = ()
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        rules = {
+            "max_new_tokens must be a whole number from 1": type(self.max_new_tokens) is int
+            and self.max_new_tokens >= 1,
+            "temperature must be 0 or more": 0 <= self.temperature < math.inf,
+            "top_p must be above 0 and at most 1": 0 < self.top_p <= 1,
+            "top_k must be a whole number from 0": type(self.top_k) is int and self.top_k >= 0,
+            "stop must hold strings that aren't empty": all(isinstance(s, str) and s for s in self.stop),
+        }
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise InputError(f"Sampling options: {'; '.join(broken)}.")
+
+
+@dataclass(eq=False)
+class Request:
+    """One answer, from being asked until it is finished. The engine appends to it as it goes.
+
+    `logprobs` and `versions` have an entry for each sampled token. A log-probability is taken after temperature
+    (1 when greedy) and before top-k or top-p.
+    """
+
+    tokens: list[int]
+    """The prompt, and then what has been sampled."""
+    sampling: Sampling
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    finish_reason: Literal["end", "stop", "length", "cancelled"] | None = None
+    path: Indices = field(default_factory=lambda: np.empty(0, dtype=np.int64), repr=False)
+    """The cache slots of those tokens that have one."""
+
+    def __post_init__(self) -> None:
+        self.tokens = list(self.tokens)
+        self.prompt_length = len(self.tokens)
+        self.random = np.random.default_rng(self.sampling.seed)
+
+    @property
+    def answer(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
