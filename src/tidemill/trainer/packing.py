@@ -1,0 +1,85 @@
+"""Sequences into micro-batches with no padding, where a shared prefix is one set of rows. No tensors.
+
+Sorted, each sequence shares its longest prefix with the one before it, so one pass finds all that can be shared.
+A sequence is never split. Its tokens from the last trained one on predict nothing that matters, and get no rows.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tidemill.model.layout import Indices, Span
+
+
+@dataclass(frozen=True, eq=False)
+class Scored:
+    """A sequence, and which of its tokens need a log-probability."""
+
+    tokens: Indices
+    positions: Indices
+    """Rising, from 1 at the least, and not empty."""
+    temperature: float
+
+    @property
+    def inputs(self) -> Indices:
+        return self.tokens[: self.positions[-1]]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    members: list[int]
+    """Indexes of the sequences given to `pack`."""
+    sequences: list[Scored]
+    spans: list[Span]
+    """One for each sequence. Its path is the rows of the sequence's inputs."""
+    tokens: Indices
+    """The token of each row."""
+
+
+def pack(sequences: Sequence[Scored], budget: int) -> Iterator[MicroBatch]:
+    """Micro-batches of at most `budget` rows, except where one sequence alone has more."""
+    # Big-endian bytes sort as the numbers do, and far faster than lists.
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index].inputs.astype(">u4").tobytes())
+    inputs = [sequences[index].inputs for index in order]
+    shared = [_common_length(inputs[i - 1], inputs[i]) if i else 0 for i in range(len(inputs))]
+
+    start = 0
+    while start < len(order):
+        end = _cut(inputs, shared, start, budget)
+        spans: list[Span] = []
+        pieces, rows, path = [], 0, np.empty(0, dtype=np.int64)
+        for i in range(start, end):
+            kept = shared[i] if i > start else 0
+            pieces.append(inputs[i][kept:])
+            new = len(pieces[-1])
+            path = np.concatenate([path[:kept], np.arange(rows, rows + new)])
+            spans.append(Span(path, new))
+            rows += new
+        members = order[start:end]
+        yield MicroBatch(members, [sequences[index] for index in members], spans, np.concatenate(pieces))
+        start = end
+
+
+def _cut(inputs: list[Indices], shared: list[int], start: int, budget: int) -> int:
+    """Where the micro-batch that begins at `start` ends.
+
+    What is shared across the cut is computed on both sides. So it falls where that is the least part of the
+    micro-batch, which keeps a group whole if it fits.
+    """
+    end, rows = start + 1, len(inputs[start])
+    best, least = end, np.inf
+    while end < len(inputs):
+        new = len(inputs[end]) - shared[end]
+        if new and shared[end] / rows <= least:
+            best, least = end, shared[end] / rows
+        if new and rows + new > budget:
+            return best
+        end, rows = end + 1, rows + new
+    return end
+
+
+def _common_length(first: Indices, second: Indices) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
