@@ -15,7 +15,9 @@ from transformers import AutoModelForCausalLM
 from tidemill.core.errors import InputError, first_line
 from tidemill.model.attention import IMPLEMENTATION, Pass
 from tidemill.model.config import ModelConfig
+from tidemill.model.device import choose_device, choose_dtype
 from tidemill.model.layout import Layout, Span
+from tidemill.model.thin_linear import speed_up_thin_inputs
 
 
 class LanguageModel:
@@ -40,6 +42,8 @@ class LanguageModel:
             for name, parameter in module.named_parameters():
                 self.full_precision[name] = parameter.data
                 parameter.data = parameter.data.to(dtype)
+        elif self.device.type == "cpu":
+            speed_up_thin_inputs(module)
 
     def hidden(self, tokens: Tensor, forward: Pass) -> Tensor:
         """Final hidden states [rows, width] for the tokens [rows] of a layout. Only on the fast path."""
@@ -113,23 +117,10 @@ class LanguageModel:
 
 def load_model(folder: Path, config: ModelConfig) -> LanguageModel:
     device = choose_device(config.device)
-    if config.dtype == "auto":
-        half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        half = config.dtype == "bfloat16"
     try:
         module: Any = AutoModelForCausalLM.from_pretrained(
             folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
         )
     except Exception as error:  # transformers and safetensors raise many kinds for damaged files
         raise InputError(f"model.name: the weights in {folder} can't be loaded: {first_line(error)}") from None
-    return LanguageModel(module.to(device), torch.bfloat16 if half else torch.float32)
-
-
-def choose_device(name: str) -> torch.device:
-    available = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
-    if name == "auto":
-        return torch.device("cuda" if available["cuda"] else "cpu")
-    if not available[name]:
-        raise InputError(f'model.device: torch finds no {name} device here. Set model.device = "cpu".')
-    return torch.device(name)
+    return LanguageModel(module.to(device), choose_dtype(config.dtype, device))

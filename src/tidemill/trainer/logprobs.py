@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from tidemill.model.attention import Pass
 from tidemill.model.language_model import LanguageModel
 from tidemill.model.layout import Indices, Layout
-from tidemill.trainer.packing import MicroBatch, Scored
+from tidemill.trainer.packing import MicroBatch, Scored, pack
 
 # Logits in a chunk: 64 MiB on a CPU, 1 GiB on CUDA.
 _CHUNK_LOGITS = {"cpu": 2**24, "mps": 2**24, "cuda": 2**28}
@@ -27,6 +27,13 @@ def token_logprobs(model: LanguageModel, batch: MicroBatch) -> tuple[Tensor, Ten
     hidden = model.hidden(_tensor(batch.tokens, model), Pass(Layout(batch.spans, model.device)))
     rows = [span.path[sequence.positions - 1] for span, sequence in zip(batch.spans, batch.sequences, strict=True)]
     return _in_chunks(model, model.logits, hidden, np.concatenate(rows), batch.sequences)
+
+
+@torch.no_grad()
+def sequence_logprobs(model: LanguageModel, sequence: Scored) -> Tensor:
+    """Of one sequence's scored tokens, on the CPU and with no gradient."""
+    (batch,) = pack([sequence], len(sequence.tokens))
+    return token_logprobs(model, batch)[0].cpu()
 
 
 def _plain(model: LanguageModel, sequence: Scored) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from tidemill.model.language_model import LanguageModel
 from tidemill.trainer.algorithms import ALGORITHMS, TokenBatch
 from tidemill.trainer.config import TrainerConfig
-from tidemill.trainer.logprobs import token_logprobs
+from tidemill.trainer.logprobs import sequence_logprobs, token_logprobs
 from tidemill.trainer.optimizer import Optimizer
 from tidemill.trainer.packing import Scored, pack
 
@@ -93,11 +93,9 @@ class Trainer:
             metrics.update(loss=total, logprob_gap=gap / count, entropy=entropy / count, clip_fraction=clips / count)
         return metrics
 
-    @torch.no_grad()
     def logprob_gap(self, sample: Sample) -> float:
         """The mean absolute difference between the sampler's log-probabilities and ours."""
-        logprobs, _ = token_logprobs(self._model, next(pack([sample], self._budget)))
-        return float(np.abs(logprobs.cpu().numpy() - sample.sampling_logprobs).mean())
+        return float(np.abs(sequence_logprobs(self._model, sample).numpy() - sample.sampling_logprobs).mean())
 
     def _per_token(self, samples: list[Sample], value: Callable[[Sample], Any]) -> Tensor:
         values = np.concatenate([np.broadcast_to(value(sample), len(sample.positions)) for sample in samples])

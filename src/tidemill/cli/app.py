@@ -1,0 +1,81 @@
+"""The `tidemill` command: its arguments, and how errors reach the user."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tidemill import recipes
+from tidemill.core.errors import InputError, TidemillError
+
+app = typer.Typer(
+    help="Post-train language models by reinforcement learning. Start with `tidemill quickstart`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML config.", show_default=False)]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a config key, as in train.steps=60. May be repeated."),
+]
+
+
+@app.command()
+def quickstart(
+    overrides: Overrides = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The run's folder.")] = Path("runs/quickstart"),
+) -> None:
+    """Watch a small model learn to call tools, in a few minutes on a CPU."""
+    train(recipes.folder("quickstart") / "config.toml", overrides, out)
+
+
+@app.command()
+def init(names: Annotated[list[str], typer.Argument(metavar="[RECIPE] DIR", show_default=False)]) -> None:
+    """Write a commented config, task files and a reward into DIR, to start your own task from.
+
+    RECIPE is `custom` (the default), with a reward function to edit, or `quickstart`.
+    """
+    from tidemill.cli.init import write_recipe
+
+    if len(names) > 2:
+        raise InputError("init takes a folder, or a recipe and a folder.")
+    write_recipe(names[0] if len(names) == 2 else "custom", Path(names[-1]))
+
+
+@app.command()
+def check(config: Config, overrides: Overrides = None) -> None:
+    """Check a config with its files, reward and model, and show the first tasks as the model will see them."""
+    from tidemill.cli.check import check_config
+
+    check_config(config, overrides or [])
+
+
+@app.command()
+def train(
+    config: Config,
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The run's folder. By default, runs/NAME beside NAME.toml.")
+    ] = None,
+) -> None:
+    """Train as CONFIG says. The same command resumes a run that has stopped."""
+    from tidemill.run import launch
+
+    launch.train(config, out=out, overrides=overrides or [])
+
+
+def main() -> None:
+    """Exits with 2 for bad input, 1 for a run that failed, and 130 for one that was interrupted."""
+    try:
+        app(prog_name="tidemill")
+    except TidemillError as error:
+        from tidemill.run.terminal import new_console, printable
+
+        console = new_console(stderr=True)
+        console.print(f"Error: {printable(str(error), console)}", style="red")
+        sys.exit(2 if isinstance(error, InputError) else 1)

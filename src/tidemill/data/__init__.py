@@ -1,0 +1,1 @@
+"""Task files, and the order in which a run goes through them."""

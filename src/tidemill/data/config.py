@@ -1,0 +1,19 @@
+"""The options of `[data]`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tidemill.core.options import Options, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig(Options):
+    """The tasks: JSON Lines files with one object to a line."""
+
+    train: Path = option(..., "The tasks to train on.")
+    eval: Path | None = option(None, "Held-out tasks. With none, nothing is evaluated.")
+    prompt_column: str = option("prompt", "The column with the prompt: text, or a list of chat messages.")
+    answer_column: str = option("answer", "The column that rewards get as `answer`.")
+    messages: list[dict[str, str]] = option(
+        [], "Chat messages to put before every prompt, such as a system message and examples."
+    )

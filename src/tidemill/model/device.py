@@ -1,0 +1,20 @@
+"""What `model.device` and `model.dtype` come to on this machine."""
+
+import torch
+
+from tidemill.core.errors import InputError
+
+
+def choose_device(name: str) -> torch.device:
+    available = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    if name == "auto":
+        return torch.device("cuda" if available["cuda"] else "cpu")
+    if not available[name]:
+        raise InputError(f'model.device: torch finds no {name} device here. Set model.device = "cpu".')
+    return torch.device(name)
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name == "auto" and device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    return torch.bfloat16 if name == "bfloat16" else torch.float32

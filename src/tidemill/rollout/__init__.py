@@ -1,0 +1,1 @@
+"""The scheduler, its queue and its runners."""

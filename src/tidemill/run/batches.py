@@ -1,0 +1,122 @@
+"""A step's tasks: from rows of a task file, through the scheduler, to a batch of accepted rows in the store."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tidemill.core.seeds import derive_seed
+from tidemill.data.order import row_at
+from tidemill.data.task_file import TaskFile
+from tidemill.rollout.results import Status
+from tidemill.rollout.rows import SUMMARY_FIELDS
+from tidemill.rollout.scheduler import Scheduler
+from tidemill.run.inputs import Inputs
+from tidemill.store.client import Client
+from tidemill.store.meta import BatchMeta
+from tidemill.trainer.algorithms import Algorithm
+from tidemill.workflows.single_turn import SingleTurn
+from tidemill.workflows.workflow import Task
+
+Split = Literal["train", "eval"]
+
+
+@dataclass
+class Group:
+    """One task, and what came of it."""
+
+    task: str
+    row: int
+    status: Status
+    turns: list[dict[str, Any]]
+    """The summary fields of each of its rows in the store."""
+    advantages: dict[int, float | None] = field(default_factory=dict)
+
+    @property
+    def rewards(self) -> dict[int, float | None]:
+        """By run: the reward of its last turn that has one."""
+        rewards: dict[int, float | None] = {}
+        for turn in sorted(self.turns, key=lambda turn: (turn["run"], turn["turn"])):
+            rewards[turn["run"]] = rewards.get(turn["run"]) if turn["reward"] is None else turn["reward"]
+        return rewards
+
+
+@dataclass
+class Batch:
+    step: int
+    split: Split
+    file: TaskFile
+    groups: list[Group]
+
+    @property
+    def rows(self) -> BatchMeta:
+        return BatchMeta.concat(group.status.rows for group in self.groups)
+
+    @property
+    def failures(self) -> list[Group]:
+        return [group for group in self.groups if not group.status.ok and not group.status.dropped]
+
+    def compare_runs(self, algorithm: Algorithm) -> list[tuple[str, float | None]]:
+        """Give each run its advantage within its group. Returns the run and the advantage of each of `rows`."""
+        for group in self.groups:
+            rewards = group.rewards
+            group.advantages = dict(zip(rewards, algorithm.group_advantages(list(rewards.values())), strict=True))
+        return [(f"{g.task}/{turn['run']}", g.advantages[turn["run"]]) for g in self.groups for turn in g.turns]
+
+
+class Rollouts:
+    def __init__(self, inputs: Inputs, scheduler: Scheduler, store: Client) -> None:
+        self._inputs = inputs
+        self._scheduler = scheduler
+        self._store = store
+
+    async def training_batch(self, step: int, position: int) -> Batch:
+        """The step's tasks, from the run's task number `position` on."""
+        file, train = self._inputs.train, self._inputs.config.train
+        numbers = range(position, position + train.tasks_per_step)
+        places = {f"train/{number}": row_at(number, len(file.rows), train.seed) for number in numbers}
+        return await self._collect(step, "train", file, places)
+
+    async def evaluation_batch(self, step: int) -> Batch:
+        file = self._inputs.eval
+        assert file is not None
+        return await self._collect(step, "eval", file, {f"eval/{step}/{row}": (0, row) for row in range(len(file.rows))})
+
+    async def clear(self, batch: Batch) -> None:
+        """Free the batch's rows, and with them any that a rejected attempt wrote."""
+        await self._store.clear_async(global_step=batch.step)
+
+    async def _collect(self, step: int, split: Split, file: TaskFile, places: dict[str, tuple[int, int]]) -> Batch:
+        batch_id = f"{step}/{split}"
+        self._scheduler.schedule([self._task(split, file, *place) for place in places.values()], batch_id)
+        try:
+            statuses, _ = await self._scheduler.get_results(batch_id)
+        finally:
+            self._scheduler.abort_batch(batch_id)
+        turns = iter(await self._summaries(statuses))
+        groups = [
+            Group(task, row, status, [next(turns) for _ in status.rows.rows])
+            for (task, (_, row)), status in zip(places.items(), statuses, strict=True)
+        ]
+        return Batch(step, split, file, groups)
+
+    async def _summaries(self, statuses: Sequence[Status]) -> list[dict[str, Any]]:
+        rows = BatchMeta.concat(status.rows for status in statuses).select(fields=SUMMARY_FIELDS)
+        columns = await self._store.get_columns_async(rows)
+        return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+    def _task(self, split: Split, file: TaskFile, epoch: int, row: int) -> Task:
+        config = self._inputs.config
+        rollout, is_eval = config.rollout, split == "eval"
+        sampling = {"temperature": rollout.temperature, "top_p": rollout.top_p, "top_k": rollout.top_k}
+        return Task(
+            workflow=config.workflow.name or SingleTurn,
+            raw_task=file.rows[row],
+            workflow_args=config.workflow.args,
+            repeat_times=1 if is_eval else rollout.group_size,
+            is_eval=is_eval,
+            messages=file.chat(row),
+            reward_fn=self._inputs.reward,
+            rollout_args={"max_new_tokens": rollout.max_new_tokens, "stop": rollout.stop}
+            | ({"temperature": 0.0} if is_eval else sampling),
+            seed=derive_seed(config.train.seed, split, epoch, row),
+        )

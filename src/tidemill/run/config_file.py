@@ -1,0 +1,161 @@
+"""From a TOML file or a mapping, and `--set` overrides, to a checked `RunConfig` whose paths are absolute."""
+
+import os
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from tidemill.core.errors import InputError, listing, nearest, quote
+from tidemill.core.text_files import open_text
+from tidemill.data.task_file import prompt_fault
+from tidemill.run.config import SECTIONS, RunConfig, all_options
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+MAX_CONFIG_CHARACTERS = 2**20
+
+_OPTIONS = dict(all_options())
+
+
+def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RunConfig:
+    """Paths in a file are relative to it. Those in an override are looked for in the current folder first."""
+    if isinstance(source, Mapping):
+        origin, base, given = "The config", Path.cwd(), source
+    else:
+        path = config_path(source)
+        origin, base, given = str(path), path.absolute().parent, _read(path)
+
+    values: dict[str, Any] = {}
+    for section, table in given.items():
+        if section not in SECTIONS or not isinstance(table, Mapping):
+            raise InputError(f"{origin}: {_misplaced(str(section), table)}")
+        values |= {f"{section}.{name}": _anchor(f"{section}.{name}", value, [base]) for name, value in table.items()}
+    overridden = dict(map(_parse_override, overrides))
+    values |= {key: _anchor(key, value, [Path.cwd(), base]) for key, value in overridden.items()}
+
+    def refuse(key: str, message: str) -> InputError:
+        return InputError(f"{'--set' if key in overridden else origin}: {message}")
+
+    tables: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
+    for key, value in values.items():
+        if key not in _OPTIONS:
+            raise refuse(key, _unknown(key))
+        section, name = key.split(".")
+        tables[section][name] = value
+    try:
+        config = TypeAdapter(RunConfig).validate_python(tables)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        key = ".".join(map(str, error["loc"][:2]))
+        raise refuse(key, _invalid(key, values.get(key), error)) from None
+
+    if config.reward.name is None and config.workflow.name is None:
+        raise refuse("reward.name", 'no reward. Add [reward] with name = "exact_match", or name = "file.py:function".')
+    if config.data.messages and (fault := prompt_fault(config.data.messages)):
+        raise refuse("data.messages", f"data.messages {fault}")
+    if "" in config.rollout.stop:
+        raise refuse("rollout.stop", "rollout.stop has an empty string, which would end every answer at once.")
+    return config
+
+
+def config_path(source: str | os.PathLike[str]) -> Path:
+    """The file itself, or the one that `tidemill init` puts in a folder."""
+    path = Path(source).expanduser()
+    return path / "config.toml" if path.is_dir() else path
+
+
+def _read(path: Path) -> dict[str, Any]:
+    with open_text(path) as file:
+        text = file.read(MAX_CONFIG_CHARACTERS + 1)
+    if len(text) > MAX_CONFIG_CHARACTERS:
+        raise InputError(f"{path}: a config may have at most {MAX_CONFIG_CHARACTERS:,} characters.")
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply.") from None
+    except ValueError as error:
+        number = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(number[1]) - 1] if number else ""
+        hint = ""
+        if re.search("[\u2018\u2019\u201c\u201d]", line):
+            hint = " Use straight quotes."
+        elif "\xa0" in line:
+            hint = " It has a no-break space: type an ordinary one."
+        elif "\\" in line:
+            hint = " Put text with backslashes, such as a Windows path, in single quotes."
+        elif re.search(r"=\s*[A-Za-z]", line):
+            hint = " Text needs quotes, and true and false are in lower case."
+        shown = f"\n    {line.strip()[:200]}" if line.strip() else ""
+        raise InputError(f"{path} is not valid TOML: {error}.{hint}{shown}") from None
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not equals:
+        raise InputError(f"--set {override}: write it as key=value, such as train.steps=60.")
+    kind = _OPTIONS[key].type if key in _OPTIONS else str
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        return key, text
+    # A column may well be called 2024.
+    return key, text if {str, Path} & {kind, *get_args(kind)} and not isinstance(value, str | list) else value
+
+
+def _anchor(key: str, value: Any, bases: list[Path]) -> Any:
+    """`value`, with the path in it made absolute: from the first of `bases` that has it, or else from the last."""
+
+    def locate(name: str | os.PathLike[str]) -> Path:
+        places = [Path(os.path.normpath(base / os.path.expanduser(name))) for base in bases]  # noqa: PTH111
+        return next((place for place in places if os.path.exists(place)), places[-1])  # noqa: PTH110
+
+    if not isinstance(value, str | os.PathLike):
+        return value
+    if key in ("data.train", "data.eval"):
+        return locate(value) if value else None
+    if key == "model.name" and value:
+        is_path = isinstance(value, os.PathLike) or value.startswith((".", "~")) or os.path.isdir(locate(value))  # noqa: PTH112
+        return str(locate(value)) if is_path else value
+    if key in ("reward.name", "workflow.name") and ".py:" in str(value):
+        file, _, name = str(value).rpartition(":")
+        return f"{locate(file)}:{name}"
+    return value
+
+
+def _misplaced(name: str, value: Any) -> str:
+    if name in SECTIONS:
+        first = next(key for key in _OPTIONS if key.startswith(f"{name}.")).split(".")[1]
+        return f"{name} is a section. Write [{name}], and under it a line such as {first} = ..."
+    if not isinstance(value, Mapping):
+        return _unknown(name)
+    guess = nearest(name, SECTIONS)
+    return f"no section [{name}]. " + (f"Did you mean [{guess}]?" if guess else f"There are {listing(SECTIONS)}.")
+
+
+def _unknown(key: str) -> str:
+    section, _, name = key.rpartition(".")
+    siblings = [each.split(".")[1] for each in _OPTIONS if each.startswith(f"{section}.")]
+    if elsewhere := [each for each in _OPTIONS if each.endswith(f".{name}")]:
+        guess = nearest(key, elsewhere) or elsewhere[0]
+    elif sibling := nearest(name, siblings):
+        guess = f"{section}.{sibling}"
+    elif siblings:
+        return f"no option {key}. Those of [{section}] are {listing(siblings)}."
+    else:
+        guess = nearest(key, _OPTIONS) or ""
+    return f"no option {key}. " + (f"Did you mean {guess}?" if guess else f"The sections are {listing(SECTIONS)}.")
+
+
+def _invalid(key: str, value: Any, error: ErrorDetails) -> str:
+    if error["type"] == "missing" or value is None:
+        return f"{key} is missing. {_OPTIONS[key].metadata['description']}"
+    demand = "It should be a path" if error["type"] == "path_type" else error["msg"].replace("Input", "It", 1)
+    if len(error["loc"]) > 2 and isinstance(value, list | dict) and error["input"] is not value:
+        return f"{key} has {quote(error['input'])}. {demand}."
+    quoted = isinstance(value, str) and error["type"] in ("int_type", "float_type") and value[-1:].isdigit()
+    return f"{key} is {quote(value)}. {demand}{', with no quotes' if quoted else ''}."

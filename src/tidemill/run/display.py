@@ -1,0 +1,121 @@
+"""What a user sees of a run: a live line on a terminal, a plain line for each step elsewhere, and the summary."""
+
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from rich import box
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.table import Table
+
+from tidemill.data.task_file import TaskFile
+from tidemill.run.folder import RunFolder
+from tidemill.run.result import Result, held_out_answers
+from tidemill.run.terminal import new_console, one_line, printable
+
+_SHOWN_ANSWERS = 6
+_SHOWN_FAILURES = 3
+_RECENT_STEPS = 5
+
+
+class Display:
+    def __init__(self) -> None:
+        self._console = new_console()
+        self._is_live = self._console.is_interactive or self._console.is_jupyter
+        columns = [SpinnerColumn(), BarColumn(12), TextColumn("{task.fields[figures]}{task.description}")]
+        # Few refreshes, since on a laptop each takes a core from the model.
+        self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=2)
+        self._line = self._bar.add_task("", total=None, figures="")
+        self._rewards: list[float] = []
+        self._has_shown_traceback = False
+
+    def __enter__(self) -> Self:
+        if self._is_live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_live:
+            self._bar.stop()
+
+    def say(self, text: str, style: str | None = None) -> None:
+        self._console.print(printable(text, self._console), style=style)
+
+    def warn(self, text: str) -> None:
+        self.say(f"Warning: {text}", "yellow")
+
+    def doing(self, activity: str) -> None:
+        self._bar.update(self._line, description=activity)
+
+    def model_loaded(self, facts: Mapping[str, Any]) -> None:
+        self.say(f"The model is on {facts['device']}, in {facts['dtype']}.")
+        if facts["plain_reason"]:
+            self.warn(f"This model takes the plain path, which is much slower, because {facts['plain_reason']}.")
+
+    def begin(self, step: int, steps: int) -> None:
+        self._first, self._last, self._started = step, steps, time.monotonic()
+        self._bar.update(self._line, completed=step, total=steps)
+
+    def step(self, step: int, metrics: Mapping[str, Any]) -> None:
+        head = f"step {step:>{len(str(self._last))}}/{self._last}"
+        if step == self._first:
+            self._started = time.monotonic()
+        else:
+            reward, seconds = metrics["reward/mean"], metrics["time/step"]
+            left = (time.monotonic() - self._started) / (step - self._first) * (self._last - step)
+            speed = f"{seconds:.1f} s/step  {metrics['rollout/response_tokens'] / seconds:.0f} tok/s  {_clock(left)} left"
+            self._rewards = [*self._rewards, *([] if reward is None else [reward])][-_RECENT_STEPS:]
+            recent = statistics.fmean(self._rewards) if self._rewards else None
+            self._bar.update(self._line, completed=step, figures=f"{head}  reward {_number(recent)}  {speed}  ")
+            if not self._is_live:
+                self.say(f"{head}  reward {_number(reward)}  {speed}")
+            if metrics["train/nonfinite_gradient"]:
+                self.warn(f"The gradient of step {step} is not finite, so its update was skipped.")
+        if "eval/reward" in metrics:
+            self.say(f"{head}  held-out reward {_number(metrics['eval/reward'])}", "bold")
+
+    def failures(self, failures: Sequence[tuple[str, str]]) -> None:
+        """Of one batch: each task's place and error. Only the run's first is shown whole."""
+        for place, message in failures[:_SHOWN_FAILURES]:
+            gist = message.strip().rpartition("\n")[2] if self._has_shown_traceback else message
+            self.warn(f"The task of {place} failed. {gist}")
+            self._has_shown_traceback = True
+        if len(failures) > _SHOWN_FAILURES:
+            self.warn(f"{len(failures) - _SHOWN_FAILURES} more tasks failed. ledger.jsonl has each one's error.")
+
+    def summary(self, result: Result, held_out: TaskFile | None) -> None:
+        first, last = result.metrics[0], result.metrics[-1]
+        if held_out:
+            self._answers(RunFolder(result.folder), held_out, last["step"])
+            before, after = _number(first.get("eval/reward")), _number(last.get("eval/reward"))
+            self.say(f"Held-out reward: {before} before, {after} after {last['step']} steps.", "bold")
+        if failed := sum(line.get(f"{part}/failed_tasks", 0) for line in result.metrics for part in ("rollout", "eval")):
+            self.warn(f"{failed} tasks failed. {result.folder / 'ledger.jsonl'} has each one's error.")
+        if not any(line.get("train/tokens") for line in result.metrics):
+            self.warn(
+                "The model has not changed: in every group, all answers had the same reward. "
+                "Try easier tasks, examples in the prompt, or partial credit."
+            )
+        self.say(f"The model is in {result.model}")
+
+    def _answers(self, folder: RunFolder, held_out: TaskFile, step: int) -> None:
+        before, after = held_out_answers(folder, 0), held_out_answers(folder, step)
+        table = Table("Held-out prompt", "Before", "Reward", "After", "Reward", box=box.SIMPLE_HEAD)
+        for column in table.columns:
+            column.overflow = "fold"
+        for row in sorted(before.keys() & after.keys())[:_SHOWN_ANSWERS]:
+            asked = chat[-1]["content"] if (chat := held_out.chat(row)) else f"row {row}"
+            cells = [asked, before[row][0], _number(before[row][1]), after[row][0], _number(after[row][1])]
+            table.add_row(*(printable(one_line(cell, 120), self._console) for cell in cells))
+        if table.rows:
+            self._console.print(table, soft_wrap=False)
+
+
+def _number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.2f}"
+
+
+def _clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}" if minutes >= 60 else f"{minutes}:{rest:02d}"

@@ -1,0 +1,97 @@
+"""Writing files and folders so that a crash leaves each either whole or absent."""
+
+import json
+import math
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+_PARTIAL = ".partial-"
+
+
+@contextmanager
+def whole(path: Path) -> Iterator[Path]:
+    """Yields where to write the file or folder that will become `path`, if the block succeeds."""
+    partial = _beside(path)
+    try:
+        yield partial
+        for written in [*partial.rglob("*"), partial]:
+            _sync(written)
+        remove_folder(path)
+        partial.replace(path)
+        _sync(path.parent)
+    finally:
+        _remove(partial)
+
+
+def remove_folder(path: Path) -> None:
+    """Renamed first, so that no half of it is ever found under its name."""
+    if path.is_dir():
+        _remove(path.rename(_beside(path)))
+
+
+def is_partial(path: Path) -> bool:
+    return path.name.startswith(_PARTIAL)
+
+
+def remove_partials(folder: Path) -> None:
+    for path in filter(is_partial, folder.iterdir()):
+        _remove(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with whole(path) as partial:
+        partial.write_text(json.dumps(value, indent=2) + "\n")
+
+
+class Journal:
+    """A JSON Lines file that only grows, except when it is cut back to a length that it once had."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size if self.path.exists() else 0
+
+    def append(self, records: Iterable[Mapping[str, Any]]) -> None:
+        with self.path.open("a") as file:
+            for record in records:
+                # JSON has no NaN.
+                finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
+                file.write(json.dumps(finite) + "\n")
+
+    def read(self) -> list[dict[str, Any]]:
+        """The records, but for a last one that a crash has cut short."""
+        lines = self.path.read_bytes().split(b"\n") if self.path.exists() else []
+        return [json.loads(line) for line in lines[:-1]]
+
+    def cut(self, size: int) -> None:
+        with self.path.open("a") as file:
+            file.truncate(size)
+
+    def sync(self) -> None:
+        _sync(self.path)
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f"{_PARTIAL}{uuid.uuid4().hex}")
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,160 @@
+"""The run folder, format version 1.
+
+One process holds it at a time, and changes nothing in it before it is known to be this run's. A checkpoint names the
+lengths that the ledger and the metrics had with it, and a resume cuts both back: so each task and step is there once.
+"""
+
+import fcntl
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tidemill.core.errors import InputError
+from tidemill.run import durable
+from tidemill.run.manifest import FORMAT_VERSION, Manifest, differences
+
+_LOCK = ".lock"
+_ELSEWHERE = "Give another folder with --out"
+
+
+@dataclass
+class Progress:
+    """Where a run stands after a step. A checkpoint's `state.json`."""
+
+    step: int = 0
+    position: int = 0
+    """How many training tasks have been scheduled."""
+    ledger_bytes: int = 0
+    metrics_bytes: int = 0
+    """The length of the metrics before this step's line, which may yet gain an evaluation."""
+    metrics: dict[str, Any] = field(default_factory=dict)
+    """This step's."""
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.ledger = durable.Journal(path / "ledger.jsonl")
+        self.metrics = durable.Journal(path / "metrics.jsonl")
+        self.model = path / "model"
+        self._manifest = path / "run.json"
+        self._rollouts = path / "rollouts"
+        self._checkpoints = path / "checkpoints"
+
+    def check(self, manifest: Manifest) -> None:
+        """Refuse a folder that this run can't start or resume in. Changes nothing."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. {_ELSEWHERE}.")
+        if not self._manifest.exists():
+            entries = self.path.iterdir() if self.path.exists() else []
+            if any(entry.name not in (_LOCK, ".DS_Store") and not durable.is_partial(entry) for entry in entries):
+                raise InputError(f"{self.path} is not empty, and is not a run's folder. {_ELSEWHERE}.")
+            return
+        with self._reading(self._manifest):
+            stored = json.loads(self._manifest.read_bytes())
+            if stored["format_version"] > FORMAT_VERSION:
+                raise InputError(f"{self.path} is of format {stored['format_version']}. Upgrade Tidemill to open it.")
+            changes = differences(stored, manifest)
+        # A run that never recorded anything has nothing to lose to a mended config.
+        if changes and (self.metrics.size or self.checkpoints()):
+            raise InputError(f"{self.path} holds another run: {'; '.join(changes)}. {_ELSEWHERE}, or undo that to resume.")
+        self._check_progress(manifest["config"]["train"]["steps"])
+
+    @contextmanager
+    def hold(self, manifest: Manifest) -> Iterator[None]:
+        """Take the folder for the block. The kernel lets go of it however this process ends."""
+        try:
+            self.check(manifest)
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / _LOCK).open("a")
+        except OSError as error:
+            raise InputError(f"{self.path} can't be written: {error.strerror}. {_ELSEWHERE}.") from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"{self.path} is in use by a run that is still going. {_ELSEWHERE}.") from None
+            self.check(manifest)  # again, since another run may have had it until now
+            yield
+
+    def is_finished(self, steps: int) -> bool:
+        with self._reading(self.metrics.path):
+            return self._model_step() == steps and [line["step"] for line in self.metrics.read()[-1:]] == [steps]
+
+    def roll_back(self, manifest: Manifest) -> Progress:
+        """Return the folder to its last checkpoint, or to the start."""
+        progress = self._progress()
+        durable.write_json(self._manifest, manifest)
+        for folder in (self._rollouts, self._checkpoints, self.path):
+            folder.mkdir(exist_ok=True)
+            durable.remove_partials(folder)
+        self.ledger.cut(progress.ledger_bytes)
+        self.metrics.cut(progress.metrics_bytes)
+        for file in self._rollouts.glob("[0-9]*-*.parquet"):
+            if int(file.name.partition("-")[0]) > progress.step:
+                file.unlink()
+        if "eval/reward" not in progress.metrics:
+            self.rollouts(progress.step, "eval").unlink(missing_ok=True)
+        return progress
+
+    def rollouts(self, step: int, split: str) -> Path:
+        return self._rollouts / f"{step:06d}-{split}.parquet"
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        found = [path for path in self._checkpoints.glob("step-*") if path.name[5:].isdecimal()]
+        return sorted(found, key=lambda path: int(path.name[5:]))
+
+    @contextmanager
+    def new_checkpoint(self, progress: Progress, keep: int) -> Iterator[Path]:
+        """Yields the folder to put the weights in. Older checkpoints go only once this one is whole."""
+        self.ledger.sync()
+        self.metrics.sync()
+        with durable.whole(self._checkpoints / f"step-{progress.step:06d}") as partial:
+            partial.mkdir()
+            yield partial
+            durable.write_json(partial / "state.json", asdict(progress))
+        for old in self.checkpoints()[:-keep]:
+            durable.remove_folder(old)
+
+    @contextmanager
+    def new_model(self, step: int) -> Iterator[Path]:
+        with durable.whole(self.model) as partial:
+            partial.mkdir()
+            yield partial
+            durable.write_json(partial / "tidemill.json", {"step": step})
+
+    def _check_progress(self, steps: int) -> None:
+        progress = self._progress()
+        if progress.step > steps:
+            raise InputError(f"{self.path} is already at step {progress.step}, past train.steps. {_ELSEWHERE}.")
+        if self._model_step() > progress.step and not self.is_finished(steps):
+            raise InputError(
+                f"{self.path} has a model of step {self._model_step()}, but its checkpoint is gone. "
+                f"To train it further, set model.name to {self.model}. {_ELSEWHERE}."
+            )
+        for journal, size in ((self.ledger, progress.ledger_bytes), (self.metrics, progress.metrics_bytes)):
+            if journal.size < size:
+                raise InputError(f"{journal.path} is shorter than at the last checkpoint. Restore it to resume.")
+
+    def _progress(self) -> Progress:
+        if not (checkpoints := self.checkpoints()):
+            return Progress()
+        with self._reading(state := checkpoints[-1] / "state.json"):
+            return Progress(**json.loads(state.read_bytes()))
+
+    def _model_step(self) -> int:
+        if not (marker := self.model / "tidemill.json").exists():
+            return 0
+        with self._reading(marker):
+            return int(json.loads(marker.read_bytes())["step"])
+
+    @contextmanager
+    def _reading(self, file: Path) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            raise InputError(f"{file} is damaged, or is not Tidemill's. {_ELSEWHERE}.") from None

@@ -1,0 +1,73 @@
+"""Stopping a run in good order. A first Ctrl-C or SIGTERM asks it to save and stop; a second doesn't wait."""
+
+import asyncio
+import signal
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+
+class Stopped(Exception):
+    """The run was asked to stop."""
+
+
+def run_stoppable(work: Callable[[asyncio.Event], Coroutine[Any, Any, None]], on_stop: Callable[[], None]) -> None:
+    """Run `work(stop)` to its end. Raises `KeyboardInterrupt` if a signal has ended it early.
+
+    The event loop has a thread of its own, since a notebook's main thread already runs one.
+    """
+    loop, stop = asyncio.new_event_loop(), asyncio.Event()
+    task = loop.create_task(work(stop))
+
+    async def finish() -> None:
+        await task
+
+    def run() -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(finish())
+
+    def interrupt() -> None:
+        if stop.is_set():
+            task.cancel()
+        else:
+            stop.set()
+            on_stop()
+
+    def handle(*_: object) -> None:
+        with suppress(RuntimeError):  # the loop has just closed
+            loop.call_soon_threadsafe(interrupt)
+
+    with _handling(handle), ThreadPoolExecutor(1, "tidemill") as thread:
+        try:
+            thread.submit(run).result()
+        except (Stopped, asyncio.CancelledError):
+            raise KeyboardInterrupt from None
+
+
+async def unless_stopped(work: Awaitable[Result], stop: asyncio.Event) -> Result:
+    """The result of `work`. If `stop` is set first, the work is cancelled and `Stopped` is raised."""
+    working, waiting = asyncio.ensure_future(work), asyncio.ensure_future(stop.wait())
+    try:
+        await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        working.cancel()
+        waiting.cancel()
+        await asyncio.gather(working, waiting, return_exceptions=True)
+    if stop.is_set():
+        raise Stopped
+    return working.result()
+
+
+@contextmanager
+def _handling(handler: Callable[..., None]) -> Iterator[None]:
+    signals = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
+    before = {number: signal.signal(number, handler) for number in signals}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)

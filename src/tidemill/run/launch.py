@@ -1,0 +1,79 @@
+"""A run from start to end: check the input, take the folder, start Ray, train, and sum up."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from tidemill.cluster.private import starting_ray
+from tidemill.core.errors import RunError
+from tidemill.model.source import find_model
+from tidemill.run.config_file import ConfigSource, config_path
+from tidemill.run.display import Display
+from tidemill.run.folder import RunFolder
+from tidemill.run.inputs import Inputs, length_warnings, read_inputs, read_tokenizer
+from tidemill.run.interrupts import run_stoppable
+from tidemill.run.manifest import Manifest, describe
+from tidemill.run.result import Result
+
+
+def train(config: ConfigSource, *, out: str | os.PathLike[str] | None = None, overrides: Sequence[str] = ()) -> Result:
+    """Train as `tidemill train` does, or resume the run in `out`.
+
+    `config` is a TOML file's path, or a dict of its sections, in which a reward may be the function itself.
+    `overrides` are as for `--set`, such as `["train.steps=60"]`. By default `out` is `runs/NAME` beside the file
+    `NAME.toml`, or `runs/default` for a dict.
+
+    Raises `TidemillError` for bad input and for a run that can't go on. An interrupt saves a checkpoint, and then
+    raises `KeyboardInterrupt`. If this process is already connected to Ray, the run uses that Ray and leaves it up.
+    """
+    inputs = read_inputs(config, [overrides] if isinstance(overrides, str) else overrides)
+    folder, manifest = RunFolder(Path(out or _default_folder(config)).expanduser().absolute()), describe(inputs)
+    folder.check(manifest)
+    description = find_model(inputs.config.model.name, weights=False)
+    with folder.hold(manifest):
+        display = Display()
+        if folder.is_finished(inputs.config.train.steps):
+            display.say(f"The run in {folder.path} has already finished. Raise train.steps to go on.")
+        else:
+            try:
+                _run(inputs, description, folder, manifest, display)
+            except KeyboardInterrupt:
+                saved = [f" The last checkpoint is {path}." for path in folder.checkpoints()[-1:]]
+                display.say(f"Stopped.{''.join(saved)} The same command resumes the run.")
+                raise
+            except OSError as error:
+                raise RunError(f"{error}. Once that is mended, the same command resumes the run.") from error
+        result = Result(folder.path, folder.model, folder.metrics.read())
+        display.summary(result, inputs.eval)
+    return result
+
+
+def _run(inputs: Inputs, description: Path, folder: RunFolder, manifest: Manifest, display: Display) -> None:
+    config = inputs.config
+    # Ray starts while the prompts are measured and the weights are fetched.
+    with starting_ray() as connect:
+        display.say(f"Training {config.model.name} on {len(inputs.train.rows):,} tasks, into {folder.path}")
+        for warning in length_warnings(inputs, read_tokenizer(config, description)):
+            display.warn(warning)
+        model = find_model(config.model.name, weights=True)
+        progress = folder.roll_back(manifest)
+        if progress.step:
+            display.say(f"Resuming after step {progress.step}.")
+        with display:
+            display.doing("loading the model")
+            connect()
+
+            from tidemill.run.wiring import run_on_ray  # imports Ray, which must see the private settings first
+
+            run_stoppable(
+                partial(run_on_ray, inputs, model, folder, progress, display),
+                on_stop=lambda: display.say("Saving and stopping. Press Ctrl-C again to stop without saving."),
+            )
+
+
+def _default_folder(config: ConfigSource) -> Path:
+    if isinstance(config, Mapping):
+        return Path("runs", "default")
+    path = config_path(config)
+    return path.parent / "runs" / path.stem

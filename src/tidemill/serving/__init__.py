@@ -1,0 +1,1 @@
+"""Models as Ray actors, and how workflows call them."""

@@ -1,0 +1,86 @@
+"""The one thread that touches a process's weights.
+
+It runs the engine for as long as there are requests, and between two steps takes whatever has been handed to it.
+So an optimiser step never overlaps a forward pass, and the actor's event loop is always free to take requests.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from tidemill.engine.embedded import Engine
+    from tidemill.engine.request import Request
+
+Result = TypeVar("Result")
+
+
+class DeviceThread:
+    engine: Engine
+    """Set by the call that loads the model, before any request."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        self._unfinished: dict[Request, Future[None]] = {}
+        threading.Thread(target=self._run, name="device", daemon=True).start()
+
+    async def call(self, function: Callable[[], Result]) -> Result:
+        """Run `function` on the thread, between two engine steps."""
+        return await asyncio.wrap_future(self._submit(function))
+
+    async def complete(self, requests: Sequence[Request]) -> None:
+        """Have the engine finish all the requests. If this fails or is cancelled, none of them goes on."""
+        done: list[Future[None]] = [Future() for _ in requests]
+
+        def add() -> None:
+            for request, future in zip(requests, done, strict=True):
+                self.engine.add(request)
+                future.set_running_or_notify_cancel()  # so that only this thread can settle it
+                self._unfinished[request] = future
+
+        def cancel() -> None:
+            for request in requests:
+                self.engine.cancel(request)
+                self._unfinished.pop(request, None)
+
+        try:
+            await self.call(add)
+            for future in done:
+                await asyncio.wrap_future(future)
+        except BaseException:
+            self._submit(cancel)
+            raise
+
+    def _submit(self, function: Callable[[], Result]) -> Future[Result]:
+        future: Future[Result] = Future()
+        self._jobs.put((function, future))
+        return future
+
+    def _run(self) -> None:
+        while True:
+            if self._unfinished and self._jobs.empty():
+                self._step()
+                continue
+            function, future = self._jobs.get()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function())
+                except Exception as error:
+                    future.set_exception(error)
+
+    def _step(self) -> None:
+        try:
+            for request in self.engine.step():
+                self._unfinished.pop(request).set_result(None)
+        except Exception as error:
+            # The pass may have written half of its cache. Everything in it fails, and the engine starts afresh.
+            for request, future in self._unfinished.items():
+                self.engine.cancel(request)
+                future.set_exception(error)
+            self._unfinished.clear()
+            self.engine.release_cache()

@@ -1,0 +1,129 @@
+"""A model as one run of a workflow sees it.
+
+It gives each request its seed and the run's sampling options, and remembers what the model has said, so that a
+later turn builds on the sampled ids. Cancelling an async call cancels the request in the engine.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import ray
+from ray.exceptions import RayTaskError
+
+from tidemill.core.errors import TidemillError
+from tidemill.core.experience import Experience, Message
+from tidemill.core.seeds import derive_seed
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class _Said(NamedTuple):
+    messages: list[Message]
+    reply: str
+    tokens: Tensor
+    text: str
+
+
+class ModelWrapper:
+    """The options of `chat` and `generate` are `n`, the number of answers, and those of `[rollout]`, which they
+    override: `max_new_tokens`, `temperature`, `top_p`, `top_k` and `stop`.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._begin({}, None, range(1))
+
+    def _begin(self, options: Mapping[str, Any], seed: int | None, runs: Sequence[int]) -> None:
+        """The runner calls this before each use by a workflow."""
+        self._options, self._seed, self._runs = options, seed, runs
+        self._turn = 0
+        self._said: list[_Said] = []
+
+    def chat(self, messages: Sequence[Message], **options: Any) -> list[Experience]:
+        """Answers to a conversation. Put an answer's `response_text` back unchanged to continue from its ids."""
+        asked = copy.deepcopy(list(messages))
+        return self._remember(asked, _get(self._chat(asked, options)))
+
+    async def chat_async(self, messages: Sequence[Message], **options: Any) -> list[Experience]:
+        asked = copy.deepcopy(list(messages))
+        return self._remember(asked, await _wait(self._chat(asked, options)))
+
+    def generate(self, prompts: str | Sequence[str], **options: Any) -> list[Experience]:
+        """Continuations of plain text, with no chat template: `n` of each prompt, in order."""
+        return [experience for answers in _get(self._generate(prompts, options)) for experience in answers]
+
+    async def generate_async(self, prompts: str | Sequence[str], **options: Any) -> list[Experience]:
+        results = await asyncio.gather(*map(_wait, self._generate(prompts, options)))
+        return [experience for answers in results for experience in answers]
+
+    def logprobs(self, tokens: Sequence[int] | Tensor, temperature: float = 1.0) -> Tensor:
+        """The log-probability of every token but the first."""
+        return _get(self._model.logprobs.remote([int(token) for token in tokens], temperature))
+
+    async def logprobs_async(self, tokens: Sequence[int] | Tensor, temperature: float = 1.0) -> Tensor:
+        return await _wait(self._model.logprobs.remote([int(token) for token in tokens], temperature))
+
+    @property
+    def model_version(self) -> int:
+        return _get(self._model.get_model_version.remote())
+
+    def _chat(self, messages: list[Message], options: dict[str, Any]) -> Any:
+        for said in reversed(self._said):
+            turn = len(said.messages)
+            reply = messages[turn] if len(messages) > turn else {}
+            if (reply.get("role"), reply.get("content")) == ("assistant", said.reply) and messages[:turn] == said.messages:
+                options["earlier"] = (said.tokens.tolist(), said.text)
+                break
+        return self._model.chat.remote(messages, **self._request(options))
+
+    def _generate(self, prompts: str | Sequence[str], options: dict[str, Any]) -> list[Any]:
+        texts = [prompts] if isinstance(prompts, str) else prompts
+        return [self._model.generate.remote(text, **self._request(options)) for text in texts]
+
+    def _request(self, options: dict[str, Any]) -> dict[str, Any]:
+        request = {**self._options, **options}
+        if self._seed is not None:
+            # The i-th answer is taken to be the i-th run's, so that how a task is split into pieces changes no seed.
+            places = (divmod(index, len(self._runs)) for index in range(request.get("n", 1)))
+            request["seeds"] = [derive_seed(self._seed, self._runs[run], self._turn, extra) for extra, run in places]
+        self._turn += 1
+        return request
+
+    def _remember(self, messages: list[Message], answers: list[Experience]) -> list[Experience]:
+        self._said += [
+            _Said(messages, each.response_text, each.tokens, each.prompt_text + each.response_text)
+            for each in answers
+            if each.prompt_text is not None and each.response_text is not None
+        ]
+        return answers
+
+
+def _get(reference: Any) -> Any:
+    with own_errors():
+        return ray.get(reference)
+
+
+async def _wait(reference: Any) -> Any:
+    try:
+        with own_errors():
+            return await reference
+    except asyncio.CancelledError:
+        ray.cancel(reference)
+        raise
+
+
+@contextmanager
+def own_errors() -> Iterator[None]:
+    """Raise an actor's `TidemillError` as it was raised there, without Ray's wrapping and traceback."""
+    try:
+        yield
+    except RayTaskError as error:
+        if isinstance(error.cause, TidemillError):
+            raise error.cause from None
+        raise
