@@ -3,6 +3,7 @@ import torch
 from hypothesis import settings
 
 from tests import tiny
+from tests.waiting import unavailable
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -29,3 +30,14 @@ def ray_cluster():
 
     with private_ray():
         yield
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    from tidemill.core.errors import InputError
+    from tidemill.model.source import find_model
+
+    try:
+        return find_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
+    except InputError as error:
+        unavailable(f"the model can't be downloaded: {error}")

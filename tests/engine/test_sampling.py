@@ -16,7 +16,11 @@ DRAWS = 8000
 def test_tokens_follow_the_distribution_that_transformers_samples_from(vocabulary, temperature, top_k, top_p):
     logits = torch.randn(1, vocabulary, generator=torch.Generator().manual_seed(1))
     filtered = logits
-    for warper in [TemperatureLogitsWarper(float(temperature)), TopKLogitsWarper(top_k or 999), TopPLogitsWarper(top_p)]:
+    for warper in [
+        TemperatureLogitsWarper(float(temperature)),
+        TopKLogitsWarper(top_k or 999),
+        TopPLogitsWarper(top_p),
+    ]:
         filtered = warper(None, filtered)
     expected = filtered.softmax(-1)[0] * DRAWS
 

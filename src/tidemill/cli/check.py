@@ -30,7 +30,9 @@ def check_config(path: Path, overrides: Sequence[str]) -> None:
 
     train, scheduled = config.train, config.train.steps * config.train.tasks_per_step
     display.say(f"Model: {config.model.name}, with a context of {tokenizer.context_length:,} tokens")
-    display.say(f"Tasks: {len(inputs.train.rows):,} to train on, {len(inputs.eval.rows) if inputs.eval else 0:,} held out")
+    display.say(
+        f"Tasks: {len(inputs.train.rows):,} to train on, {len(inputs.eval.rows) if inputs.eval else 0:,} held out"
+    )
     display.say(
         f"Run: {train.steps:,} steps of {train.tasks_per_step} tasks x {config.rollout.group_size} answers, "
         f"{scheduled / len(inputs.train.rows):.2g} times through the file"

@@ -34,7 +34,7 @@ def main(scratch: str, address_fd: int) -> None:
         )
         # A job's end signals all its processes at once. The driver needs Ray while it saves.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        with open(address_fd, "w") as pipe:
+        with os.fdopen(address_fd, "w") as pipe:
             print(context["gcs_address"], file=pipe)  # type: ignore[index]
         sys.stdin.readline()
     except BaseException:

@@ -1,5 +1,6 @@
 """A Ray for one run: on loopback, behind a fresh token, making no outside request, and gone afterwards."""
 
+import logging
 import os
 import secrets
 import site
@@ -23,7 +24,10 @@ _PRIVATE = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 _LEAN = {
+    # Bookkeeping for Ray's dashboard, which is off. On a laptop, it would take time from the model.
     "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_worker_prestart": "0",  # such workers lack our environment, and would never be used
     "RAY_prestart_worker_first_driver": "0",
     "RAY_worker_niceness": "0",  # the workers are the job here, and shouldn't yield to everything else
@@ -55,7 +59,7 @@ def starting_ray() -> Iterator[Callable[[], None]]:
 
             stack.enter_context(loopback_only())
             stack.callback(ray.shutdown)
-            ray.init(address(), logging_level="ERROR", runtime_env={"env_vars": {"HOME": str(Path.home())}})
+            ray.init(address(), logging_level=logging.ERROR, runtime_env={"env_vars": {"HOME": str(Path.home())}})
 
         yield connect
 
@@ -70,7 +74,7 @@ def _head() -> Iterator[Callable[[], str]]:
     environment = _LEAN | os.environ | {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase()}
     environment.pop("RAY_ADDRESS", None)
     ours, theirs = os.pipe()
-    with (scratch / "head.log").open("w+") as log, open(ours) as pipe:
+    with (scratch / "head.log").open("w+") as log, os.fdopen(ours) as pipe:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "tidemill.cluster.head", scratch, str(theirs)],
             env=environment,

@@ -85,7 +85,9 @@ class SharedDecoder:
             return
         size = min(self.cache_tokens, max(slots, 2 * held, 1024))
         if not self._pools:
-            self._pools = [torch.empty(0, *shape, dtype=model.dtype, device=model.device) for shape in model.slot_shapes]
+            self._pools = [
+                torch.empty(0, *shape, dtype=model.dtype, device=model.device) for shape in model.slot_shapes
+            ]
         for index, pool in enumerate(self._pools):
             self._pools[index] = pool.new_empty(size, *pool.shape[1:])
             self._pools[index][:held] = pool

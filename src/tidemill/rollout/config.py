@@ -11,7 +11,10 @@ class SchedulerConfig(Options):
 
     runner_per_model: int = option(1, "Runner processes for each model.", resumable=True, ge=1)
     max_concurrent_tasks: int = option(
-        256, "Pieces of async work that one runner overlaps. A plain `run` has its runner to itself.", resumable=True, ge=1
+        256,
+        "Pieces of async work that one runner overlaps. A plain `run` has its runner to itself.",
+        resumable=True,
+        ge=1,
     )
     max_repeat_times_per_runner: int | None = option(
         None, "Split a task's runs into pieces of at most this many. By default, no split.", resumable=True, ge=1

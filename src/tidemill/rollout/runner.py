@@ -80,7 +80,9 @@ class Runner:
             outcome.experiences = experiences
         return outcome
 
-    async def _call(self, kind: type[Workflow], order: Order, runs: tuple[int, ...]) -> list[Experience] | BaseException:
+    async def _call(
+        self, kind: type[Workflow], order: Order, runs: tuple[int, ...]
+    ) -> list[Experience] | BaseException:
         """One call of the workflow: its experiences, or what it raised."""
         limit = asyncio.timeout(order.timeout_s)
         try:
@@ -91,7 +93,9 @@ class Runner:
                     experiences = await workflow.run_async()
             else:  # a thread can't be stopped, so there the scheduler keeps the time
                 experiences = await asyncio.to_thread(workflow.run)
-            if not (experiences and isinstance(experiences, list) and all(isinstance(e, Experience) for e in experiences)):
+            if not (
+                experiences and isinstance(experiences, list) and all(isinstance(e, Experience) for e in experiences)
+            ):
                 raise InputError(f"{kind.__name__} must return a list of experiences, not {experiences!r:.80}.")
         except (Exception, SystemExit) as error:
             return TidemillError(timed_out(order.timeout_s)) if limit.expired() else error

@@ -146,8 +146,9 @@ class Scheduler:
         resources = dict(self._config.runner_resources)
         options = {"num_cpus": resources.pop("CPU", 0), "num_gpus": resources.pop("GPU", 0), "resources": resources}
         # Ray's own bound on concurrent calls must never be the one that binds.
-        remote: Any = ray.remote(max_concurrency=2 * self._config.max_concurrent_tasks + 1, **options)
-        self._runners[runner] = actor = remote(Runner).remote(sys.path, self._store)
+        options["max_concurrency"] = 2 * self._config.max_concurrent_tasks + 1
+        actor: Any = ray.remote(Runner).options(**options).remote(sys.path, self._store)
+        self._runners[runner] = actor
         await actor.attach.remote([each[runner % len(each)] for each in [self._models, *self._auxiliary]])
         self._queue.runner_ready(runner)
         self._dispatch()

@@ -79,7 +79,9 @@ class Rollouts:
     async def evaluation_batch(self, step: int) -> Batch:
         file = self._inputs.eval
         assert file is not None
-        return await self._collect(step, "eval", file, {f"eval/{step}/{row}": (0, row) for row in range(len(file.rows))})
+        return await self._collect(
+            step, "eval", file, {f"eval/{step}/{row}": (0, row) for row in range(len(file.rows))}
+        )
 
     async def clear(self, batch: Batch) -> None:
         """Free the batch's rows, and with them any that a rejected attempt wrote."""

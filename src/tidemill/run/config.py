@@ -26,7 +26,9 @@ class LoopConfig(Options):
     checkpoint_every: int = option(
         10, "Steps between checkpoints, beside those at the end and on Ctrl-C. 0 is only those.", resumable=True, ge=0
     )
-    keep_checkpoints: int = option(2, "How many of the latest are kept. Each takes 12 bytes a parameter.", resumable=True, ge=1)
+    keep_checkpoints: int = option(
+        2, "How many of the latest are kept. Each takes 12 bytes a parameter.", resumable=True, ge=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import UnionType
 from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
@@ -104,7 +105,8 @@ def _parse_override(override: str) -> tuple[str, Any]:
     except (ValueError, RecursionError):
         return key, text
     # A column may well be called 2024.
-    return key, text if {str, Path} & {kind, *get_args(kind)} and not isinstance(value, str | list) else value
+    takes_text = {str, Path} & set(get_args(kind) if isinstance(kind, UnionType) else [kind])
+    return key, text if takes_text and not isinstance(value, str) else value
 
 
 def _anchor(key: str, value: Any, bases: list[Path]) -> Any:
@@ -147,7 +149,8 @@ def _unknown(key: str) -> str:
     elif siblings:
         return f"no option {key}. Those of [{section}] are {listing(siblings)}."
     else:
-        guess = nearest(key, _OPTIONS) or ""
+        by_name = {each.split(".")[1]: each for each in _OPTIONS}
+        guess = nearest(key, _OPTIONS) or by_name.get(nearest(name, by_name) or "", "")
     return f"no option {key}. " + (f"Did you mean {guess}?" if guess else f"The sections are {listing(SECTIONS)}.")
 
 

@@ -64,7 +64,9 @@ class Display:
         else:
             reward, seconds = metrics["reward/mean"], metrics["time/step"]
             left = (time.monotonic() - self._started) / (step - self._first) * (self._last - step)
-            speed = f"{seconds:.1f} s/step  {metrics['rollout/response_tokens'] / seconds:.0f} tok/s  {_clock(left)} left"
+            speed = (
+                f"{seconds:.1f} s/step  {metrics['rollout/response_tokens'] / seconds:.0f} tok/s  {_clock(left)} left"
+            )
             self._rewards = [*self._rewards, *([] if reward is None else [reward])][-_RECENT_STEPS:]
             recent = statistics.fmean(self._rewards) if self._rewards else None
             self._bar.update(self._line, completed=step, figures=f"{head}  reward {_number(recent)}  {speed}  ")
@@ -90,7 +92,9 @@ class Display:
             self._answers(RunFolder(result.folder), held_out, last["step"])
             before, after = _number(first.get("eval/reward")), _number(last.get("eval/reward"))
             self.say(f"Held-out reward: {before} before, {after} after {last['step']} steps.", "bold")
-        if failed := sum(line.get(f"{part}/failed_tasks", 0) for line in result.metrics for part in ("rollout", "eval")):
+        if failed := sum(
+            line.get(f"{part}/failed_tasks", 0) for line in result.metrics for part in ("rollout", "eval")
+        ):
             self.warn(f"{failed} tasks failed. {result.folder / 'ledger.jsonl'} has each one's error.")
         if not any(line.get("train/tokens") for line in result.metrics):
             self.warn(

@@ -60,7 +60,9 @@ class RunFolder:
             changes = differences(stored, manifest)
         # A run that never recorded anything has nothing to lose to a mended config.
         if changes and (self.metrics.size or self.checkpoints()):
-            raise InputError(f"{self.path} holds another run: {'; '.join(changes)}. {_ELSEWHERE}, or undo that to resume.")
+            raise InputError(
+                f"{self.path} holds another run: {'; '.join(changes)}. {_ELSEWHERE}, or undo that to resume."
+            )
         self._check_progress(manifest["config"]["train"]["steps"])
 
     @contextmanager

@@ -87,7 +87,9 @@ class Loop:
 
         self._display.doing("training")
         advantages = batch.compare_runs(ALGORITHMS[config.algorithm])
-        report = await self._learner.train.remote(batch.rows, advantages, learning_rate(config, step, config.steps), step)
+        report = await self._learner.train.remote(
+            batch.rows, advantages, learning_rate(config, step, config.steps), step
+        )
         trained = time.perf_counter()
 
         record(self._folder, batch)

@@ -19,7 +19,15 @@ looked for in the current folder first. An unknown key is an error.
 
 The keys marked under *Resume* may change when a run resumes. A change to any other is refused.
 """
-_KINDS = {bool: "true or false", int: "integer", float: "number", str: "text", Path: "path", list: "list", dict: "table"}
+_KINDS = {
+    bool: "true or false",
+    int: "integer",
+    float: "number",
+    str: "text",
+    Path: "path",
+    list: "list",
+    dict: "table",
+}
 _BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 
 

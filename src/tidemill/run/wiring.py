@@ -28,7 +28,10 @@ from tidemill.store.server import serve
 from tidemill.trainer.config import TrainerConfig
 
 # By default glibc gives each large tensor's pages back to the kernel, and every step faults them in again.
-KEEP_FREED_MEMORY = f"glibc.malloc.arena_max=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}"
+# It also asks for huge pages only when told to.
+MALLOC_TUNABLES = ":".join(
+    f"glibc.malloc.{each}" for each in ("arena_max=1", "mmap_max=0", f"trim_threshold={2**40}", "hugetlb=1")
+)
 
 # Requests must reach the engine to be batched, so Ray's bound on concurrent calls must not hold them back.
 _CONCURRENT_CALLS = 100_000
@@ -77,11 +80,11 @@ def _start_learner(config: ModelConfig) -> tuple[Any, ModelConfig]:
     threads = config.threads or min(filter(None, limits), default=1)
     environment = {"OMP_NUM_THREADS": str(threads)}
     if device == "cpu":
-        environment["GLIBC_TUNABLES"] = os.environ.get("GLIBC_TUNABLES", KEEP_FREED_MEMORY)
-    remote: Any = ray.remote(
+        environment["GLIBC_TUNABLES"] = os.environ.get("GLIBC_TUNABLES", MALLOC_TUNABLES)
+    learner = ray.remote(Learner).options(
         num_cpus=0,  # the cores stay on offer to the tasks that workflows start
         num_gpus=int(device == "cuda"),
         max_concurrency=_CONCURRENT_CALLS,
         runtime_env={"env_vars": environment},
     )
-    return remote(Learner).remote(), replace(config, device=device, threads=threads)  # type: ignore[arg-type]
+    return learner.remote(), replace(config, device=device, threads=threads)  # type: ignore[arg-type]

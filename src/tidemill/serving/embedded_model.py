@@ -92,7 +92,9 @@ class EmbeddedModel(InferenceModel):
         from tidemill.engine.request import Request, Sampling
 
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        requests = [Request(tokens, Sampling(**options, stop=stops, seed=seeds[i] if seeds else None)) for i in range(n)]
+        requests = [
+            Request(tokens, Sampling(**options, stop=stops, seed=seeds[i] if seeds else None)) for i in range(n)
+        ]
         await self._device.complete(requests)
         return [
             Experience(

@@ -77,7 +77,9 @@ class ModelWrapper:
         for said in reversed(self._said):
             turn = len(said.messages)
             reply = messages[turn] if len(messages) > turn else {}
-            if (reply.get("role"), reply.get("content")) == ("assistant", said.reply) and messages[:turn] == said.messages:
+            if (reply.get("role"), reply.get("content")) == ("assistant", said.reply) and messages[
+                :turn
+            ] == said.messages:
                 options["earlier"] = (said.tokens.tolist(), said.text)
                 break
         return self._model.chat.remote(messages, **self._request(options))

@@ -25,7 +25,7 @@ class Server:
             import ray
 
             def start(kind: type, *arguments: Any) -> Any:
-                actor = ray.remote(num_cpus=0)(kind).remote(token, capacity_bytes, *arguments)
+                actor: Any = ray.remote(num_cpus=0)(kind).remote(token, capacity_bytes, *arguments)
                 stack.callback(ray.kill, actor)
                 return actor
 

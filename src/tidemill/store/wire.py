@@ -124,11 +124,11 @@ def split_cells(payload: Sequence[Bytes], fields: int, rows: int) -> list[list[m
     if len(payload) != 2 * fields or any(len(sizes) != 8 * rows for sizes in payload[::2]):
         raise StoreError("The message's frames don't match its header.")
     columns = []
-    for sizes, values in zip(payload[::2], map(memoryview, payload[1::2]), strict=True):
+    for sizes, values in zip(payload[::2], payload[1::2], strict=True):
         offsets = [0, *accumulate(np.frombuffer(sizes, dtype="<u8").tolist())]
         if offsets[-1] != len(values):
             raise StoreError("The message's sizes don't match its bytes.")
-        columns.append([values[start:end] for start, end in pairwise(offsets)])
+        columns.append([memoryview(values)[start:end] for start, end in pairwise(offsets)])
     return columns
 
 

@@ -23,6 +23,7 @@ class WorkflowConfig(Options):
     """What a task does. By default, it asks the prompt once and scores the answers."""
 
     name: str | type | None = option(
-        None, "Your `Workflow`, as `file.py:Class` or `module:Class`. From Python, also the class or its registered name."
+        None,
+        "Your `Workflow`, as `file.py:Class` or `module:Class`. From Python, also the class or its registered name.",
     )
     args: dict[str, Any] = option({}, "What the workflow gets as `task.workflow_args`.")

@@ -90,7 +90,8 @@ class Registry:
         if isinstance(workflow, str):
             if workflow not in self._classes and ":" not in workflow:
                 raise InputError(
-                    f'No workflow {quote(workflow)}. Registered: {listing(self._classes)}. Name yours as "file.py:Class".'
+                    f"No workflow {quote(workflow)}. Registered: {listing(self._classes)}. "
+                    'Name yours as "file.py:Class".'
                 )
             found = self._classes.get(workflow) or load_object(workflow)
         if not (isinstance(found, type) and issubclass(found, Workflow)):

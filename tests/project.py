@@ -1,0 +1,64 @@
+"""A user's folder with a config, tasks and a reward for the tiny model, and reading back what a run wrote."""
+
+import json
+import subprocess
+import sys
+
+import torch
+from safetensors.torch import load_file
+
+REWARD = """
+def score(response, answer):
+    return {"letters": sum(character.isalpha() for character in response) / 6}
+"""
+CONFIG = """
+[model]
+name = "{model}"
+device = "cpu"
+threads = 1
+[data]
+train = "train.jsonl"
+eval = "eval.jsonl"
+[reward]
+name = "reward.py:score"
+[rollout]
+group_size = 4
+max_new_tokens = 6
+[train]
+steps = 4
+tasks_per_step = 2
+learning_rate = 1e-3
+eval_every = 2
+checkpoint_every = 2
+"""
+TIDEMILL = [sys.executable, "-m", "tidemill"]
+
+
+def make(folder, model, reward=REWARD, rows=6):
+    """Returns the config's path."""
+    folder.mkdir(parents=True, exist_ok=True)
+    write_lines(folder / "train.jsonl", [{"prompt": f"task {row}", "answer": str(row)} for row in range(rows)])
+    write_lines(folder / "eval.jsonl", [{"prompt": f"held out {row}", "answer": f"e{row}"} for row in range(2)])
+    (folder / "reward.py").write_text(reward)
+    (folder / "config.toml").write_text(CONFIG.format(model=model))
+    return folder / "config.toml"
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def weights(model):
+    return torch.cat([tensor.flatten() for _, tensor in sorted(load_file(model / "model.safetensors").items())])
+
+
+def contents(folder):
+    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
+
+
+def command(*arguments, **options):
+    return subprocess.run([*TIDEMILL, *map(str, arguments)], capture_output=True, text=True, **options)

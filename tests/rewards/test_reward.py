@@ -1,0 +1,113 @@
+import asyncio
+import math
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+from tests.waiting import is_gone, until_async
+from tidemill import TidemillError
+from tidemill.rewards.function import RewardFunction
+from tidemill.rewards.reward import Reward
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "reward"),
+    [(" hotel(Rome)\n", "hotel(Rome)", 1), ("Hotel(Rome)", "hotel(Rome)", 0), ("42", 42, 1), ("7", "007", 0)],
+)
+async def test_exact_match_ignores_only_the_space_around(response, answer, reward):
+    assert await Reward.of("exact_match", 1)(response, {"prompt": "?", "answer": answer}) == (reward, {})
+
+
+async def test_a_function_gets_the_columns_that_it_names_or_else_all():
+    row = {"prompt": "?", "answer": 2, "response": "a column of that name"}
+    assert (await RewardFunction(lambda text, answer, weight=3: answer * weight)("x", row)).reward == 6
+    assert (await RewardFunction(lambda response, **columns: len(response) + len(columns))("x", row)).reward == 3
+    assert RewardFunction(lambda response, answer, *, level, weight=1, **_: 0).required_columns == ["answer", "level"]
+
+
+@pytest.mark.parametrize(
+    ("result", "score"),
+    [
+        (True, (1, {})),
+        (np.float32(0.5), (0.5, {})),
+        (None, (None, {})),
+        ({"a": 1, "b": 0.5, "c": None}, (1.5, {"a": 1, "b": 0.5})),
+        ({"reward": 1, "length": 40}, (1, {"length": 40})),
+    ],
+)
+async def test_what_a_function_returns_becomes_a_reward_and_its_parts(result, score):
+    assert await RewardFunction(lambda response: result)("", {}) == score
+
+
+@pytest.mark.parametrize("result", ["1", math.nan, [1.0], {"a": math.inf}])
+async def test_anything_else_is_an_error(result):
+    with pytest.raises(TidemillError, match="finite number"):
+        await RewardFunction(lambda response: result)("", {})
+
+
+def timed_by_signal(response, answer):
+    """As some maths graders do, it gives 0 for any error of its own."""
+    try:
+        signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+        return float(response == answer)
+    except ValueError:
+        return 0.0
+
+
+async def timed_by_signal_async(response, answer):
+    return timed_by_signal(response, answer)
+
+
+@pytest.mark.parametrize("function", [timed_by_signal, timed_by_signal_async])
+async def test_a_grader_that_uses_signals_scores_a_right_answer_from_any_thread(function):
+    assert await asyncio.to_thread(timed_by_signal, "4", "4") == 0
+    score = await asyncio.to_thread(asyncio.run, Reward.of(function, 1)("4", {"answer": "4"}))
+    assert score.reward == 1
+
+
+def as_told(response, log=None):
+    if response == "raise":
+        raise KeyError("as told")
+    if response == "crash":
+        os._exit(3)
+    if response == "hang":
+        log.write_text(f"{os.getpid()}\n")
+        threading.Event().wait()
+    return 1
+
+
+async def test_a_function_that_raises_or_crashes_is_an_error_for_that_answer_alone():
+    reward = Reward.of(as_told, 1)
+    raised, crashed, fine = await asyncio.gather(
+        *(reward(r, {}) for r in ("raise", "crash", "")), return_exceptions=True
+    )
+    assert 'raise KeyError("as told")' in str(raised)
+    assert "function.py" not in str(raised)
+    assert "exit status 3" in str(crashed)
+    assert fine.reward == 1
+
+
+async def test_a_function_that_hangs_is_killed_when_its_call_is_cancelled(tmp_path):
+    reward, log = Reward.of(as_told, 2), tmp_path / "pid"
+    hanging = asyncio.create_task(reward("hang", {"log": log}))
+    pid = int(await until_async(lambda: log.exists() and log.read_text()))
+    assert (await reward("", {})).reward == 1
+    hanging.cancel()
+    await until_async(lambda: is_gone(pid))
+
+
+async def test_calls_of_an_async_function_overlap():
+    arrived = []
+
+    async def meet(response):
+        arrived.append(response)
+        while len(arrived) < 20:
+            await asyncio.sleep(0.001)
+        return len(arrived)
+
+    reward = Reward.of(meet, 1)
+    scores = await asyncio.wait_for(asyncio.gather(*(reward("", {}) for _ in range(20))), 60)
+    assert {score.reward for score in scores} == {20}

@@ -1,0 +1,86 @@
+from pathlib import Path
+
+import pytest
+
+from tests import project
+from tidemill import TidemillError
+from tidemill.run.config_file import load_config
+from tidemill.run.reference import reference
+
+SMALLEST = '[model]\nname = "owner/model"\n[data]\ntrain = "t.jsonl"\n[reward]\nname = "exact_match"\n'
+
+
+def load(tmp_path, text, *overrides):
+    (tmp_path / "c.toml").write_text(text)
+    return load_config(tmp_path / "c.toml", overrides)
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("[train]\nlerning_rate = 1", "no option train.lerning_rate. Did you mean train.learning_rate?"),
+        ("[train]\ntemperature = 1", "Did you mean rollout.temperature?"),
+        ("[train]\nzzz = 1", 'Those of [train] are "steps"'),
+        ("[trian]\nsteps = 1", "no section [trian]. Did you mean [train]?"),
+        ("[train]\nsteps = 0", "train.steps is 0. It should be greater than or equal to 1."),
+        ("[train]\nsteps = true", "train.steps is true. It should be a valid integer."),
+        ('[train]\nlearning_rate = "2e-5"', "with no quotes"),
+        ("[train]\nlearning_rate = nan", "train.learning_rate is NaN"),
+        ('[train]\nschedule = "cos"', "'constant', 'linear' or 'cosine'"),
+        ("[train]\nschedule = cosine", "line 8, column 12). Text needs quotes"),
+        ("[train]\nschedule = \u201ccosine\u201d", "Use straight quotes"),
+        ("[rollout]\nstop = [1]", "rollout.stop has 1. It should be a valid string."),
+        ('[rollout]\nstop = [""]', "empty string"),
+        ("[workflow]\nargs = " + "[" * 5000, "nested"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_fault_is_named_with_its_mend(tmp_path, extra, message):
+    with pytest.raises(TidemillError) as refusal:
+        load(tmp_path, SMALLEST + extra)
+    assert str(refusal.value).startswith(str(tmp_path / "c.toml"))
+    assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "model.name is missing"),
+        (SMALLEST.partition("[reward]")[0], "no reward"),
+        ("steps = 3\n" + SMALLEST, "Did you mean train.steps"),
+        ('model = "owner/model"', r"Write \[model\]"),
+    ],
+)
+def test_what_is_missing_or_misplaced_is_named(tmp_path, text, message):
+    with pytest.raises(TidemillError, match=message):
+        load(tmp_path, text)
+
+
+def test_paths_are_relative_to_the_file_and_an_override_may_name_the_current_folder(tmp_path, monkeypatch):
+    (tmp_path / "project/weights").mkdir(parents=True)
+    config = project.make(tmp_path / "project", "weights")
+    (tmp_path / "train.jsonl").touch()
+    monkeypatch.chdir(tmp_path)
+    loaded = load_config("project/config.toml", ["data.eval=train.jsonl"])
+    assert (loaded.data.train, loaded.data.eval) == (config.parent / "train.jsonl", tmp_path / "train.jsonl")
+    assert (loaded.model.name, loaded.reward.name) == (f"{config.parent}/weights", f"{config.parent}/reward.py:score")
+    assert load_config(config, ["data.eval="]).data.eval is None
+
+
+def test_an_override_has_its_option_s_type(tmp_path):
+    overrides = ["train.steps=7", "train.learning_rate=1", "data.answer_column=2024", 'rollout.stop=["\\n"]']
+    config = load(tmp_path, SMALLEST, *overrides)
+    assert (config.train.steps, config.train.learning_rate) == (7, 1.0)
+    assert (config.data.answer_column, config.rollout.stop) == ("2024", ["\n"])
+    with pytest.raises(TidemillError, match=r"--set: no option step\. Did you mean train\.steps"):
+        load(tmp_path, SMALLEST, "step=7")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_means_the_same(tmp_path, encoding):
+    (tmp_path / "windows.toml").write_text(SMALLEST, encoding=encoding, newline="\r\n")
+    assert load_config(tmp_path / "windows.toml") == load(tmp_path, SMALLEST)
+
+
+def test_the_reference_is_that_of_the_code():
+    assert (Path(__file__).parents[2] / "docs/config.md").read_text() == reference(), "run `make docs`"

@@ -1,0 +1,23 @@
+import math
+
+import pytest
+
+from tidemill.run import durable
+
+
+def test_a_write_that_fails_leaves_the_old_folder_and_nothing_else(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/weights").write_text("old")
+    with pytest.raises(OSError, match="full"), durable.whole(tmp_path / "model") as partial:
+        partial.mkdir()
+        (partial / "weights").write_text("half")
+        raise OSError("the disk is full")
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+    assert (tmp_path / "model/weights").read_text() == "old"
+
+
+def test_a_journal_is_strict_json_and_survives_a_torn_last_line(tmp_path):
+    journal = durable.Journal(tmp_path / "metrics.jsonl")
+    journal.append([{"loss": math.nan}, {"loss": 1.0}])
+    journal.cut(journal.size - 3)
+    assert journal.read() == [{"loss": None}]

@@ -1,0 +1,32 @@
+"""Waiting for conditions, never for fixed times."""
+
+import asyncio
+import os
+import time
+
+import psutil
+import pytest
+
+
+def until(condition, timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+async def until_async(condition, timeout_s=120):
+    return await asyncio.to_thread(until, condition, timeout_s)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def unavailable(reason):
+    """A real component is missing: a reason to skip on a user's machine, and a failure in CI."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
