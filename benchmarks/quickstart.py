@@ -1,0 +1,67 @@
+"""The quickstart as a user runs it, for several seeds: accuracy, time and memory. Linux only.
+
+    python benchmarks/quickstart.py [--seeds 0 1 2] [--json]
+
+Download the model first, by running the quickstart once. Memory is the peak of the summed proportional set size of
+every process of the run, so that shared libraries count once.
+"""
+
+import argparse
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+
+def memory_of(root: psutil.Process) -> int:
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        for process in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                total += process.memory_full_info().pss
+    return total
+
+
+def measure(seed: int) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "tidemill", "quickstart", "--out", folder, "--set", f"train.seed={seed}"]
+        started, peak = time.monotonic(), 0
+        process = psutil.Popen(command, stdout=sys.stderr)
+        while True:
+            peak = max(peak, memory_of(process))
+            with contextlib.suppress(psutil.TimeoutExpired):
+                if status := process.wait(timeout=4):  # seldom: reading page tables takes a core from the run
+                    raise subprocess.CalledProcessError(status, command)
+                break
+        seconds = time.monotonic() - started
+        metrics = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+    return {
+        "before": metrics[0]["eval/reward"],
+        "after": metrics[-1]["eval/reward"],
+        "seconds": round(seconds),
+        "seconds_in_steps": round(sum(line.get("time/step", 0) for line in metrics)),
+        "seconds_in_evaluation": round(sum(line.get("time/eval", 0) for line in metrics)),
+        "peak_gb": round(peak / 1e9, 2),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--json", action="store_true", help="end with the figures as one JSON object")
+    arguments = parser.parse_args()
+    results = {}
+    for seed in arguments.seeds:
+        results[f"seed {seed}"] = figures = measure(seed)
+        print(f"seed {seed}:", ", ".join(f"{name} {value:g}" for name, value in figures.items()), flush=True)
+    if arguments.json:
+        print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

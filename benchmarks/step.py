@@ -1,0 +1,175 @@
+"""A whole GRPO step (generate, score, train) through Tidemill and through TRL's GRPOTrainer, in float32 on the CPU.
+
+    make bench-env
+    .venv/bin/python benchmarks/step.py [--cases short long] [--runs 3] [--json]
+
+Each run is a fresh process: one step to warm up, then the timed ones. The sides alternate, and the figure is the
+median over the runs. Both answer the same prompts in every step. The learning rate is 0, so the optimiser does all
+its work while both keep sampling from the same weights, and rewards are random, so no group is skipped. Both get
+the same allocator settings.
+"""
+
+import argparse
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tidemill.model.source import find_model
+from tidemill.model.text import Tokenizer
+from tidemill.run.wiring import MALLOC_TUNABLES
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GROUP_SIZE = 8
+HERE = Path(__file__).absolute().parent
+PEER_PYTHON = HERE.parent / ".venv-bench/bin/python"
+
+Chat = list[dict[str, str]]
+Step = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Case:
+    chats: list[Chat]
+    max_new_tokens: int
+    peer_settings: dict[str, Any]
+    """The fastest found: docs/performance.md lists what was tried."""
+
+
+def short_case(tokenizer: Tokenizer) -> Case:
+    """The quickstart's shape: about 106 prompt tokens, of which 94 are common."""
+    shared = [
+        {"role": "system", "content": "Reply with exactly one call of a tool: weather, hotel or flight, and a city."}
+    ]
+    examples = {"Is it foggy in Paris?": "weather(Paris)", "A hotel in London.": "hotel(London)"}
+    for request, call in (examples | {"A flight to Milan.": "flight(Milan)"}).items():
+        shared += [{"role": "user", "content": request}, {"role": "assistant", "content": call}]
+    requests = [
+        "I need a room in Rome.",
+        "Will it snow in Vienna?",
+        "Fly me to Denver today.",
+        "Where can I sleep in Tokyo?",
+    ]
+    return Case(
+        [[*shared, {"role": "user", "content": each}] for each in requests], 10, {"per_device_train_batch_size": 8}
+    )
+
+
+def long_case(tokenizer: Tokenizer) -> Case:
+    """256 prompt tokens, with nothing in common but the chat template's first three."""
+    words = ["river", "mill", "stone", "boat", "rope", "wind", "salt", "grain", "wheel", "gate", "moon", "shore"]
+    chats = []
+    for number in range(2):
+        choose, text = random.Random(number).choice, words[number]
+        ask = {"role": "user", "content": "Write a long story with these words."}
+        while len(tokenizer.encode_chat(tokenizer.render(chat := [{"role": "system", "content": text}, ask]))) < 256:
+            text += f" {choose(words)}"
+        chats.append(chat)
+    return Case(chats, 32, {"per_device_train_batch_size": 4})
+
+
+CASES = {"short": short_case, "long": long_case}
+
+
+def run_ours(case: Case, steps: int, seed: int) -> list[Step]:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        (folder / "tasks.jsonl").write_text("".join(json.dumps({"prompt": chat}) + "\n" for chat in case.chats))
+        (folder / "reward.py").write_text("import random\n\ndef score(response):\n    return random.random()\n")
+        (folder / "config.toml").write_text(f"""
+            model = {{ name = "{MODEL}", device = "cpu", dtype = "float32" }}
+            data = {{ train = "tasks.jsonl" }}
+            reward = {{ name = "reward.py:score" }}
+            rollout = {{ group_size = {GROUP_SIZE}, max_new_tokens = {case.max_new_tokens} }}
+            train = {{ steps = {steps}, tasks_per_step = {len(case.chats)}, learning_rate = 0.0, seed = {seed} }}
+        """)
+        command = [sys.executable, "-m", "tidemill", "train", folder, "--out", folder / "run"]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        lines = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
+    for line in lines:
+        require(line["train/tokens"] == line["rollout/response_tokens"], "Tidemill left tokens untrained")
+        require(line["train/logprob_gap"] < 1e-3, "Tidemill's sampler and trainer disagree")
+    names = {
+        "seconds": "time/step",
+        "prompt_tokens": "rollout/prompt_tokens",
+        "response_tokens": "rollout/response_tokens",
+        "grad_norm": "train/grad_norm",
+        "skipped_groups": "rollout/groups_without_spread",
+        "seconds_sampling": "time/rollout",
+    }
+    return [{name: line[key] for name, key in names.items()} for line in lines]
+
+
+def run_peer(case: Case, steps: int, seed: int, settings: dict[str, Any] | None = None) -> list[Step]:
+    job = {
+        "model": str(find_model(MODEL, weights=True)),
+        "chats": case.chats,
+        "settings": {"num_generations": GROUP_SIZE, "max_completion_length": case.max_new_tokens}
+        | {"max_steps": steps, "seed": seed}
+        | case.peer_settings
+        | (settings or {}),
+    }
+    finished = subprocess.run(
+        [PEER_PYTHON, HERE / "step_trl.py"],
+        input=json.dumps(job),
+        env={"GLIBC_TUNABLES": MALLOC_TUNABLES, "HF_HUB_DISABLE_TELEMETRY": "1", **os.environ},
+        capture_output=True,
+        text=True,
+    )
+    require(finished.returncode == 0, f"TRL failed:\n{finished.stderr[-3000:]}")
+    return json.loads(finished.stdout.splitlines()[-1])
+
+
+def compare(name: str, case: Case, runs: int, timed_steps: int) -> dict[str, float]:
+    measured: dict[str, list[Step]] = {"ours": [], "peer": []}
+    for seed in range(runs):
+        for side, run in (("ours", run_ours), ("peer", run_peer)):
+            steps = run(case, 1 + timed_steps, seed)[1:]
+            require(
+                all(0 < step["grad_norm"] < 1e6 and not step["skipped_groups"] for step in steps),
+                f"{side}: no gradient",
+            )
+            measured[side].append(mean := {key: statistics.fmean(step[key] for step in steps) for key in steps[0]})
+            print(f"{name} {side}:", ", ".join(f"{key} {value:.4g}" for key, value in mean.items()), flush=True)
+
+    ours, peer = ({key: statistics.median(run[key] for run in side) for key in side[0]} for side in measured.values())
+    require(ours["prompt_tokens"] == peer["prompt_tokens"], "the sides had different prompts")
+    require(0.8 < ours["response_tokens"] / peer["response_tokens"] < 1.25, "the sides' answers differ in length")
+    ratio = peer["seconds"] / ours["seconds"]
+    print(f"{name}: Tidemill {ours['seconds']:.2f} s a step, TRL {peer['seconds']:.2f} s: {ratio:.1f} times as fast")
+    return {"ours": ours["seconds"], "peer": peer["seconds"], "ratio": ratio}
+
+
+def require(condition: bool, fault: str) -> None:
+    if not condition:
+        sys.exit(f"No result: {fault}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=2, help="timed steps in each run")
+    parser.add_argument("--json", action="store_true", help="end with the figures as one JSON object")
+    arguments = parser.parse_args()
+    require(PEER_PYTHON.exists(), "run `make bench-env` first")
+
+    tokenizer, results = Tokenizer(find_model(MODEL, weights=True)), {}
+    for name in arguments.cases:
+        case = CASES[name](tokenizer)
+        prompts = [tokenizer.encode_chat(tokenizer.render(chat)) for chat in case.chats]
+        common = len(os.path.commonprefix(prompts))  # noqa: RUF071
+        print(f"{name}: {GROUP_SIZE} answers to prompts of {list(map(len, prompts))} tokens, {common} in common")
+        results[name] = compare(name, case, arguments.runs, arguments.steps)
+    if arguments.json:
+        print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()
