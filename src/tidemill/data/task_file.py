@@ -4,6 +4,7 @@ import hashlib
 import json
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +40,9 @@ class TaskFile:
             if name in row:
                 continue
             wanted = getattr(self.config, option) if option else name
-            message = f"{self.place(index)}: no column {quote(wanted)}{reason}. The columns are {listing(row)}"
-            others = [column for column in row if column not in ("prompt", "answer")]
+            _, as_written = next(islice(read_jsonl(self.path), index, None))
+            message = f"{self.place(index)}: no column {quote(wanted)}{reason}. The columns are {listing(as_written)}"
+            others = [each for each in as_written if each not in (self.config.prompt_column, self.config.answer_column)]
             if option and others and not index:
                 raise InputError(f"{message}: set data.{option} = {quote(nearest(wanted, others) or others[0])}.")
             raise InputError(f"{message}.")

@@ -6,8 +6,9 @@ lengths that the ledger and the metrics had with it, and a resume cuts both back
 
 import fcntl
 import json
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -67,9 +68,13 @@ class RunFolder:
 
     @contextmanager
     def hold(self, manifest: Manifest) -> Iterator[None]:
-        """Take the folder for the block. The kernel lets go of it however this process ends."""
+        """Take the folder for the block. The kernel lets go of it however this process ends.
+
+        A folder that is made here is removed again if the block leaves nothing in it.
+        """
         try:
             self.check(manifest)
+            made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / _LOCK).open("a")
         except OSError as error:
@@ -77,10 +82,20 @@ class RunFolder:
         with lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_ours = os.fstat(lock.fileno()).st_nlink > 0  # or its holder has just removed it
             except BlockingIOError:
-                raise InputError(f"{self.path} is in use by a run that is still going. {_ELSEWHERE}.") from None
+                is_ours = False
+            if not is_ours:
+                raise InputError(f"{self.path} is in use by a run that is still going. {_ELSEWHERE}.")
             self.check(manifest)  # again, since another run may have had it until now
-            yield
+            try:
+                yield
+            finally:
+                if made and not self._manifest.exists():
+                    with suppress(OSError):
+                        (self.path / _LOCK).unlink()
+                        for folder in made:
+                            folder.rmdir()
 
     def is_finished(self, steps: int) -> bool:
         with self._reading(self.metrics.path):

@@ -53,8 +53,9 @@ def _run(inputs: Inputs, description: Path, folder: RunFolder, manifest: Manifes
     config = inputs.config
     # Ray starts while the prompts are measured and the weights are fetched.
     with starting_ray() as connect:
+        warnings = length_warnings(inputs, read_tokenizer(config, description))
         display.say(f"Training {config.model.name} on {len(inputs.train.rows):,} tasks, into {folder.path}")
-        for warning in length_warnings(inputs, read_tokenizer(config, description)):
+        for warning in warnings:
             display.warn(warning)
         model = find_model(config.model.name, weights=True)
         progress = folder.roll_back(manifest)
