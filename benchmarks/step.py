@@ -44,16 +44,15 @@ class Case:
 
 def short_case(tokenizer: Tokenizer) -> Case:
     """The quickstart's shape: about 106 prompt tokens, of which 94 are common."""
-    shared = [
-        {"role": "system", "content": "Reply with exactly one call of a tool: weather, hotel or flight, and a city."}
-    ]
+    system = "Reply with exactly one call of a tool: weather, hotel or flight, and then a city name."
+    shared = [{"role": "system", "content": system}]
     examples = {"Is it foggy in Paris?": "weather(Paris)", "A hotel in London.": "hotel(London)"}
     for request, call in (examples | {"A flight to Milan.": "flight(Milan)"}).items():
         shared += [{"role": "user", "content": request}, {"role": "assistant", "content": call}]
     requests = [
         "I need a room in Rome.",
         "Will it snow in Vienna?",
-        "Fly me to Denver today.",
+        "Fly me to Denver.",
         "Where can I sleep in Tokyo?",
     ]
     return Case(
