@@ -15,9 +15,9 @@ from transformers import AutoModelForCausalLM
 from tidemill.core.errors import InputError, first_line
 from tidemill.model.attention import IMPLEMENTATION, Pass
 from tidemill.model.config import ModelConfig
+from tidemill.model.cpu_linear import speed_up_linear_layers
 from tidemill.model.device import choose_device, choose_dtype
 from tidemill.model.layout import Layout, Span
-from tidemill.model.thin_linear import speed_up_thin_inputs
 
 
 class LanguageModel:
@@ -43,7 +43,7 @@ class LanguageModel:
                 self.full_precision[name] = parameter.data
                 parameter.data = parameter.data.to(dtype)
         elif self.device.type == "cpu":
-            speed_up_thin_inputs(module)
+            speed_up_linear_layers(module)
 
     def hidden(self, tokens: Tensor, forward: Pass) -> Tensor:
         """Final hidden states [rows, width] for the tokens [rows] of a layout. Only on the fast path."""
