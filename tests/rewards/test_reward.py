@@ -111,3 +111,8 @@ async def test_calls_of_an_async_function_overlap():
     reward = Reward.of(meet, 1)
     scores = await asyncio.wait_for(asyncio.gather(*(reward("", {}) for _ in range(20))), 60)
     assert {score.reward for score in scores} == {20}
+
+
+def test_calls_from_different_event_loops_share_their_graders():
+    reward = Reward.of(lambda response: os.getpid(), processes=2)
+    assert len({asyncio.run(reward("", {})).reward for _ in range(3)}) == 1

@@ -46,7 +46,8 @@ class Reward:
     async def __call__(self, response: str, row: Mapping[str, Any]) -> Score:
         if isinstance(self.source, str):
             return await RewardFunction(self.source)(response, row)
-        return await _pool(self, asyncio.get_running_loop()).score(response, dict(row))
+        scoring = _pool(self).score(response, dict(row))
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(scoring, _graders_loop()))
 
 
 class _Grader:
@@ -126,6 +127,14 @@ class _Pool:
 
 
 @cache
-def _pool(reward: Reward, loop: asyncio.AbstractEventLoop) -> _Pool:
+def _graders_loop() -> asyncio.AbstractEventLoop:
+    """Their own, since a plain workflow makes a new event loop for every call."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="graders", daemon=True).start()
+    return loop
+
+
+@cache
+def _pool(reward: Reward) -> _Pool:
     assert isinstance(reward.source, bytes)
     return _Pool(reward.source, 1, _ASYNC_CALLS) if reward.is_async else _Pool(reward.source, reward.processes, 1)
