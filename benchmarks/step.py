@@ -19,7 +19,6 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tidemill.model.source import find_model
 from tidemill.model.text import Tokenizer
@@ -29,6 +28,11 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP_SIZE = 8
 HERE = Path(__file__).absolute().parent
 PEER_PYTHON = HERE.parent / ".venv-bench/bin/python"
+# With each case's batch size, the fastest found: docs/performance.md lists what was tried.
+PEER_SETTINGS = {
+    "use_transformers_continuous_batching": True,
+    "transformers_continuous_batching_config": {"num_blocks": 256, "block_size": 32, "max_batch_tokens": 512},
+}
 
 Chat = list[dict[str, str]]
 Step = dict[str, float]
@@ -38,8 +42,7 @@ Step = dict[str, float]
 class Case:
     chats: list[Chat]
     max_new_tokens: int
-    peer_settings: dict[str, Any]
-    """The fastest found: docs/performance.md lists what was tried."""
+    peer_batch_size: int
 
 
 def short_case(tokenizer: Tokenizer) -> Case:
@@ -55,9 +58,7 @@ def short_case(tokenizer: Tokenizer) -> Case:
         "Fly me to Denver.",
         "Where can I sleep in Tokyo?",
     ]
-    return Case(
-        [[*shared, {"role": "user", "content": each}] for each in requests], 10, {"per_device_train_batch_size": 8}
-    )
+    return Case([[*shared, {"role": "user", "content": each}] for each in requests], 10, peer_batch_size=8)
 
 
 def long_case(tokenizer: Tokenizer) -> Case:
@@ -70,7 +71,7 @@ def long_case(tokenizer: Tokenizer) -> Case:
         while len(tokenizer.encode_chat(tokenizer.render(chat := [{"role": "system", "content": text}, ask]))) < 256:
             text += f" {choose(words)}"
         chats.append(chat)
-    return Case(chats, 32, {"per_device_train_batch_size": 4})
+    return Case(chats, 32, peer_batch_size=4)
 
 
 CASES = {"short": short_case, "long": long_case}
@@ -105,14 +106,13 @@ def run_ours(case: Case, steps: int, seed: int) -> list[Step]:
     return [{name: line[key] for name, key in names.items()} for line in lines]
 
 
-def run_peer(case: Case, steps: int, seed: int, settings: dict[str, Any] | None = None) -> list[Step]:
+def run_peer(case: Case, steps: int, seed: int) -> list[Step]:
     job = {
         "model": str(find_model(MODEL, weights=True)),
         "chats": case.chats,
         "settings": {"num_generations": GROUP_SIZE, "max_completion_length": case.max_new_tokens}
-        | {"max_steps": steps, "seed": seed}
-        | case.peer_settings
-        | (settings or {}),
+        | {"per_device_train_batch_size": case.peer_batch_size, "max_steps": steps, "seed": seed}
+        | PEER_SETTINGS,
     }
     finished = subprocess.run(
         [PEER_PYTHON, HERE / "step_trl.py"],

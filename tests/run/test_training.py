@@ -1,9 +1,11 @@
 """Whole runs of the tiny model, through `tidemill.train` on one shared Ray."""
 
 import json
+import re
 import shutil
 import statistics
 from collections import Counter
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -207,3 +209,9 @@ def test_a_workflow_of_two_turns_trains_on_the_sampled_ids_and_end_tokens(tmp_pa
         assert line["train/tokens"] == line["rollout/response_tokens"]
         assert line["train/logprob_gap"] < 1e-4
     assert capsys.readouterr().out.count("plain path") == (kind == "bloom")
+
+
+def test_the_docs_name_every_metric_and_column_of_a_run(unbroken):
+    page = (Path(__file__).parents[2] / "docs/run-folder.md").read_text()
+    records = [*unbroken.metrics, *lines(unbroken.folder / "ledger.jsonl"), *rollouts(unbroken.folder)]
+    assert {key.replace("letters", "NAME") for each in records for key in each} <= set(re.findall("`(.+?)`", page))
