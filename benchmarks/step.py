@@ -58,7 +58,7 @@ def short_case(tokenizer: Tokenizer) -> Case:
         "Fly me to Denver.",
         "Where can I sleep in Tokyo?",
     ]
-    return Case([[*shared, {"role": "user", "content": each}] for each in requests], 10, peer_batch_size=8)
+    return Case([[*shared, {"role": "user", "content": each}] for each in requests], 10, peer_batch_size=16)
 
 
 def long_case(tokenizer: Tokenizer) -> Case:
