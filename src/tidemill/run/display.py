@@ -105,7 +105,8 @@ class Display:
 
     def _answers(self, folder: RunFolder, held_out: TaskFile, step: int) -> None:
         before, after = held_out_answers(folder, 0), held_out_answers(folder, step)
-        table = Table("Held-out prompt", "Before", "Reward", "After", "Reward", box=box.SIMPLE_HEAD)
+        # As narrow as can be, so that a short answer isn't broken across lines.
+        table = Table("Held-out prompt", "Before", "", "After", "", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
         for column in table.columns:
             column.overflow = "fold"
         for row in sorted(before.keys() & after.keys())[:_SHOWN_ANSWERS]:
