@@ -17,7 +17,11 @@ def until(condition, timeout_s=120):
 
 
 async def until_async(condition, timeout_s=120):
-    return await asyncio.to_thread(until, condition, timeout_s)
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        await asyncio.sleep(0.02)
+    return value
 
 
 def is_gone(pid):

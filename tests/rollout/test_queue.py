@@ -1,12 +1,15 @@
 from collections import Counter
 
-from hypothesis import given
+from hypothesis import settings
 from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from tidemill.core.experience import EID, Experience
 from tidemill.rollout.config import SchedulerConfig
 from tidemill.rollout.queue import Queue
-from tidemill.rollout.results import Outcome
+from tidemill.rollout.results import Outcome, Run
+
+RUNNERS, BATCHES, PICKS = st.integers(0, 2), st.sampled_from([0, 1, "1/eval"]), st.integers(0, 30)
 
 
 def queue(runners=1, **options):
@@ -16,76 +19,144 @@ def queue(runners=1, **options):
     return made
 
 
-def outcome(attempt, failed=()):
-    runs = [run for run in attempt.piece.runs if run not in failed]
-    experiences = [Experience(tokens=[], eid=EID(task=attempt.piece.task.number, run=run)) for run in runs]
-    return Outcome(list(failed), "failed" if failed else None, False, [{}] * len(runs), experiences)
+def outcome(task, runs, failed=(), **more):
+    experiences = [Experience(tokens=[], eid=EID(task=task, run=run)) for run in runs if run not in failed]
+    successes = [Run(None, {})] * len(experiences)
+    return Outcome(list(failed), "failed" if failed else None, runs=successes, experiences=experiences, **more)
 
 
-EVENTS = st.tuples(
-    st.sampled_from(["add", "add", "succeed", "fail", "lose", "cancel", "take"]), st.integers(0, 20), st.integers(1, 4)
-)
+def succeed(tasks, attempt):
+    return tasks.finish(attempt.runner, attempt.id, outcome(attempt.piece.task.number, attempt.piece.runs))
 
 
-@given(st.lists(EVENTS, max_size=60), st.sampled_from([None, 1, 3]), st.integers(0, 2))
-def test_each_task_gets_one_status_or_is_cancelled_and_no_run_comes_twice(events, split, retries):
-    tasks = queue(2, max_concurrent_tasks=3, max_repeat_times_per_runner=split, max_retry_times=retries)
-    added, attempts, statuses, delivered, cancelled_up_to = [], [], [], Counter(), {0: 0, 1: 0}
+def numbers(attempts):
+    return [attempt.piece.task.number for attempt in attempts]
 
-    def take(batch):
-        taken, experiences = tasks.take(batch)
-        statuses.extend(taken)
-        delivered.update((each.eid.task, each.eid.run) for each in experiences)
 
-    for event, pick, runs in events:
-        if event == "add":
-            tasks.add(pick % 2, None, runs, is_async=pick % 3 > 0)
-            added.append((pick % 2, runs))
-        elif event in ("succeed", "fail") and attempts:
-            attempt = attempts[-1 - pick % len(attempts)]  # it may have ended long ago
-            is_live = attempt.id in tasks.running
-            failed = attempt.piece.runs[::runs] if event == "fail" else ()
-            assert tasks.finish(attempt.id, outcome(attempt, failed)) == is_live
-        elif event == "lose":
-            tasks.runner_lost(pick % 2, "lost")
-            tasks.runner_ready(pick % 2)
-        elif event == "cancel":
-            tasks.cancel([pick % 2])
-            cancelled_up_to[pick % 2] = len(added)
-        elif event == "take":
-            take(pick % 2)
-        attempts += tasks.assign()
-        loads = Counter(each.runner for each in tasks.running.values())
-        assert all(loads[each.runner] <= (1 if each.piece.alone else 3) for each in tasks.running.values())
-        assert not tasks.waiting or len(loads) == 2  # nothing waits while a runner is idle
+class Histories(RuleBasedStateMachine):
+    """Random finishes, failures, deaths, timeouts and cancellations, with answers that come late or twice."""
 
-    while tasks.assign() or tasks.running:
-        for attempt in list(tasks.running.values()):
-            tasks.finish(attempt.id, outcome(attempt))
-    take(0)
-    take(1)
-    ended = Counter(status.task for status in statuses)
-    assert set(ended.values()) <= {1}
-    assert all(number in ended for number, (batch, _) in enumerate(added) if number >= cancelled_up_to[batch])
-    assert delivered == Counter((each.task, run) for each in statuses if each.ok for run in range(added[each.task][1]))
-    assert all(1 <= status.attempts <= retries + 1 for status in statuses)
+    @initialize(split=st.sampled_from([None, 1, 3]), retries=st.integers(0, 2), age=st.sampled_from([None, 2, 5]))
+    def start(self, split, retries, age):
+        self.retries, self.age, self.now = retries, age, 0
+        options = {"max_repeat_times_per_runner": split, "max_retry_times": retries, "max_tasks_per_runner": age}
+        dynamic = {"enable": True, "warmup_tasks": 2}
+        self.queue = queue(3, max_concurrent_tasks=3, max_timeout=10, dynamic_timeout=dynamic, **options)
+        self.given = Counter({0: 0, 1: 0, 2: 0})  # by each runner that is ready
+        self.added, self.sent, self.cancelled = [], [], set()
+        self.statuses, self.delivered = [], Counter()
+
+    @rule(batch=BATCHES, runs=st.integers(1, 4), is_async=st.booleans(), count=st.integers(1, 4))
+    def add(self, batch, runs, is_async, count):
+        for _ in range(count):
+            assert self.queue.add(batch, None, runs, is_async=is_async, is_eval=batch == "1/eval") == len(self.added)
+            self.added.append((batch, runs))
+
+    @precondition(lambda self: self.sent)
+    @rule(
+        pick=PICKS, how=st.sampled_from(["ok", "ok", "fails", "timed_out", "held_up", "dropped"]), is_live=st.booleans()
+    )
+    def answer(self, pick, how, is_live):
+        among = [each for each in self.sent if each[0].id in self.queue.running or not is_live] or self.sent
+        attempt, runs = among[-1 - pick % len(among)]
+        is_wanted, flags = attempt.id in self.queue.running, {} if how in ("ok", "fails") else {how: True}
+        answer = outcome(attempt.piece.task.number, runs, () if how == "ok" else runs[:: 1 + pick % 3], **flags)
+        assert self.queue.finish(attempt.runner, attempt.id, answer) == is_wanted
+
+    @rule(runner=RUNNERS, how=st.sampled_from(["died", "left", "stuck", "silent"]), pick=PICKS)
+    def lose(self, runner, how, pick):
+        held, self.now = self.queue.attempts_on(runner), self.now + pick
+        if how == "died":
+            self.queue.runner_died(runner, "died")
+        elif how == "left":
+            self.queue.runner_left(runner)
+        else:
+            culprit = held[pick % len(held)].id if held and how == "stuck" else None
+            self.queue.runner_stuck(runner, culprit, "", self.now)
+        del self.given[runner]
+
+    @rule()
+    def replace(self):
+        for runner in range(3):
+            if runner not in self.given or self.queue.is_spent(runner):
+                self.queue.runner_ready(runner)
+                self.given[runner] = 0
+
+    @rule(batch=BATCHES)
+    def take(self, batch):
+        statuses, experiences = self.queue.take(batch)
+        assert [status.task for status in statuses] == sorted(status.task for status in statuses)
+        self.statuses += statuses
+        self.delivered.update((each.eid.task, each.eid.run) for each in experiences)
+
+    @rule(batch=st.none() | BATCHES)
+    def cancel(self, batch):
+        self.queue.cancel(None if batch is None else [batch], self.now)
+        batches = {each for each, _ in self.added if batch in (None, each)}
+        for each in batches:
+            self.take(each)
+            assert self.queue.counts(each) == (0, 0)
+        ended = {status.task for status in self.statuses}
+        self.cancelled |= {number for number, (each, _) in enumerate(self.added) if each in batches} - ended
+
+    @invariant()
+    def runners_are_neither_overloaded_nor_idle_while_work_waits(self):
+        for attempt in self.queue.assign(self.now):
+            assert 0 < attempt.limit <= 10 and attempt.piece.task.number not in self.cancelled
+            assert attempt.runner in self.given
+            self.sent.append((attempt, attempt.piece.runs))
+            self.given[attempt.runner] += 1
+        for runner, given in self.given.items():
+            held = self.queue.attempts_on(runner)
+            assert len(held) <= (1 if any(attempt.piece.alone for attempt in held) else 3)
+            assert given <= (self.age or given)
+            assert held or given == self.age or not self.queue.waiting
+        pieces = [*self.queue.waiting.values(), *(attempt.piece for attempt in self.queue.running.values())]
+        assert set(Counter((piece.task.number, run) for piece in pieces for run in piece.runs).values()) <= {1}
+
+    def teardown(self):
+        if not hasattr(self, "queue"):
+            return
+        while self.queue.waiting or self.queue.running:
+            self.replace()
+            self.queue.assign(self.now)
+            for attempt in [each for runner in range(3) for each in self.queue.attempts_on(runner)]:
+                succeed(self.queue, attempt)
+        for batch in (0, 1, "1/eval"):
+            self.take(batch)
+        assert sorted([*(status.task for status in self.statuses), *self.cancelled]) == list(range(len(self.added)))
+        runs = Counter((each.task, run) for each in self.statuses if each.ok for run in range(self.added[each.task][1]))
+        assert self.delivered == runs
+        assert all(1 <= status.attempts <= self.retries + 1 for status in self.statuses)
+
+
+TestHistories = Histories.TestCase
+TestHistories.settings = settings(max_examples=300, stateful_step_count=40)
 
 
 def test_the_lowest_batch_goes_first_and_in_order_within_it():
     tasks = queue()
     for batch in ["warm-up", 10, "3/eval", 3, 10]:
         tasks.add(batch, None, 1, is_async=True)
-    assert [attempt.piece.task.number for attempt in tasks.assign()] == [3, 2, 1, 4, 0]
+    assert numbers(tasks.assign(0)) == [3, 2, 1, 4, 0]
 
 
-def test_tasks_that_shared_a_dead_runner_run_apart_so_that_only_the_killer_fails():
-    tasks = queue(max_retry_times=0)
+def test_one_runner_is_left_to_empty_for_a_plain_task_while_the_others_go_on():
+    tasks = queue(2)
+    for is_async in (True, True, False, True, True):
+        tasks.add(0, None, 1, is_async=is_async)
+    first, _, *later = tasks.assign(0)
+    assert (numbers(later), {attempt.runner for attempt in later}) == ([3, 4], {1})
+    succeed(tasks, first)
+    assert [(attempt.piece.task.number, attempt.runner) for attempt in tasks.assign(0)] == [(2, 0)]
+
+
+def test_a_runner_that_has_not_confirmed_a_cancellation_is_the_last_choice():
+    tasks = queue(2)
+    tasks.add(0, None, 1, is_async=True)
+    tasks.assign(0)
+    (cancelled,) = tasks.cancel([0], now=5)
+    assert cancelled.due == 7
     for _ in range(3):
-        tasks.add(0, None, 1, is_async=True)
-    while attempts := tasks.assign():
-        if any(attempt.piece.task.number == 1 for attempt in attempts):
-            tasks.runner_lost(0, "killed")
-            tasks.runner_ready(0)
-        else:
-            tasks.finish(attempts[0].id, outcome(attempts[0]))
-    assert [(status.ok, status.attempts) for status in tasks.take(0)[0]] == [(True, 1), (False, 1), (True, 1)]
+        tasks.add(1, None, 1, is_async=True)
+    assert [attempt.runner for attempt in tasks.assign(5)] == [1, 1, 1]

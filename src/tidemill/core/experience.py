@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import uuid
+import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,7 @@ class EID:
     task: int | str = ""
     run: int = 0
     step: int = 0
-    suffix: str = field(default_factory=lambda: uuid.uuid4().hex[:12], repr=False)
+    suffix: str = field(default_factory=lambda: os.urandom(6).hex(), repr=False)
 
     @property
     def tid(self) -> str:

@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import sys
 import traceback
+from itertools import dropwhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,6 +14,9 @@ from tidemill.core.errors import InputError, UserCodeError, listing, quote
 from tidemill.core.text_files import no_such_file
 
 _OUR_SOURCE = (str(Path(__file__).parents[1] / "_")[:-1], "<frozen importlib", importlib.__file__)
+_THREADS_AND_LOOPS = tuple(
+    str(Path(traceback.__file__).with_name(name)) for name in ("asyncio", "concurrent", "thread")
+)
 
 
 def load_object(reference: str) -> Any:
@@ -66,3 +70,9 @@ def user_traceback(error: BaseException) -> str:
     if frames is None and not isinstance(error, SyntaxError):
         frames = error.__traceback__
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+
+
+def user_stack(frames: traceback.StackSummary) -> str:
+    """Where a user's code stands: the frames from the first that is neither Tidemill's nor Python's own."""
+    kept = dropwhile(lambda frame: frame.filename.startswith((*_OUR_SOURCE, *_THREADS_AND_LOOPS)), frames)
+    return "".join(traceback.format_list(list(kept)))

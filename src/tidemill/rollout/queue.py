@@ -3,125 +3,164 @@
 A piece is some of a task's runs. Every piece is waiting, running as one attempt, or finished. A task gets its status
 when its last piece finishes. An outcome counts only if its attempt is still running when it comes: that is the point
 at which a run is committed, so a late or repeated answer changes nothing.
+
+Only an attempt that is known to be at fault is charged a retry. One that may be runs again alone, where it will be
+known. So the attempts at a task are bounded, unless others keep breaking its runner.
 """
 
 import heapq
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
 from tidemill.core.experience import Experience
 from tidemill.rollout.config import SchedulerConfig
-from tidemill.rollout.results import Outcome, Status, summarise
-
-BatchId = int | str
-
-
-@dataclass(eq=False)
-class QueuedTask:
-    batch: BatchId
-    number: int
-    runs: int
-    payload: Any
-    """For the runner. The queue doesn't look inside."""
-    is_async: bool
-    open_pieces: int = 0
-    attempts: int = 0
-    outcomes: list[Outcome] = field(default_factory=list)
-    failure: Outcome | None = None
-
-
-@dataclass(frozen=True)
-class Piece:
-    task: QueuedTask
-    runs: tuple[int, ...]
-    alone: bool
-    """It needs a runner to itself."""
-    failures: int = 0
-
-
-@dataclass(frozen=True)
-class Attempt:
-    id: int
-    piece: Piece
-    runner: int
+from tidemill.rollout.results import Outcome, Status, timed_out
+from tidemill.rollout.time_limit import TimeLimit
+from tidemill.rollout.work import Attempt, BatchId, Piece, QueuedTask, Rank
 
 
 @dataclass
 class _Batch:
-    unfinished: set[QueuedTask] = field(default_factory=set)
+    unfinished: int = 0
+    waiting: set[Rank] = field(default_factory=set)
+    running: set[int] = field(default_factory=set)
     finished: list[QueuedTask] = field(default_factory=list)
+
+
+@dataclass
+class _Runner:
+    attempts: dict[int, Attempt] = field(default_factory=dict)  # cancelled ones too, until they have ended
+    cancelled: int = 0
+    given: int = 0
 
 
 class Queue:
     def __init__(self, config: SchedulerConfig) -> None:
         self._config = config
         self._batches: dict[BatchId, _Batch] = {}
-        self._runners: dict[int, dict[int, Attempt]] = {}  # those that are ready, with their attempts
+        self._runners: dict[int, _Runner] = {}  # those that are ready
         self._task_numbers, self._attempt_ids = count(), count()
-        self.waiting: list[tuple[tuple[float, str, int, int], Piece]] = []  # a heap
-        self.running: dict[int, Attempt] = {}
+        # Heaps of the pieces that wait. A cancelled one is dropped only when it comes to the top.
+        self._alone: list[Rank] = []
+        self._sharing: list[Rank] = []
+        self.waiting: dict[Rank, Piece] = {}
+        self.running: dict[int, Attempt] = {}  # oldest first
+        self.limit = TimeLimit(config)
         self.finished_tasks = 0
+        self.training_tasks = 0
+        """How many have succeeded."""
+        self.training_seconds = 0.0
 
-    def add(self, batch: BatchId, payload: Any, runs: int, is_async: bool) -> None:
-        task = QueuedTask(batch, next(self._task_numbers), runs, payload, is_async)
-        self._batches.setdefault(batch, _Batch()).unfinished.add(task)
+    def add(self, batch: BatchId, payload: Any, runs: int, *, is_async: bool, is_eval: bool = False) -> int:
+        """Returns the task's number."""
+        task = QueuedTask(batch, next(self._task_numbers), runs, payload, is_async, is_eval)
+        if batch not in self._batches:
+            self._batches[batch] = _Batch()
+        self._batches[batch].unfinished += 1
         size = self._config.max_repeat_times_per_runner or runs
         for first in range(0, runs, size):
             task.open_pieces += 1
             self._wait(Piece(task, tuple(range(first, min(first + size, runs))), alone=not is_async))
+        return task.number
 
-    def assign(self) -> list[Attempt]:
+    def assign(self, now: float) -> list[Attempt]:
         """Start all that can start: lowest batch first, each on the runner with the least to do."""
-        started = []
-        while self.waiting and (runner := self._runner_for(self.waiting[0][1])) is not None:
-            attempt = Attempt(next(self._attempt_ids), heapq.heappop(self.waiting)[1], runner)
-            self.running[attempt.id] = self._runners[runner][attempt.id] = attempt
-            started.append(attempt)
+        if not self.waiting:
+            self._alone, self._sharing = [], []
+            return []
+        # A runner that has yet to end a cancelled attempt may be stuck, so it is the last choice.
+        free = [(bool(r.cancelled), len(r.attempts), number) for number, r in self._runners.items() if self._is_free(r)]
+        heapq.heapify(free)
+        started, heaps = [], [self._alone, self._sharing]
+        while free and (tops := [heap for heap in heaps if self._has_top(heap)]):
+            heap = min(tops, key=lambda heap: heap[0])
+            doubtful, load, number = heapq.heappop(free)
+            if heap is self._alone and load:
+                # No runner is idle. This one is left to empty, while the others go on with work that can share.
+                heaps = [self._sharing]
+                continue
+            started.append(self._start(heapq.heappop(heap), number, now))
+            if self._is_free(self._runners[number]):
+                heapq.heappush(free, (doubtful, load + 1, number))
         return started
 
-    def finish(self, attempt_id: int, outcome: Outcome) -> bool:
-        """Accept an attempt's outcome, and have its failed runs tried again. False if it comes too late."""
-        if attempt_id not in self.running:
+    def finish(self, runner: int, attempt_id: int, outcome: Outcome | None) -> bool:
+        """Take an attempt's outcome, and have its failed runs tried again. False if it is no longer wanted.
+
+        A cancelled attempt needs no outcome.
+        """
+        if runner not in self._runners or (attempt := self._runners[runner].attempts.get(attempt_id)) is None:
             return False
-        piece = self._end(attempt_id)
-        task = piece.task
-        task.attempts = max(task.attempts, piece.failures + 1)
+        self._end(attempt)
+        if attempt.cancelled is not None:
+            return False
+        assert outcome is not None
+        piece, task = attempt.piece, attempt.piece.task
         task.outcomes.append(outcome)
-        if outcome.failed_runs and not outcome.dropped and piece.failures < self._config.max_retry_times:
-            self._wait(replace(piece, runs=tuple(outcome.failed_runs), failures=piece.failures + 1))
-            return True
         if outcome.failed_runs:
-            task.failure = task.failure or outcome
-        task.open_pieces -= 1
-        if not task.open_pieces:
-            self._batches[task.batch].unfinished.remove(task)
-            self._batches[task.batch].finished.append(task)
-            self.finished_tasks += 1
+            piece.runs = tuple(outcome.failed_runs)
+            if outcome.held_up and not piece.alone:
+                outcome.timed_out = False
+                self._excuse(piece, alone=True)
+                return True
+            if outcome.timed_out and not task.is_eval:
+                self.limit.timed_out(task.number, attempt.limit)
+        task.attempts = max(task.attempts, piece.failures + 1)
+        if outcome.failed_runs and not outcome.dropped and piece.failures < self._config.max_retry_times:
+            piece.failures += 1
+            self._wait(piece)
+        else:
+            self._close(task, outcome)
         return True
 
     def runner_ready(self, runner: int) -> None:
-        self._runners[runner] = {}
+        self._runners[runner] = _Runner()
 
-    def runner_lost(self, runner: int, reason: str) -> None:
-        """A runner is gone. An attempt that had it to itself has failed.
-
-        Where several shared it, none is charged, and each runs again alone: then only the one to blame fails.
-        """
-        attempts = list(self._runners.get(runner, {}).values())
+    def runner_died(self, runner: int, error: str) -> None:
+        """An attempt that had the runner to itself has failed. Several that shared it are all suspects."""
+        attempts = self.attempts_on(runner)
         for attempt in attempts:
             if len(attempts) == 1:
-                self.finish(attempt.id, Outcome(list(attempt.piece.runs), reason))
+                self._charge(attempt, Outcome(list(attempt.piece.runs), error))
             else:
-                self._wait(replace(self._end(attempt.id), alone=True))
+                self._interrupt(attempt, alone=True)
         self._runners.pop(runner, None)
+
+    def runner_stuck(self, runner: int, culprit: int | None, where: str, now: float) -> None:
+        """The runner is given up because of the attempt `culprit`, or of any of them if that isn't known."""
+        attempts = self.attempts_on(runner)
+        if culprit is None and len(attempts) == 1:
+            culprit = attempts[0].id
+        for attempt in attempts:
+            if attempt.id == culprit and (seconds := now - attempt.started) >= attempt.limit:
+                error = timed_out(attempt.limit, where)
+                self._charge(attempt, Outcome(list(attempt.piece.runs), error, timed_out=True, seconds=seconds))
+            else:
+                self._interrupt(attempt, alone=culprit in (None, attempt.id))
+        self._runners.pop(runner, None)
+
+    def runner_left(self, runner: int) -> None:
+        """The runner is gone by our own choice, so nothing on it is a suspect."""
+        for attempt in self.attempts_on(runner):
+            self._interrupt(attempt, alone=False)
+        self._runners.pop(runner, None)
+
+    def attempts_on(self, runner: int) -> list[Attempt]:
+        return list(self._runners[runner].attempts.values()) if runner in self._runners else []
+
+    def is_idle(self, runner: int) -> bool:
+        return not self._runners[runner].attempts
+
+    def is_spent(self, runner: int) -> bool:
+        """It has ended all the attempts that one process may be given."""
+        return self.is_idle(runner) and self._runners[runner].given == self._config.max_tasks_per_runner
 
     def counts(self, batch: BatchId) -> tuple[int, int]:
         """How many of the batch's tasks have a result to take, and how many have yet to finish."""
-        found = self._batches.get(batch, _Batch())
-        return len(found.finished), len(found.unfinished)
+        found = self._batches.get(batch)
+        return (len(found.finished), found.unfinished) if found else (0, 0)
 
     def take(self, batch: BatchId) -> tuple[list[Status], list[Experience]]:
         """The results so far, in the order scheduled. Each is handed out once."""
@@ -129,54 +168,87 @@ class Queue:
         tasks, found.finished = sorted(found.finished, key=lambda task: task.number), []
         if not found.unfinished:
             self._batches.pop(batch, None)
-        statuses = [summarise(task.number, task.runs, task.attempts, task.outcomes, task.failure) for task in tasks]
-        experiences = [
-            experience
-            for task in tasks
-            if not task.failure
-            for experience in sorted((e for each in task.outcomes for e in each.experiences), key=lambda e: e.eid.run)
-        ]
-        return statuses, experiences
+        return [task.status for task in tasks], [each for task in tasks for each in task.experiences]
 
-    def cancel(self, batches: Sequence[BatchId] | None = None) -> list[Attempt]:
+    def cancel(self, batches: Iterable[BatchId] | None, now: float) -> list[Attempt]:
         """Forget the unfinished tasks of some batches, or of all. Returns the attempts that must be stopped."""
-        tasks: set[QueuedTask] = set()
-        for batch in self._batches.keys() & (self._batches if batches is None else batches):
-            tasks |= self._batches[batch].unfinished
-            self._batches[batch].unfinished = set()
-            if not self._batches[batch].finished:
-                del self._batches[batch]
-        if not tasks:
-            return []
-        self.waiting = [entry for entry in self.waiting if entry[1].task not in tasks]
-        heapq.heapify(self.waiting)
-        stopped = [attempt for attempt in self.running.values() if attempt.piece.task in tasks]
-        for attempt in stopped:
-            self._end(attempt.id)
+        stopped = []
+        for batch in list(self._batches if batches is None else batches):
+            if (found := self._batches.pop(batch, None)) is None:
+                continue
+            if found.finished:
+                self._batches[batch] = _Batch(finished=found.finished)
+            for rank in found.waiting:
+                del self.waiting[rank]
+            for attempt in map(self.running.pop, found.running):
+                attempt.cancelled = now
+                self._runners[attempt.runner].cancelled += 1
+                stopped.append(attempt)
         return stopped
 
     def _wait(self, piece: Piece) -> None:
-        batch = piece.task.batch
-        step = step_of(batch)
-        rank = (float("inf") if step is None else step, str(batch), piece.task.number, piece.runs[0])
-        heapq.heappush(self.waiting, (rank, piece))
+        self.waiting[rank := piece.rank] = piece
+        self._batches[piece.task.batch].waiting.add(rank)
+        heapq.heappush(self._alone if piece.alone else self._sharing, rank)
 
-    def _end(self, attempt_id: int) -> Piece:
-        attempt = self.running.pop(attempt_id)
-        del self._runners[attempt.runner][attempt_id]
-        return attempt.piece
+    def _has_top(self, heap: list[Rank]) -> bool:
+        while heap and heap[0] not in self.waiting:
+            heapq.heappop(heap)
+        return bool(heap)
 
-    def _runner_for(self, piece: Piece) -> int | None:
-        limit = 1 if piece.alone else self._config.max_concurrent_tasks
-        loads = [
-            (len(attempts), runner)
-            for runner, attempts in self._runners.items()
-            if len(attempts) < limit and not (attempts and next(iter(attempts.values())).piece.alone)
-        ]
-        return min(loads)[1] if loads else None
+    def _is_free(self, runner: _Runner) -> bool:
+        """It can take a piece that shares."""
+        load = len(runner.attempts)
+        if load >= self._config.max_concurrent_tasks or runner.given == self._config.max_tasks_per_runner:
+            return False
+        return load != 1 or not next(iter(runner.attempts.values())).piece.alone
 
+    def _start(self, rank: Rank, runner: int, now: float) -> Attempt:
+        piece = self.waiting.pop(rank)
+        attempt = Attempt(next(self._attempt_ids), piece, runner, now, self.limit.seconds)
+        self.running[attempt.id] = self._runners[runner].attempts[attempt.id] = attempt
+        self._runners[runner].given += 1
+        batch = self._batches[piece.task.batch]
+        batch.waiting.remove(rank)
+        batch.running.add(attempt.id)
+        return attempt
 
-def step_of(batch: BatchId) -> int | None:
-    """The number that a batch id is or starts with: 3 for "3/eval"."""
-    match = re.match(r"-?\d+", str(batch))
-    return int(match[0]) if match else None
+    def _end(self, attempt: Attempt) -> None:
+        del self._runners[attempt.runner].attempts[attempt.id]
+        if attempt.cancelled is None:
+            del self.running[attempt.id]
+            self._batches[attempt.piece.task.batch].running.remove(attempt.id)
+        else:
+            self._runners[attempt.runner].cancelled -= 1
+
+    def _charge(self, attempt: Attempt, failure: Outcome) -> None:
+        attempt.piece.alone = True  # it has cost a runner, and may again
+        self.finish(attempt.runner, attempt.id, failure)
+
+    def _interrupt(self, attempt: Attempt, *, alone: bool) -> None:
+        self._end(attempt)
+        if attempt.cancelled is None:
+            self._excuse(attempt.piece, alone=alone)
+
+    def _excuse(self, piece: Piece, *, alone: bool) -> None:
+        piece.alone |= alone
+        piece.task.interruptions += 1
+        self._wait(piece)
+
+    def _close(self, task: QueuedTask, outcome: Outcome) -> None:
+        """One of the task's pieces has had its last attempt."""
+        if outcome.failed_runs:
+            task.failure = task.failure or outcome
+        task.open_pieces -= 1
+        if task.open_pieces:
+            return
+        task.payload = None
+        self._batches[task.batch].unfinished -= 1
+        self._batches[task.batch].finished.append(task)
+        self.finished_tasks += 1
+        if not task.failure and not task.is_eval:
+            # A limit is for one attempt, so it learns from the longest that ended in its own time.
+            times = [each.seconds for each in task.outcomes if not each.timed_out and not each.held_up]
+            self.training_tasks += 1
+            self.training_seconds += sum(times)
+            self.limit.succeeded(task.number, max(times, default=outcome.seconds))

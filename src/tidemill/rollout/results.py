@@ -1,11 +1,22 @@
 """What comes back from an attempt, and the one status that a task's attempts add up to."""
 
+import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tidemill.core.experience import Experience
 from tidemill.store.meta import BatchMeta
+
+_PASS_MARK = 1.0
+
+
+class Run(NamedTuple):
+    """A run that has succeeded."""
+
+    reward: float | None
+    metrics: dict[str, float]
 
 
 @dataclass
@@ -16,9 +27,13 @@ class Outcome:
     error: str | None = None
     dropped: bool = False
     """The failure is one that no retry can mend."""
-    run_metrics: list[dict[str, float]] = field(default_factory=list)
+    timed_out: bool = False
+    held_up: bool = False
+    """Its event loop was blocked when its time ran out, perhaps by another attempt."""
+    seconds: float = 0.0
+    runs: list[Run] = field(default_factory=list)
     experiences: list[Experience] = field(default_factory=list)
-    rows: BatchMeta = field(default_factory=BatchMeta)
+    rows: BatchMeta | None = None
     """Where the experiences are instead, if the scheduler has a store."""
 
 
@@ -32,6 +47,10 @@ class Status:
     message: str | None
     dropped: bool
     attempts: int
+    """Those that count against `max_retry_times`, of the piece that needed most."""
+    timeouts: int
+    interruptions: int
+    """Attempts that were lost through no known fault of their own, and so not counted."""
     completed_runs: int
     total_runs: int
     metrics: list[dict[str, float]]
@@ -39,19 +58,9 @@ class Status:
     """Its rows in the store: those of accepted attempts only, and none unless it is `ok`."""
 
 
-def summarise(task: int, runs: int, attempts: int, outcomes: Sequence[Outcome], failure: Outcome | None) -> Status:
-    run_metrics = [metrics for outcome in outcomes for metrics in outcome.run_metrics]
-    return Status(
-        task=task,
-        ok=failure is None,
-        message=failure.error if failure else None,
-        dropped=bool(failure and failure.dropped),
-        attempts=attempts,
-        completed_runs=len(run_metrics),
-        total_runs=runs,
-        metrics=[mean_by_name(run_metrics)],
-        rows=BatchMeta.concat(outcome.rows for outcome in outcomes if outcome.rows and not failure),
-    )
+def timed_out(limit: float, where: str = "") -> str:
+    message = f"The attempt timed out after {limit:.3g} s."
+    return f"It was at:\n{where.rstrip()}\n{message}" if where else message
 
 
 def mean_by_name(reports: Iterable[Mapping[str, float]]) -> dict[str, float]:
@@ -60,4 +69,15 @@ def mean_by_name(reports: Iterable[Mapping[str, float]]) -> dict[str, float]:
     for report in reports:
         for name, value in report.items():
             values.setdefault(name, []).append(value)
-    return {name: statistics.fmean(each) for name, each in values.items()}
+    return {name: sum(each) / len(each) for name, each in values.items()}
+
+
+def reward_statistics(rewards: Sequence[float]) -> dict[str, float]:
+    """Of an evaluation task's runs. pass@k is the chance that some of k runs, drawn from these, earns 1 or more."""
+    count = len(rewards)
+    if not count or not all(map(math.isfinite, rewards)):
+        return {}
+    failures = sum(reward < _PASS_MARK for reward in rewards)
+    sizes = sorted({2**power for power in range(count.bit_length())} | {count})
+    passes = {f"pass@{k}": 1 - math.comb(failures, k) / math.comb(count, k) for k in sizes}
+    return {"reward/mean": statistics.fmean(rewards), "reward/std": statistics.pstdev(rewards)} | passes

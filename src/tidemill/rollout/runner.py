@@ -1,128 +1,119 @@
-"""The Ray actor that runs workflows. Whatever a workflow raises becomes an outcome: only a dead runner raises."""
+"""The Ray actor that runs workflows.
 
-import asyncio
-import sys
+Orders come in batches through `submit`. Outcomes go back in batches through `collect`, of which the scheduler keeps
+one call open. A batch is whatever has gathered since the last, so a lone task waits for nothing and a flood costs
+few calls.
+
+Ray's threads, on which these methods run, never run a workflow, so they answer when one is stuck. No method may be
+async, or Ray would put them all on one event loop.
+"""
+
+import contextlib
+import gc
+import os
+import signal
+import threading
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import groupby
-from numbers import Real
 from typing import Any
 
-import cloudpickle
+import psutil
+import ray
 
-from tidemill.core.errors import InputError, TaskDropped, TidemillError
-from tidemill.core.experience import Experience
-from tidemill.core.user_code import user_traceback
-from tidemill.rollout.queue import BatchId, step_of
-from tidemill.rollout.results import Outcome, mean_by_name
-from tidemill.rollout.rows import to_columns
-from tidemill.serving.wrapper import ModelWrapper
+from tidemill.rollout import reaper
+from tidemill.rollout.execution import CANCELLING_S, PLAIN_THREAD, Workshop
+from tidemill.rollout.inbox import Inbox
+from tidemill.rollout.messages import Order, Report, Verdict
+from tidemill.rollout.outbox import Outbox
+from tidemill.rollout.parcel import Parcel, unpack_code
+from tidemill.rollout.workflow_loop import WorkflowLoop, stack_of
+from tidemill.serving.requests import Requests
 from tidemill.store.client import connect
-from tidemill.workflows.workflow import WORKFLOWS, Task, Workflow
+from tidemill.workflows.workflow import WORKFLOWS
 
-
-@dataclass(frozen=True)
-class Order:
-    """One attempt at some of a task's runs."""
-
-    pickled_task: bytes
-    batch: BatchId
-    number: int
-    runs: tuple[int, ...]
-    timeout_s: float
-
-
-def timed_out(seconds: float) -> str:
-    return f"The attempt took more than {seconds:g} s. If that is to be expected, raise scheduler.max_timeout."
+THREADS = 4
+# At retirement. A child process is as likely to be what the workflow leaks as to be work in progress.
+_CHILDREN_S = 5.0
 
 
 class Runner:
-    def __init__(self, search_path: list[str], store: str | None) -> None:
-        # So that classes from the driver's script or test file can be imported here too.
-        sys.path += [entry for entry in search_path if entry not in sys.path]
+    def __init__(self, store: str | None, report_interval_s: float) -> None:
+        reaper.watch_over_children()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Ray's handler would wait for the `collect` that is open
+        threading.Thread(target=_exit_with_main_thread, daemon=True).start()
         self._store = connect(store) if store else None
-        self._idle: dict[type[Workflow], list[tuple[Workflow, list[ModelWrapper]]]] = {}
+        self._interval_s = report_interval_s / 3  # one to ask the model, one to report, and one for the way
+        self._loop = WorkflowLoop()
+        self._outbox = Outbox(self._interval_s)
 
-    async def attach(self, models: Sequence[Any]) -> None:
-        """Take the model's handle, and then those of the auxiliary models."""
-        self._models = models
+    def prepare(self, models: list[list[Any]]) -> dict[str, Any]:
+        """Take the replicas of each model. Returns where the runner is."""
+        self._workshop = Workshop(models, self._store, self._outbox.add_state)
+        self._inbox = Inbox(self._loop, self._workshop, self._outbox)
+        self._loop.call(self._loop.start, self._inbox.follow_version(self._interval_s))
+        gc.freeze()  # or every full collection would walk all of torch's objects
+        return {"pid": os.getpid(), "node": ray.get_runtime_context().get_node_id()}
 
-    async def run(self, order: Order) -> Outcome:
-        try:
-            return await self._attempt(order)
-        except Exception as error:  # outside any one run: in unpickling the task, or in the store
-            return Outcome(list(order.runs), _describe(error))
+    def import_workflows(self, workflows: Sequence[Parcel]) -> None:
+        for workflow in workflows:
+            with contextlib.suppress(Exception, SystemExit):  # which its attempts will report
+                WORKFLOWS.get(unpack_code(workflow))
 
-    async def _attempt(self, order: Order) -> Outcome:
-        task: Task = cloudpickle.loads(order.pickled_task)
-        kind = WORKFLOWS.get(task.workflow)
-        calls = [order.runs] if kind.can_repeat else [(run,) for run in order.runs]
-        if kind.is_async:
-            results = await asyncio.gather(*(self._call(kind, order, runs) for runs in calls))
+    def model_version(self) -> int:
+        return Requests(self._workshop.models[0]).get("get_model_version", [((), {})])[0]
+
+    def submit(self, number: int, orders: Sequence[Order], cancelled: Sequence[int]) -> None:
+        self._outbox.expect(order.attempt for order in orders)
+        self._loop.call(self._inbox.receive, number, orders, cancelled)
+
+    def collect(self) -> Report:
+        return self._outbox.take()
+
+    def examine(self, attempt: int, is_async: bool, is_cancelled: bool) -> Verdict | None:
+        """Why an overdue attempt hasn't ended. After a verdict, the runner is of no use.
+
+        None if it has ended by now, or began so late that it still has time.
+        """
+        if not is_cancelled and self._inbox.has_time_left(attempt):
+            return None
+        if not is_async:
+            plain = (thread for thread in threading.enumerate() if thread.name.startswith(f"{PLAIN_THREAD}_"))
+            verdict = Verdict(attempt, "".join(map(stack_of, plain)))
+        elif self._loop.is_blocked():
+            verdict = Verdict(self._loop.current_attempt(), stack_of(self._loop.thread))
         else:
-            results = [await self._call(kind, order, runs) for runs in calls]
+            verdict = Verdict(attempt, "")
+        if not self._outbox.close_unless_finished(attempt):
+            return None
+        self.abandon()
+        return verdict
 
-        outcome, experiences = Outcome(), []
-        for runs, result in zip(calls, results, strict=True):
-            if isinstance(result, list):
-                experiences += result
-            else:
-                outcome.failed_runs += runs
-                if not outcome.dropped:
-                    outcome.error, outcome.dropped = _describe(result), isinstance(result, TaskDropped)
-        experiences.sort(key=lambda experience: experience.eid.run)
-        for _, steps in groupby(experiences, lambda experience: experience.eid.run):
-            numbers = ({k: float(v) for k, v in step.metrics.items() if isinstance(v, Real)} for step in steps)
-            outcome.run_metrics.append(mean_by_name(numbers))
-        if self._store and experiences:
-            outcome.rows = await self._store.put_async(to_columns(experiences), global_step=step_of(order.batch) or 0)
-        elif not task.is_eval:
-            outcome.experiences = experiences
-        return outcome
+    def abandon(self) -> None:
+        """Before being killed: take back every request from the engines, and end every child process."""
+        self._outbox.close()  # the failures that this causes are not the workflows' own
+        if references := self._inbox.cancel_requests():
+            ray.wait(references, num_returns=len(references), timeout=CANCELLING_S, fetch_local=False)
+        reaper.kill(psutil.Process().children(recursive=True))
 
-    async def _call(
-        self, kind: type[Workflow], order: Order, runs: tuple[int, ...]
-    ) -> list[Experience] | BaseException:
-        """One call of the workflow: its experiences, or what it raised."""
-        limit = asyncio.timeout(order.timeout_s)
-        try:
-            # Each call has a task of its own, which it may change.
-            workflow, models = self._workflow(kind, cloudpickle.loads(order.pickled_task), runs)
-            if kind.is_async:
-                async with limit:
-                    experiences = await workflow.run_async()
-            else:  # a thread can't be stopped, so there the scheduler keeps the time
-                experiences = await asyncio.to_thread(workflow.run)
-            if not (
-                experiences and isinstance(experiences, list) and all(isinstance(e, Experience) for e in experiences)
-            ):
-                raise InputError(f"{kind.__name__} must return a list of experiences, not {experiences!r:.80}.")
-        except (Exception, SystemExit) as error:
-            return TidemillError(timed_out(order.timeout_s)) if limit.expired() else error
-        if kind.can_reset:
-            self._idle.setdefault(kind, []).append((workflow, models))
-        for experience in experiences:
-            experience.eid.batch, experience.eid.task = order.batch, order.number
-            if not kind.can_repeat:
-                experience.eid.run = runs[0]
-        return experiences
-
-    def _workflow(self, kind: type[Workflow], task: Task, runs: tuple[int, ...]) -> tuple[Workflow, list[ModelWrapper]]:
-        kept = self._idle[kind].pop() if self._idle.get(kind) else None
-        models = kept[1] if kept else [ModelWrapper(model) for model in self._models]
-        models[0]._begin(task.rollout_args, task.seed, runs)
-        for auxiliary in models[1:]:
-            auxiliary._begin({}, None, runs)
-        if kept:
-            workflow = kept[0]
-            workflow.task = task
-            workflow.reset(task)
-        else:
-            workflow = kind(task=task, model=models[0], auxiliary_models=models[1:])
-        if kind.can_repeat:
-            workflow.set_repeat_times(len(runs), runs[0])
-        return workflow, models
+    def retire(self, timeout: float) -> None:
+        """Exit, after the work that workflows have left in the background. Ray itself waits for their Ray tasks."""
+        deadline = time.monotonic() + timeout
+        last_resort = threading.Timer(timeout, os._exit, [0])
+        last_resort.daemon = True
+        last_resort.start()
+        self._outbox.close()
+        self._loop.finish(timeout)
+        self._workshop.plain_thread.shutdown(wait=False)
+        ours = {threading.main_thread(), threading.current_thread(), self._loop.thread}
+        for thread in threading.enumerate():
+            if not thread.daemon and thread not in ours:
+                thread.join(max(0, deadline - time.monotonic()))
+        psutil.wait_procs(psutil.Process().children(), timeout=min(_CHILDREN_S, max(0, deadline - time.monotonic())))
+        reaper.kill(psutil.Process().children(recursive=True))
+        ray.actor.exit_actor()
 
 
-def _describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, TidemillError) else user_traceback(error)
+def _exit_with_main_thread() -> None:
+    """Once Ray is done with the process, Python would wait for every other thread, and Ray no longer kills it."""
+    threading.main_thread().join()
+    os._exit(0)

@@ -1,29 +1,25 @@
-"""The scheduler: the queue, joined to Ray actors. It acts on events, and never polls.
+"""The scheduler as its callers see it: the queue, which decides, joined to the fleet of runners.
 
 All its methods belong to the event loop on which `start` was awaited.
 """
 
 import asyncio
 import contextlib
-import sys
-from collections.abc import Callable, Coroutine, Iterable, Sequence, Sized
-from dataclasses import replace
+import copy
+import time
+from collections.abc import Callable, Iterable, Sequence, Sized
+from itertools import islice
 from typing import Any
-
-import cloudpickle
-import ray
-from ray.exceptions import RayActorError, RayError
 
 from tidemill.core.errors import InputError, RunError, first_line
 from tidemill.core.experience import Experience
-from tidemill.rollout.config import SchedulerConfig
-from tidemill.rollout.queue import Attempt, BatchId, Queue
-from tidemill.rollout.results import Outcome, Status
-from tidemill.rollout.runner import Order, Runner, timed_out
-from tidemill.workflows.workflow import WORKFLOWS, Task
-
-# How long past an async attempt's limit its runner may stay silent, before its event loop is taken to be blocked.
-_GRACE_S = 5.0
+from tidemill.rollout.config import SchedulerConfig, checked
+from tidemill.rollout.fleet import Fleet
+from tidemill.rollout.parcel import CodePacker, Parcel, pack
+from tidemill.rollout.queue import Queue
+from tidemill.rollout.results import Status
+from tidemill.rollout.work import BatchId
+from tidemill.workflows.workflow import WORKFLOWS, Task, Workflow
 
 
 class Scheduler:
@@ -41,68 +37,87 @@ class Scheduler:
         *,
         store: str | None = None,
     ) -> None:
-        if not models or config.runner_per_model < 1:
-            raise InputError("A scheduler needs at least one model, and at least one runner for each.")
-        self._config = config
-        self._models = list(models)
-        self._auxiliary = [each if isinstance(each, list | tuple) else [each] for each in auxiliary_models or []]
-        self._store = store
-        self._queue = Queue(config)
-        self._runners: dict[int, Any] = {}
-        self._calls: dict[int, Any] = {}  # Ray's reference to each running attempt
-        self._background: set[asyncio.Task[None]] = set()
-        self._changed = asyncio.Event()
-        self._broken: BaseException | None = None
+        auxiliary = [list(each) if isinstance(each, list | tuple) else [each] for each in auxiliary_models or []]
+        if not models or not all(auxiliary):
+            raise InputError("A scheduler needs at least one model, and at least one replica of each auxiliary model.")
+        self._config = checked(config)
+        self._queue = Queue(self._config)
+        self._fleet = Fleet(self._config, self._queue, [list(models), *auxiliary], store, self._wake)
+        self._pack_code = CodePacker()
+        self._waiters: dict[asyncio.Future[None], Callable[[], bool]] = {}
+        self._is_started = False
 
     @property
     def pending_tasks(self) -> Sized:
+        """The pieces that wait for a runner."""
         return self._queue.waiting
 
     @property
     def running_tasks(self) -> Sized:
         return self._queue.running
 
+    @property
+    def total_completed_tasks(self) -> int:
+        """Training tasks that have succeeded."""
+        return self._queue.training_tasks
+
+    @property
+    def total_running_time(self) -> float:
+        """The seconds that those took on their runners."""
+        return self._queue.training_seconds
+
+    @property
+    def attempt_timeout(self) -> float:
+        """The seconds that an attempt would get if it started now."""
+        return self._queue.limit.seconds
+
+    @property
+    def replaced_runners(self) -> int:
+        return self._fleet.replacements
+
     async def start(self) -> None:
-        """Returns when every runner is ready and its model has answered."""
-        runners = range(len(self._models) * self._config.runner_per_model)
-        for name, amount in self._config.runner_resources.items():
-            if amount * len(runners) > (total := ray.cluster_resources().get(name, 0)):
-                raise InputError(
-                    f"scheduler.runner_resources: {len(runners)} runners need {amount * len(runners):g} of {name}, "
-                    f"and the cluster has {total:g}."
-                )
-        self._broken = None
+        """Returns when every runner is ready and its model has answered, or says which resource is lacking."""
+        if self._is_started:
+            return
+        self._is_started = True
         try:
-            await asyncio.gather(*map(self._launch, runners), *(m.get_model_version.remote() for m in self._models))
+            await self._fleet.start()
         except BaseException:
-            await self.stop()
+            self._is_started = False
+            self._wake()
             raise
 
     async def stop(self) -> None:
-        """Cancel unfinished tasks and end the runners. Results stay."""
-        self._queue.cancel()
-        for runner, actor in self._runners.items():
-            ray.kill(actor)
-            self._queue.runner_lost(runner, "The scheduler has stopped.")
-        self._runners.clear()
-        for task in self._background:
-            task.cancel()
-        await asyncio.gather(*self._background, return_exceptions=True)
-        self._dispatch()
+        """Cancel unfinished tasks, and end the runners with their child processes. Results stay."""
+        self._is_started = False
+        self._queue.cancel(None, time.monotonic())
+        self._wake()
+        await self._fleet.stop()
 
-    def schedule(self, tasks: Iterable[Task], batch_id: BatchId) -> None:
-        """Queue the tasks as they are now, all of them or none, and return at once."""
+    def schedule(self, tasks: Iterable[Task], batch_id: BatchId) -> list[int]:
+        """Queue the tasks as they are now, all of them or none. Returns at once, with their numbers."""
+        workflows: dict[object, tuple[type[Workflow], Parcel]] = {}
         prepared = []
         for task in tasks:
-            kind = WORKFLOWS.get(task.workflow)
-            if task.repeat_times < 1:
-                raise InputError(f"A task's repeat_times must be at least 1, not {task.repeat_times}.")
-            # A runner can import a file's class by its reference, but knows nothing of this process's registry.
-            by_reference = isinstance(task.workflow, str) and ":" in task.workflow
-            prepared.append((cloudpickle.dumps(task if by_reference else replace(task, workflow=kind)), task, kind))
-        for pickled, task, kind in prepared:
-            self._queue.add(batch_id, pickled, task.repeat_times, kind.is_async)
-        self._dispatch()
+            if type(task.repeat_times) is not int or task.repeat_times < 1:
+                raise InputError(f"A task's repeat_times must be a whole number from 1, not {task.repeat_times!r}.")
+            if task.workflow not in workflows:
+                kind = WORKFLOWS.get(task.workflow)
+                # A runner can import a file's class by its reference, but knows nothing of this process's registry.
+                code = task.workflow if isinstance(task.workflow, str) and ":" in task.workflow else kind
+                workflows[task.workflow] = kind, _pickled(self._pack_code, code, f"The workflow {kind.__name__}")
+            kind, workflow = workflows[task.workflow]
+            bare = copy.copy(task)
+            bare.workflow = task.workflow if isinstance(task.workflow, str) else None
+            prepared.append(((workflow, _pickled(pack, bare, "A task")), bare, kind))
+
+        self._fleet.workflows |= {f"{kind.__module__}:{kind.__qualname__}": code for kind, code in workflows.values()}
+        numbers = [
+            self._queue.add(batch_id, payload, task.repeat_times, is_async=kind.is_async, is_eval=task.is_eval)
+            for payload, task, kind in prepared
+        ]
+        self._fleet.dispatch()
+        return numbers
 
     async def get_results(
         self,
@@ -111,27 +126,49 @@ class Scheduler:
         timeout: float | None = None,
         clear_timeout_tasks: bool = True,
     ) -> tuple[list[Status], list[Experience]]:
-        """Wait for `min_num` of the batch's tasks, by default all, for at most `timeout` seconds.
+        """Wait for `min_num` of the batch's tasks, by default all, and then `over_rollout.wait_after_min` for the rest.
 
-        Each result is handed out once, in the order scheduled. Unfinished tasks have no status. They are cancelled,
-        or with `clear_timeout_tasks=False` go on for a later call.
+        `timeout` bounds the whole call. Each result is handed out once, in the order scheduled. Unfinished tasks have
+        no status. They are cancelled, or with `clear_timeout_tasks=False` go on for a later call.
         """
 
-        def enough() -> bool:
-            finished, unfinished = self._queue.counts(batch_id)
-            return not unfinished or (min_num is not None and finished >= min_num)
+        def has_all() -> bool:
+            return not self._queue.counts(batch_id)[1]
 
-        await self._until(enough, timeout)
-        if clear_timeout_tasks:
+        def has_enough() -> bool:
+            return has_all() or (min_num is not None and self._queue.counts(batch_id)[0] >= min_num)
+
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._until(has_enough)
+                if grace := self._config.over_rollout.wait_after_min:
+                    async with asyncio.timeout(grace):
+                        await self._until(has_all)
+        if clear_timeout_tasks and not has_all():
             self._cancel([batch_id])
         return self._queue.take(batch_id)
 
     async def wait_all(self, timeout: float | None = None) -> None:
         """Wait until nothing waits or runs. If no task finishes for `timeout` seconds, cancel all and raise."""
-        while self._queue.waiting or self._queue.running:
-            if not await self._next_finish(timeout):
+        queue, finished = self._queue, 0
+
+        def has_moved() -> bool:
+            return queue.finished_tasks > finished or not (queue.waiting or queue.running)
+
+        while queue.waiting or queue.running:
+            finished = queue.finished_tasks
+            try:
+                async with asyncio.timeout(timeout):
+                    await self._until(has_moved)
+            except TimeoutError:
+                if has_moved():
+                    continue
+                oldest = "".join(
+                    "\n  task {task} of batch {batch}: {seconds:.1f} s on runner {runner} (pid {pid})".format(**each)
+                    for each in self.waiting_for()
+                )
                 self._cancel(None)
-                raise TimeoutError(f"No task has finished for {timeout:g} s. The rest have been cancelled.")
+                raise TimeoutError(f"No task has finished for {timeout:g} s, so all are cancelled.{oldest}") from None
 
     def has_step(self, batch_id: BatchId) -> bool:
         """Whether the batch has work or results left."""
@@ -142,76 +179,50 @@ class Scheduler:
         self._cancel([batch_id])
         self._queue.take(batch_id)
 
-    async def _launch(self, runner: int) -> None:
-        resources = dict(self._config.runner_resources)
-        options = {"num_cpus": resources.pop("CPU", 0), "num_gpus": resources.pop("GPU", 0), "resources": resources}
-        # Ray's own bound on concurrent calls must never be the one that binds.
-        options["max_concurrency"] = 2 * self._config.max_concurrent_tasks + 1
-        actor: Any = ray.remote(Runner).options(**options).remote(sys.path, self._store)
-        self._runners[runner] = actor
-        await actor.attach.remote([each[runner % len(each)] for each in [self._models, *self._auxiliary]])
-        self._queue.runner_ready(runner)
-        self._dispatch()
+    def waiting_for(self, limit: int = 5) -> list[dict[str, Any]]:
+        """The oldest running attempts, and where they are."""
+        now = time.monotonic()
+        return [
+            {"batch": attempt.piece.task.batch, "task": attempt.piece.task.number, "runs": list(attempt.piece.runs)}
+            | {"seconds": now - attempt.started, "limit": attempt.limit, "runner": attempt.runner}
+            | self._fleet.links[attempt.runner].place
+            for attempt in islice(self._queue.running.values(), limit)
+        ]
 
-    def _dispatch(self) -> None:
-        """Start whatever can start, and wake whoever waits. Follows every change to the queue."""
-        for attempt in self._queue.assign():
-            task, actor = attempt.piece.task, self._runners[attempt.runner]
-            order = Order(task.payload, task.batch, task.number, attempt.piece.runs, self._config.max_timeout)
-            self._calls[attempt.id] = call = actor.run.remote(order)
-            self._spawn(self._follow(attempt, actor, call))
-        self._changed.set()
-        self._changed = asyncio.Event()
+    def get_all_state(self) -> dict[int, dict[str, Any]]:
+        """By runner number: its newest piece of work, and whatever workflows have set there."""
+        return {number: dict(state) for number, state in sorted(self._fleet.states.items())}
 
-    async def _follow(self, attempt: Attempt, actor: Any, call: Any) -> None:
-        limit, lost = self._config.max_timeout, None
-        try:
-            async with asyncio.timeout(limit + (_GRACE_S if attempt.piece.task.is_async else 0)):
-                self._queue.finish(attempt.id, await call)
-        except RayActorError as error:
-            lost = f"The runner died, perhaps for lack of memory: {first_line(error)}"
-        except RayError as error:  # cancelled, or an outcome that can't be sent
-            self._queue.finish(attempt.id, Outcome(list(attempt.piece.runs), str(error)))
-        except TimeoutError:
-            lost = timed_out(limit)
-        finally:
-            del self._calls[attempt.id]
-        if lost and self._runners.get(attempt.runner) is actor:
-            self._replace(attempt.runner, lost)
-        self._dispatch()
+    def get_key_state(self, key: str) -> dict[int, Any]:
+        """Of the runners that have the key."""
+        return {number: state[key] for number, state in self.get_all_state().items() if key in state}
+
+    def get_runner_state(self, runner_id: int) -> dict[str, Any]:
+        return dict(self._fleet.states.get(runner_id, {}))
 
     def _cancel(self, batches: Sequence[BatchId] | None) -> None:
-        for attempt in self._queue.cancel(batches):
-            if attempt.piece.task.is_async:
-                ray.cancel(self._calls[attempt.id])
-            else:
-                self._replace(attempt.runner, "Cancelled.")
-        self._dispatch()
+        self._fleet.dispatch(self._queue.cancel(batches, time.monotonic()))
 
-    def _replace(self, runner: int, reason: str) -> None:
-        ray.kill(self._runners.pop(runner))
-        self._queue.runner_lost(runner, reason)
-        self._spawn(self._launch(runner))
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            if fault := self._fleet.fault:
+                raise RunError(f"The scheduler can't go on: {fault}") from fault
+            if not self._is_started:
+                raise RunError("The scheduler is not running. Await its start() first.")
+            self._waiters[waiter := asyncio.get_running_loop().create_future()] = condition
+            try:
+                await waiter
+            finally:
+                del self._waiters[waiter]
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        def finished(task: asyncio.Task[None]) -> None:
-            self._background.discard(task)
-            if not task.cancelled() and task.exception():
-                self._broken = task.exception()
-                self._changed.set()
+    def _wake(self) -> None:
+        for waiter, condition in self._waiters.items():
+            if not waiter.done() and (condition() or self._fleet.fault or not self._is_started):
+                waiter.set_result(None)
 
-        self._background.add(task := asyncio.create_task(work))
-        task.add_done_callback(finished)
 
-    async def _next_finish(self, timeout: float | None) -> bool:
-        queue, before = self._queue, self._queue.finished_tasks
-        return await self._until(lambda: queue.finished_tasks > before or not (queue.waiting or queue.running), timeout)
-
-    async def _until(self, condition: Callable[[], bool], timeout: float | None) -> bool:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                while not condition():
-                    if self._broken:
-                        raise RunError(f"The scheduler can't go on: {self._broken}") from self._broken
-                    await self._changed.wait()
-        return condition()
+def _pickled(packer: Callable[[Any], Parcel], value: Any, what: str) -> Parcel:
+    try:
+        return packer(value)
+    except Exception as error:  # pickling runs the objects' own code
+        raise InputError(f"{what} can't be pickled, and so can't go to a runner: {first_line(error)}") from error

@@ -1,5 +1,6 @@
 """A step's tasks: from rows of a task file, through the scheduler, to a batch of accepted rows in the store."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from tidemill.rollout.results import Status
 from tidemill.rollout.rows import SUMMARY_FIELDS
 from tidemill.rollout.scheduler import Scheduler
 from tidemill.run.inputs import Inputs
+from tidemill.run.plan import Plan
 from tidemill.store.client import Client
 from tidemill.store.meta import BatchMeta
 from tidemill.trainer.algorithms import Algorithm
@@ -30,6 +32,8 @@ class Group:
     turns: list[dict[str, Any]]
     """The summary fields of each of its rows in the store."""
     advantages: dict[int, float | None] = field(default_factory=dict)
+    left_behind_at: int | None = None
+    """The step that first ran it, and didn't wait for it."""
 
     @property
     def rewards(self) -> dict[int, float | None]:
@@ -46,6 +50,11 @@ class Batch:
     split: Split
     file: TaskFile
     groups: list[Group]
+    left_behind: list[int] = field(default_factory=list)
+    """The numbers of the tasks that it didn't wait for."""
+    timeout_s: float = 0.0
+    """An attempt's limit when it was scheduled."""
+    replaced_runners: int = 0
 
     @property
     def rows(self) -> BatchMeta:
@@ -69,37 +78,48 @@ class Rollouts:
         self._scheduler = scheduler
         self._store = store
 
-    async def training_batch(self, step: int, position: int) -> Batch:
-        """The step's tasks, from the run's task number `position` on."""
-        file, train = self._inputs.train, self._inputs.config.train
-        numbers = range(position, position + train.tasks_per_step)
-        places = {f"train/{number}": row_at(number, len(file.rows), train.seed) for number in numbers}
-        return await self._collect(step, "train", file, places)
+    async def training_batch(self, plan: Plan) -> Batch:
+        file, seed = self._inputs.train, self._inputs.config.train.seed
+        numbers = {f"train/{number}": number for number in plan.numbers}
+        places = {task: row_at(number, len(file.rows), seed) for task, number in numbers.items()}
+        batch = await self._collect(plan.step, "train", file, places, plan.wait_for)
+        for group in batch.groups:
+            group.left_behind_at = plan.again.get(numbers.pop(group.task))
+        batch.left_behind = list(numbers.values())
+        return batch
 
     async def evaluation_batch(self, step: int) -> Batch:
         file = self._inputs.eval
         assert file is not None
-        return await self._collect(
-            step, "eval", file, {f"eval/{step}/{row}": (0, row) for row in range(len(file.rows))}
-        )
+        places = {f"eval/{step}/{row}": (0, row) for row in range(len(file.rows))}
+        return await self._collect(step, "eval", file, places, len(places))
 
     async def clear(self, batch: Batch) -> None:
         """Free the batch's rows, and with them any that a rejected attempt wrote."""
-        await self._store.clear_async(global_step=batch.step)
+        # An attempt that the step before had cancelled may have written after that step was cleared.
+        await asyncio.gather(*(self._store.clear_async(global_step=step) for step in (batch.step - 1, batch.step)))
 
-    async def _collect(self, step: int, split: Split, file: TaskFile, places: dict[str, tuple[int, int]]) -> Batch:
-        batch_id = f"{step}/{split}"
-        self._scheduler.schedule([self._task(split, file, *place) for place in places.values()], batch_id)
+    async def _collect(
+        self, step: int, split: Split, file: TaskFile, places: dict[str, tuple[int, int]], wait_for: int
+    ) -> Batch:
+        """`places` has each task's epoch and row."""
+        scheduler, batch_id = self._scheduler, f"{step}/{split}"
+        timeout_s, replaced = scheduler.attempt_timeout, scheduler.replaced_runners
+        numbers = scheduler.schedule([self._task(split, file, *place) for place in places.values()], batch_id)
         try:
-            statuses, _ = await self._scheduler.get_results(batch_id)
+            statuses, _ = await scheduler.get_results(batch_id, wait_for, clear_timeout_tasks=False)
+            if not any(status.ok for status in statuses):  # failures are quick, and must not crowd out all else
+                statuses += (await scheduler.get_results(batch_id))[0]
         finally:
-            self._scheduler.abort_batch(batch_id)
-        turns = iter(await self._summaries(statuses))
+            scheduler.abort_batch(batch_id)
+        tasks, turns = dict(zip(numbers, places, strict=True)), iter(await self._summaries(statuses))
         groups = [
-            Group(task, row, status, [next(turns) for _ in status.rows.rows])
-            for (task, (_, row)), status in zip(places.items(), statuses, strict=True)
+            Group(task, places[task][1], status, [next(turns) for _ in status.rows.rows])
+            for status in statuses
+            for task in [tasks[status.task]]
         ]
-        return Batch(step, split, file, groups)
+        replaced = scheduler.replaced_runners - replaced
+        return Batch(step, split, file, groups, timeout_s=timeout_s, replaced_runners=replaced)
 
     async def _summaries(self, statuses: Sequence[Status]) -> list[dict[str, Any]]:
         rows = BatchMeta.concat(status.rows for status in statuses).select(fields=SUMMARY_FIELDS)

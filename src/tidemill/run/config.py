@@ -1,7 +1,7 @@
 """A run's whole config, composed of each part's own options."""
 
-from collections.abc import Iterator
-from dataclasses import Field, dataclass, field, fields
+from collections.abc import Iterator, Mapping
+from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any
 
 from tidemill.core.options import Options, option
@@ -49,11 +49,32 @@ class RunConfig(Options):
     store: StoreConfig = field(default_factory=StoreConfig)
 
 
-SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(RunConfig)}
+def _walk(kind: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
+    for each in fields(kind):
+        yield prefix + each.name, each
+        if is_dataclass(each.type):
+            yield from _walk(each.type, f"{prefix}{each.name}.")
 
 
-def all_options() -> Iterator[tuple[str, Field[Any]]]:
-    """Every option, by its key, such as `train.steps`."""
-    for section, kind in SECTIONS.items():
-        for each in fields(kind):
-            yield f"{section}.{each.name}", each
+SECTIONS: dict[str, Any] = {key: each.type for key, each in _walk(RunConfig) if is_dataclass(each.type)}
+"""By name, such as `train` or `scheduler.over_rollout`."""
+OPTIONS = {key: each for key, each in _walk(RunConfig) if key not in SECTIONS}
+"""By key, such as `train.steps`."""
+
+
+def nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    """From options by key to a table for each section."""
+    tables: dict[str, dict[str, Any]] = {"": {}} | {section: {} for section in SECTIONS}
+    for key, value in [*list(tables.items())[1:], *values.items()]:
+        section, _, name = key.rpartition(".")
+        tables[section][name] = value
+    return tables[""]
+
+
+def flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The reverse of `nested`. Keys that are not options are kept as they come."""
+    values: dict[str, Any] = {}
+    for name, value in table.items():
+        key = f"{prefix}{name}"
+        values |= flattened(value, f"{key}.") if key in SECTIONS and isinstance(value, Mapping) else {key: value}
+    return values

@@ -4,6 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from pathlib import Path
 from types import UnionType
 from typing import Any, get_args
@@ -14,13 +15,11 @@ from pydantic_core import ErrorDetails
 from tidemill.core.errors import InputError, listing, nearest, quote
 from tidemill.core.text_files import open_text
 from tidemill.data.task_file import prompt_fault
-from tidemill.run.config import SECTIONS, RunConfig, all_options
+from tidemill.run.config import OPTIONS, SECTIONS, RunConfig, flattened, nested
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 MAX_CONFIG_CHARACTERS = 2**20
-
-_OPTIONS = dict(all_options())
 
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RunConfig:
@@ -31,28 +30,21 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RunConfi
         path = config_path(source)
         origin, base, given = str(path), path.absolute().parent, _read(path)
 
-    values: dict[str, Any] = {}
-    for section, table in given.items():
-        if section not in SECTIONS or not isinstance(table, Mapping):
-            raise InputError(f"{origin}: {_misplaced(str(section), table)}")
-        values |= {f"{section}.{name}": _anchor(f"{section}.{name}", value, [base]) for name, value in table.items()}
-    overridden = dict(map(_parse_override, overrides))
+    values = {key: _anchor(key, value, [base]) for key, value in flattened(given).items()}
+    overridden = flattened(dict(map(_parse_override, overrides)))
     values |= {key: _anchor(key, value, [Path.cwd(), base]) for key, value in overridden.items()}
 
     def refuse(key: str, message: str) -> InputError:
         return InputError(f"{'--set' if key in overridden else origin}: {message}")
 
-    tables: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
     for key, value in values.items():
-        if key not in _OPTIONS:
-            raise refuse(key, _unknown(key))
-        section, name = key.split(".")
-        tables[section][name] = value
+        if key not in OPTIONS:
+            raise refuse(key, _misplaced(key, value))
     try:
-        config = TypeAdapter(RunConfig).validate_python(tables)
+        config = TypeAdapter(RunConfig).validate_python(nested(values))
     except ValidationError as invalid:
         error = invalid.errors()[0]
-        key = ".".join(map(str, error["loc"][:2]))
+        key = next(key for key in accumulate(map(str, error["loc"]), "{}.{}".format) if key not in SECTIONS)
         raise refuse(key, _invalid(key, values.get(key), error)) from None
 
     if config.reward.name is None and config.workflow.name is None:
@@ -99,7 +91,7 @@ def _parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not equals:
         raise InputError(f"--set {override}: write it as key=value, such as train.steps=60.")
-    kind = _OPTIONS[key].type if key in _OPTIONS else str
+    kind = OPTIONS[key].type if key in OPTIONS else SECTIONS.get(key, str)
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except (ValueError, RecursionError):
@@ -131,34 +123,34 @@ def _anchor(key: str, value: Any, bases: list[Path]) -> Any:
 
 def _misplaced(name: str, value: Any) -> str:
     if name in SECTIONS:
-        first = next(key for key in _OPTIONS if key.startswith(f"{name}.")).split(".")[1]
+        first = next(key for key in OPTIONS if key.startswith(f"{name}.")).rpartition(".")[2]
         return f"{name} is a section. Write [{name}], and under it a line such as {first} = ..."
-    if not isinstance(value, Mapping):
+    guess = next((each for each in SECTIONS if each.endswith(f".{name}")), None) or nearest(name, SECTIONS)
+    if not isinstance(value, Mapping) or ("." in name and not (guess and nearest(name, [guess, *OPTIONS]) == guess)):
         return _unknown(name)
-    guess = nearest(name, SECTIONS)
     return f"no section [{name}]. " + (f"Did you mean [{guess}]?" if guess else f"There are {listing(SECTIONS)}.")
 
 
 def _unknown(key: str) -> str:
     section, _, name = key.rpartition(".")
-    siblings = [each.split(".")[1] for each in _OPTIONS if each.startswith(f"{section}.")]
-    if elsewhere := [each for each in _OPTIONS if each.endswith(f".{name}")]:
+    siblings = [each.removeprefix(f"{section}.") for each in OPTIONS if each.startswith(f"{section}.")]
+    if elsewhere := [each for each in OPTIONS if each.endswith(f".{name}")]:
         guess = nearest(key, elsewhere) or elsewhere[0]
     elif sibling := nearest(name, siblings):
         guess = f"{section}.{sibling}"
     elif siblings:
         return f"no option {key}. Those of [{section}] are {listing(siblings)}."
     else:
-        by_name = {each.split(".")[1]: each for each in _OPTIONS}
-        guess = nearest(key, _OPTIONS) or by_name.get(nearest(name, by_name) or "", "")
+        by_name = {each.rpartition(".")[2]: each for each in OPTIONS}
+        guess = nearest(key, OPTIONS) or by_name.get(nearest(name, by_name) or "", "")
     return f"no option {key}. " + (f"Did you mean {guess}?" if guess else f"The sections are {listing(SECTIONS)}.")
 
 
 def _invalid(key: str, value: Any, error: ErrorDetails) -> str:
     if error["type"] == "missing" or value is None:
-        return f"{key} is missing. {_OPTIONS[key].metadata['description']}"
+        return f"{key} is missing. {OPTIONS[key].metadata['description']}"
     demand = "It should be a path" if error["type"] == "path_type" else error["msg"].replace("Input", "It", 1)
-    if len(error["loc"]) > 2 and isinstance(value, list | dict) and error["input"] is not value:
+    if len(error["loc"]) > key.count(".") + 1 and isinstance(value, list | dict) and error["input"] is not value:
         return f"{key} has {quote(error['input'])}. {demand}."
     quoted = isinstance(value, str) and error["type"] in ("int_type", "float_type") and value[-1:].isdigit()
     return f"{key} is {quote(value)}. {demand}{', with no quotes' if quoted else ''}."

@@ -28,11 +28,16 @@ class Progress:
     step: int = 0
     position: int = 0
     """How many training tasks have been scheduled."""
+    left_behind: dict[int, int] = field(default_factory=dict)
+    """The numbers of those that are yet to come again, each with the step that left it."""
     ledger_bytes: int = 0
     metrics_bytes: int = 0
     """The length of the metrics before this step's line, which may yet gain an evaluation."""
     metrics: dict[str, Any] = field(default_factory=dict)
     """This step's."""
+
+    def __post_init__(self) -> None:
+        self.left_behind = {int(number): step for number, step in self.left_behind.items()}  # JSON's keys are text
 
 
 class RunFolder:
@@ -148,6 +153,8 @@ class RunFolder:
         progress = self._progress()
         if progress.step > steps:
             raise InputError(f"{self.path} is already at step {progress.step}, past train.steps. {_ELSEWHERE}.")
+        if progress.step == steps and progress.left_behind:
+            raise InputError(f"{self.path} has left tasks behind for a later step. Raise train.steps above {steps}.")
         if self._model_step() > progress.step and not self.is_finished(steps):
             raise InputError(
                 f"{self.path} has a model of step {self._model_step()}, but its checkpoint is gone. "

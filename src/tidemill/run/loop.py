@@ -15,6 +15,7 @@ from tidemill.run.config import TrainConfig
 from tidemill.run.display import Display
 from tidemill.run.folder import Progress, RunFolder
 from tidemill.run.interrupts import Stopped, unless_stopped
+from tidemill.run.plan import plan_step
 from tidemill.run.record import batch_metrics, ledger_entry, prefixed, record
 from tidemill.trainer.algorithms import ALGORITHMS
 from tidemill.trainer.schedule import learning_rate
@@ -46,6 +47,7 @@ class Loop:
         stop: asyncio.Event,
         *,
         evaluates: bool,
+        over_rollout: float,
     ) -> None:
         self._config = config
         self._rollouts = rollouts
@@ -55,6 +57,7 @@ class Loop:
         self._display = display
         self._stop = stop
         self._evaluates = evaluates
+        self._over_rollout = over_rollout
         self._saved_step = progress.step
         self._failures_left = 0
 
@@ -82,7 +85,8 @@ class Loop:
     async def _train_step(self, step: int) -> None:
         config, progress = self._config, self._progress
         started, computed = time.perf_counter(), await self._learner.get_computed_tokens.remote()
-        batch = await self._collect("sampling", self._rollouts.training_batch(step, progress.position))
+        plan = plan_step(step, progress.position, progress.left_behind, config, self._over_rollout)
+        batch = await self._collect("sampling", self._rollouts.training_batch(plan))
         sampled, computed = time.perf_counter(), await self._learner.get_computed_tokens.remote() - computed
 
         self._display.doing("training")
@@ -94,7 +98,8 @@ class Loop:
 
         record(self._folder, batch)
         await self._rollouts.clear(batch)
-        progress.step, progress.position = step, progress.position + len(batch.groups)
+        progress.step, progress.position = step, progress.position + config.tasks_per_step
+        progress.left_behind = plan.left_behind_after(progress.left_behind, batch.left_behind)
         progress.metrics_bytes = self._folder.metrics.size
         progress.metrics = batch_metrics(batch) | {"rollout/computed_tokens": computed} | prefixed("train", report)
         times = {"rollout": sampled - started, "train": trained - sampled, "step": time.perf_counter() - started}

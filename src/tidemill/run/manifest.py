@@ -3,13 +3,13 @@
 import json
 import platform
 from dataclasses import MISSING
-from functools import reduce
 from importlib.metadata import version
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from tidemill.core.errors import quote
-from tidemill.run.config import all_options
+from tidemill.run.config import OPTIONS, flattened, nested
 from tidemill.run.inputs import Inputs
 
 FORMAT_VERSION = 1
@@ -18,13 +18,9 @@ Manifest = dict[str, Any]
 
 
 def describe(inputs: Inputs) -> Manifest:
-    config: dict[str, dict[str, Any]] = {}
-    for key, _ in all_options():
-        section, name = key.split(".")
-        config.setdefault(section, {})[name] = _plain(reduce(getattr, [section, name], inputs.config))
     return {
         "format_version": FORMAT_VERSION,
-        "config": config,
+        "config": nested({key: _plain(attrgetter(key)(inputs.config)) for key in OPTIONS}),
         "data_sha256": {"train": inputs.train.digest, "eval": inputs.eval.digest if inputs.eval else None},
         "versions": {"python": platform.python_version()}
         | {package: version(package) for package in ("tidemill", "torch", "transformers", "ray")},
@@ -33,13 +29,13 @@ def describe(inputs: Inputs) -> Manifest:
 
 def differences(stored: Manifest, given: Manifest) -> list[str]:
     """The changes that would alter the run's meaning. Its files may move: task files are known by their rows."""
-    found = []
-    for key, option in all_options():
-        section, name = key.split(".")
+    found, before, after = [], flattened(stored["config"]), flattened(given["config"])
+    for key, option in OPTIONS.items():
         # An option that is newer than the stored run was, in effect, at its default.
         default = option.default if option.default_factory is MISSING else option.default_factory()
-        was, now = stored["config"].get(section, {}).get(name, default), given["config"][section][name]
+        was, now = before.get(key, default), after[key]
         if key in ("data.train", "data.eval") and was and now:
+            name = key.removeprefix("data.")
             if stored["data_sha256"][name] != given["data_sha256"][name]:
                 found.append(f"{key} had other rows")
         elif not option.metadata["resumable"] and _portable(key, was) != _portable(key, now):

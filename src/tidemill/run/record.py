@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tidemill.rollout.results import mean_by_name
+from tidemill.rollout.results import mean_by_name, reward_statistics
 from tidemill.run import durable
 from tidemill.run.batches import Batch, Group
 from tidemill.run.folder import RunFolder
@@ -54,7 +54,13 @@ def ledger_entry(batch: Batch, group: Group) -> dict[str, Any]:
         ending = {"outcome": "dropped", "reason": "none of its runs has a reward"}
     else:
         ending = {"outcome": "trained" if batch.split == "train" else "evaluated"}
-    return {"task": group.task, "row": group.row, "step": batch.step, "attempts": status.attempts} | ending
+    entry = {"task": group.task, "row": group.row, "step": batch.step, "attempts": status.attempts} | ending
+    mishaps = {
+        "timeouts": status.timeouts,
+        "interruptions": status.interruptions,
+        "left_behind_at": group.left_behind_at,
+    }
+    return entry | {name: value for name, value in mishaps.items() if value}
 
 
 def batch_metrics(batch: Batch) -> dict[str, Any]:
@@ -70,15 +76,23 @@ def batch_metrics(batch: Batch) -> dict[str, Any]:
         "truncated": _mean([turn["finish_reason"] == "length" for turn in turns]),
         "failed_tasks": outcomes.count("failed"),
         "dropped_tasks": outcomes.count("dropped"),
+        "retries": sum(group.status.attempts - 1 for group in batch.groups),
+        "timeouts": sum(group.status.timeouts for group in batch.groups),
+        "interruptions": sum(group.status.interruptions for group in batch.groups),
     }
     if batch.split == "eval":
-        named = {f"parts/{name}": value for name, value in parts.items()}
+        # One greedy run has no spread, and passes or doesn't.
+        named = {f"parts/{name}": value for name, value in parts.items() if name not in reward_statistics([0])}
         return prefixed("eval", {"reward": _mean(rewards), "missing_rewards": missing} | shared | named)
     reward = {"mean": _mean(rewards), "std": statistics.pstdev(rewards) if rewards else None, "missing": missing}
     rollout = {
         "groups_without_spread": sum(not has_spread(group) for group in by_group if group),
         "prompt_tokens": sum(turn["prompt_tokens"] for turn in turns),
         "response_tokens": sum(turn["response_tokens"] for turn in turns),
+        "left_behind": len(batch.left_behind),
+        "came_again": sum(group.left_behind_at is not None for group in batch.groups),
+        "time_limit": batch.timeout_s,
+        "replaced_runners": batch.replaced_runners,
     }
     return prefixed("reward", reward) | prefixed("reward/parts", parts) | prefixed("rollout", rollout | shared)
 

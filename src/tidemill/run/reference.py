@@ -35,7 +35,7 @@ def reference() -> str:
     lines = [_HEAD]
     for name, section in SECTIONS.items():
         lines += [f"## `[{name}]`\n", f"{section.__doc__}\n", "| Key | Takes | Default | Resume | Meaning |"]
-        lines += ["|---|---|---|---|---|", *map(_row, fields(section)), ""]
+        lines += ["|---|---|---|---|---|", *(_row(each) for each in fields(section) if each.metadata), ""]
     return "\n".join(lines)
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import psutil
 import ray
-from ray.exceptions import RayActorError
 
 from tidemill.core.errors import InputError, RunError, first_line
 from tidemill.model.config import ModelConfig
@@ -22,7 +21,7 @@ from tidemill.run.inputs import Inputs
 from tidemill.run.interrupts import unless_stopped
 from tidemill.run.learner import Learner
 from tidemill.run.loop import Loop
-from tidemill.serving.wrapper import own_errors
+from tidemill.serving.requests import DEATHS, own_errors
 from tidemill.store.client import connect
 from tidemill.store.server import serve
 from tidemill.trainer.config import TrainerConfig
@@ -57,12 +56,22 @@ async def run_on_ray(
             await learner.prepare.remote(options, server.address, checkpoint, progress.step)
 
         rollouts = Rollouts(inputs, scheduler, stack.enter_context(connect(server.address)))
-        loop = Loop(config.train, rollouts, learner, folder, progress, display, stop, evaluates=inputs.eval is not None)
+        loop = Loop(
+            config.train,
+            rollouts,
+            learner,
+            folder,
+            progress,
+            display,
+            stop,
+            evaluates=inputs.eval is not None,
+            over_rollout=config.scheduler.over_rollout.ratio,
+        )
         try:
             with own_errors():
                 await unless_stopped(start(), stop)
                 await loop.run()
-        except RayActorError as error:
+        except DEATHS as error:
             raise RunError(
                 "The process that holds the model has died, most often for lack of memory. Lower "
                 f"train.micro_batch_tokens, and run the same command to resume. Ray says: {first_line(error)}"

@@ -6,21 +6,19 @@ later turn builds on the sampled ids. Cancelling an async call cancels the reque
 
 from __future__ import annotations
 
-import asyncio
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import ray
-from ray.exceptions import RayTaskError
-
-from tidemill.core.errors import TidemillError
+from tidemill.core.errors import InputError
 from tidemill.core.experience import Experience, Message
 from tidemill.core.seeds import derive_seed
+from tidemill.serving.requests import Call, Requests
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+Scalar = str | int | float | bool | None
 
 
 class _Said(NamedTuple):
@@ -36,7 +34,8 @@ class ModelWrapper:
     """
 
     def __init__(self, model: Any) -> None:
-        self._model = model
+        self._requests = model if isinstance(model, Requests) else Requests([model])
+        self._report_state: Callable[[dict[str, Scalar]], None] = lambda state: None
         self._begin({}, None, range(1))
 
     def _begin(self, options: Mapping[str, Any], seed: int | None, runs: Sequence[int]) -> None:
@@ -48,45 +47,54 @@ class ModelWrapper:
     def chat(self, messages: Sequence[Message], **options: Any) -> list[Experience]:
         """Answers to a conversation. Put an answer's `response_text` back unchanged to continue from its ids."""
         asked = copy.deepcopy(list(messages))
-        return self._remember(asked, _get(self._chat(asked, options)))
+        return self._remember(asked, *self._requests.get("chat", [self._chat(asked, options)]))
 
     async def chat_async(self, messages: Sequence[Message], **options: Any) -> list[Experience]:
         asked = copy.deepcopy(list(messages))
-        return self._remember(asked, await _wait(self._chat(asked, options)))
+        return self._remember(asked, *await self._requests.get_async("chat", [self._chat(asked, options)]))
 
     def generate(self, prompts: str | Sequence[str], **options: Any) -> list[Experience]:
         """Continuations of plain text, with no chat template: `n` of each prompt, in order."""
-        return [experience for answers in _get(self._generate(prompts, options)) for experience in answers]
+        results = self._requests.get("generate", self._generate(prompts, options))
+        return [experience for answers in results for experience in answers]
 
     async def generate_async(self, prompts: str | Sequence[str], **options: Any) -> list[Experience]:
-        results = await asyncio.gather(*map(_wait, self._generate(prompts, options)))
+        results = await self._requests.get_async("generate", self._generate(prompts, options))
         return [experience for answers in results for experience in answers]
 
     def logprobs(self, tokens: Sequence[int] | Tensor, temperature: float = 1.0) -> Tensor:
         """The log-probability of every token but the first."""
-        return _get(self._model.logprobs.remote([int(token) for token in tokens], temperature))
+        return self._requests.get("logprobs", [(([*map(int, tokens)],), {"temperature": temperature})])[0]
 
     async def logprobs_async(self, tokens: Sequence[int] | Tensor, temperature: float = 1.0) -> Tensor:
-        return await _wait(self._model.logprobs.remote([int(token) for token in tokens], temperature))
+        return (await self._requests.get_async("logprobs", [(([*map(int, tokens)],), {"temperature": temperature})]))[0]
 
     @property
     def model_version(self) -> int:
-        return _get(self._model.get_model_version.remote())
+        return self._requests.get("get_model_version", [((), {})])[0]
 
-    def _chat(self, messages: list[Message], options: dict[str, Any]) -> Any:
+    async def set_workflow_state(self, state: Mapping[str, Scalar]) -> None:
+        """Say how far the workflow has come. The scheduler shows it in this runner's state."""
+        for key, value in state.items():
+            if type(key) is not str or type(value) not in (str, int, float, bool, type(None)):
+                raise InputError(
+                    f"A workflow's state takes text keys, and text, numbers, booleans or None: not {key!r:.80} with "
+                    f"a {type(value).__name__}."
+                )
+        self._report_state(dict(state))
+
+    def _chat(self, messages: list[Message], options: dict[str, Any]) -> Call:
         for said in reversed(self._said):
             turn = len(said.messages)
             reply = messages[turn] if len(messages) > turn else {}
-            if (reply.get("role"), reply.get("content")) == ("assistant", said.reply) and messages[
-                :turn
-            ] == said.messages:
+            is_reply = (reply.get("role"), reply.get("content")) == ("assistant", said.reply)
+            if is_reply and messages[:turn] == said.messages:
                 options["earlier"] = (said.tokens.tolist(), said.text)
                 break
-        return self._model.chat.remote(messages, **self._request(options))
+        return (messages,), self._request(options)
 
-    def _generate(self, prompts: str | Sequence[str], options: dict[str, Any]) -> list[Any]:
-        texts = [prompts] if isinstance(prompts, str) else prompts
-        return [self._model.generate.remote(text, **self._request(options)) for text in texts]
+    def _generate(self, prompts: str | Sequence[str], options: dict[str, Any]) -> list[Call]:
+        return [((text,), self._request(options)) for text in ([prompts] if isinstance(prompts, str) else prompts)]
 
     def _request(self, options: dict[str, Any]) -> dict[str, Any]:
         request = {**self._options, **options}
@@ -104,28 +112,3 @@ class ModelWrapper:
             if each.prompt_text is not None and each.response_text is not None
         ]
         return answers
-
-
-def _get(reference: Any) -> Any:
-    with own_errors():
-        return ray.get(reference)
-
-
-async def _wait(reference: Any) -> Any:
-    try:
-        with own_errors():
-            return await reference
-    except asyncio.CancelledError:
-        ray.cancel(reference)
-        raise
-
-
-@contextmanager
-def own_errors() -> Iterator[None]:
-    """Raise an actor's `TidemillError` as it was raised there, without Ray's wrapping and traceback."""
-    try:
-        yield
-    except RayTaskError as error:
-        if isinstance(error.cause, TidemillError):
-            raise error.cause from None
-        raise

@@ -1,0 +1,51 @@
+"""Ending the processes that a runner has started, however the runner itself ends.
+
+A shell waits for the end of a pipe that only the runner holds, and then runs this module. It finds the runner's
+descendants by their process group, and those that have left the group by a random mark in their environment.
+"""
+
+import contextlib
+import os
+import secrets
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+
+import psutil
+
+_MARK = "TIDEMILL_RUNNER"
+# In the background, so that it is no child of the runner's, and isn't killed with those.
+_WAIT_AND_REAP = 'exec 3<&0; (read -r _ <&3; exec "$@") &'
+
+
+def watch_over_children() -> None:
+    """Call it in the runner, before any workflow runs."""
+    if os.getpgrp() != os.getpid():
+        os.setpgid(0, 0)
+    mark, (theirs, ours) = secrets.token_hex(16), os.pipe()
+    command = [sys.executable, "-P", "-m", __name__, str(os.getpid()), mark]
+    quiet = subprocess.DEVNULL
+    subprocess.run(
+        ["/bin/sh", "-c", _WAIT_AND_REAP, "sh", *command], stdin=theirs, stdout=quiet, stderr=quiet, process_group=0
+    )
+    os.close(theirs)
+    os.environ[_MARK] = mark
+    held = [ours]
+    os.register_at_fork(after_in_child=lambda: os.close(held.pop()) if held else None)
+
+
+def kill(processes: Sequence[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def _reap(group: int, mark: str) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGKILL)
+    kill([each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get(_MARK) == mark])
+
+
+if __name__ == "__main__":
+    _reap(int(sys.argv[1]), sys.argv[2])

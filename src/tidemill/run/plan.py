@@ -1,0 +1,35 @@
+"""Which training tasks a step runs, and how many of them it waits for. No I/O.
+
+With over-rollout, a step leaves its slowest tasks behind. They gather until there are a step's worth, and then join a
+step that waits for everything, as the last step does too. So each is trained on exactly once, none is left behind
+twice, and the slow tasks cost one wait together rather than one each.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from tidemill.run.config import LoopConfig
+
+
+@dataclass(frozen=True)
+class Plan:
+    step: int
+    numbers: list[int]
+    """Of the run's tasks."""
+    wait_for: int
+    again: Mapping[int, int]
+    """Those that come again, each with the step that left it behind."""
+
+    def left_behind_after(self, before: Mapping[int, int], unfinished: Iterable[int]) -> dict[int, int]:
+        still = {number: step for number, step in before.items() if number not in self.again}
+        return still | dict.fromkeys(unfinished, self.step)
+
+
+def plan_step(step: int, position: int, left_behind: Mapping[int, int], config: LoopConfig, ratio: float) -> Plan:
+    """`position` is the number of the first task that has never been scheduled."""
+    fresh = list(range(position, position + config.tasks_per_step))
+    if not ratio or step == config.steps or len(left_behind) >= config.tasks_per_step:
+        return Plan(step, [*left_behind, *fresh], len(left_behind) + len(fresh), left_behind)
+    spared = math.floor(round(len(fresh) * ratio, 9))  # 0.29 * 100 is just under 29
+    return Plan(step, fresh, max(1, len(fresh) - spared), {})
