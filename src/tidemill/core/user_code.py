@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tidemill.core.errors import InputError, UserCodeError, listing, quote
+from tidemill.core.errors import InputError, TidemillError, UserCodeError, listing, quote
 from tidemill.core.text_files import no_such_file
 
 _OUR_SOURCE = (str(Path(__file__).parents[1] / "_")[:-1], "<frozen importlib", importlib.__file__)
@@ -60,6 +60,11 @@ def forget_user_files() -> None:
     """Have files read anew, since a notebook's user may have edited them."""
     for name in [name for name in sys.modules if name.startswith("_tidemill_user_")]:
         del sys.modules[name]
+
+
+def describe(error: BaseException) -> str:
+    """A failure around a user's code: our own message as it is, and any other error with its traceback."""
+    return str(error) if isinstance(error, TidemillError) else user_traceback(error)
 
 
 def user_traceback(error: BaseException) -> str:

@@ -17,8 +17,7 @@ from typing import Any
 
 import cloudpickle
 
-from tidemill.core.errors import TidemillError
-from tidemill.core.user_code import user_traceback
+from tidemill.core.user_code import describe
 from tidemill.rewards.function import RewardFunction
 
 
@@ -34,7 +33,7 @@ async def serve(runner: Connection) -> None:
             function = function or RewardFunction(cloudpickle.loads(pickled))
             runner.send((number, await function(response, row), None))
         except BaseException as error:  # exit() too is the function's failure, and not ours
-            runner.send((number, None, str(error) if isinstance(error, TidemillError) else user_traceback(error)))
+            runner.send((number, None, describe(error)))
 
     def start(call: tuple[int, str, dict[str, Any]]) -> None:
         tasks.add(task := asyncio.create_task(score(*call)))

@@ -17,7 +17,7 @@ from typing import Any
 
 from tidemill.core.errors import InputError, TaskDropped, TidemillError
 from tidemill.core.experience import EID, Experience
-from tidemill.core.user_code import user_stack, user_traceback
+from tidemill.core.user_code import describe, user_stack, user_traceback
 from tidemill.rollout.messages import Order
 from tidemill.rollout.parcel import unpack, unpack_code
 from tidemill.rollout.results import Outcome, Run, mean_by_name, timed_out
@@ -222,7 +222,3 @@ def _run(steps: list[Experience]) -> Run:
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real) or getattr(value, "shape", None) == ()
-
-
-def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, TidemillError) else user_traceback(error)

@@ -9,7 +9,8 @@ from typing import Any
 from ray.exceptions import RayError
 
 from tidemill.core.errors import TidemillError
-from tidemill.rollout.execution import Execution, Workshop, describe
+from tidemill.core.user_code import describe
+from tidemill.rollout.execution import Execution, Workshop
 from tidemill.rollout.messages import Order
 from tidemill.rollout.outbox import Outbox
 from tidemill.rollout.parcel import pack

@@ -11,8 +11,8 @@ import psutil
 import ray
 
 from tidemill.core.errors import RunError
+from tidemill.core.user_code import describe
 from tidemill.rollout.config import SchedulerConfig
-from tidemill.rollout.execution import describe
 from tidemill.rollout.messages import Order, Verdict
 from tidemill.rollout.parcel import Parcel, unpack
 from tidemill.rollout.resources import actor_options

@@ -28,6 +28,7 @@ from tidemill.rollout.outbox import Outbox
 from tidemill.rollout.parcel import Parcel, unpack_code
 from tidemill.rollout.workflow_loop import WorkflowLoop, stack_of
 from tidemill.serving.requests import Requests
+from tidemill.serving.wrapper import ModelWrapper
 from tidemill.store.client import connect
 from tidemill.workflows.workflow import WORKFLOWS
 
@@ -60,7 +61,7 @@ class Runner:
                 WORKFLOWS.get(unpack_code(workflow))
 
     def model_version(self) -> int:
-        return Requests(self._workshop.models[0]).get("get_model_version", [((), {})])[0]
+        return ModelWrapper(Requests(self._workshop.models[0])).model_version
 
     def submit(self, number: int, orders: Sequence[Order], cancelled: Sequence[int]) -> None:
         self._outbox.expect(order.attempt for order in orders)
