@@ -78,6 +78,8 @@ def test_generate_and_logprobs_match_the_plain_model(actor, reference):
     assert [(each.prompt_text, each.prompt_length) for each in answers] == [("hello", 1)] * 2 + [("a", 1)] * 2
     assert_exact(answers[0], reference)
     torch.testing.assert_close(model.logprobs(answers[0].tokens, 0.7), answers[0].logprobs, atol=1e-4, rtol=0)
+    awaited = asyncio.run(model.logprobs_async(answers[0].tokens, 0.7))
+    torch.testing.assert_close(awaited, answers[0].logprobs, atol=1e-4, rtol=0)
 
 
 async def test_a_failed_pass_fails_its_requests_and_spoils_no_later_one(actor, reference):
