@@ -22,9 +22,16 @@ LEAN = {
     "RAY_enable_metrics_collection": "0",
     "RAY_event_stats": "0",
     "RAY_task_events_report_interval_ms": "0",
-    "RAY_enable_worker_prestart": "0",  # such workers lack our environment, and would never be used
+    "RAY_enable_worker_prestart": "0",  # one for each core, of which most would never be used
     "RAY_prestart_worker_first_driver": "0",
     "RAY_worker_niceness": "0",  # the workers are the job here, and shouldn't yield to everything else
+}
+START_S = 300
+"""How long Ray may take to start. Its own limits are 5 to 60 s, which a loaded machine passes."""
+PATIENT = {
+    "RAY_gcs_server_port_wait_time_s": str(START_S),
+    "RAY_agent_register_timeout_ms": str(START_S * 1000),
+    "RAY_worker_register_timeout_seconds": str(START_S),
 }
 # Experience goes through Tidemill's own store, so Ray's carries little.
 OBJECT_STORE_BYTES = 512 * 2**20

@@ -1,40 +1,44 @@
-"""The process that holds a private Ray: `python -m tidemill.cluster.head SCRATCH_FOLDER ADDRESS_FD IP`.
+"""The process that holds a private Ray: `python -m tidemill.cluster.head SCRATCH_FOLDER ANSWER_FD IP`.
 
-It writes Ray's address to the descriptor, and lives until a line or the end of its standard input. The end comes
-however the driver ends, `kill -9` too. It then ends every process below it and removes the folder.
+It writes one line of JSON to the descriptor, with Ray's `address` or an `error`, and lives until a line or the end of
+its standard input. The end comes however the driver ends, `kill -9` too. It then ends every process below it and
+removes the folder.
 """
 
+import json
 import os
 import shutil
 import signal
 import sys
+import threading
+from typing import NoReturn
 
 from tidemill.cluster.environment import OBJECT_STORE_BYTES, adopt_orphans, kill_descendants
+from tidemill.cluster.ray_internals import start_head
+from tidemill.core.errors import first_line
 
 
-def main(scratch: str, address_fd: int, ip: str) -> None:
+def main(scratch: str, answer_fd: int, ip: str) -> None:
     adopt_orphans()
+    # On a thread, since the driver may give up while Ray is still starting.
+    (ending := threading.Thread(target=_end_with_the_driver, args=[scratch])).start()
     try:
-        import ray
+        answer = {"address": start_head(ip, scratch, OBJECT_STORE_BYTES)}
+    except Exception as error:  # Ray raises many kinds, and a bare Exception for a timeout
+        answer = {"error": first_line(error)}
+    # A job's end signals all its processes at once. The driver needs Ray while it saves.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with os.fdopen(answer_fd, "w") as pipe:
+        print(json.dumps(answer), file=pipe)
+    ending.join()
 
-        context = ray.init(
-            address="local",
-            include_dashboard=False,
-            log_to_driver=False,
-            object_store_memory=OBJECT_STORE_BYTES,
-            _temp_dir=scratch,
-            _node_ip_address=ip,
-        )
-        # A job's end signals all its processes at once. The driver needs Ray while it saves.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        with os.fdopen(address_fd, "w") as pipe:
-            print(context["gcs_address"], file=pipe)  # type: ignore[index]
+
+def _end_with_the_driver(scratch: str) -> NoReturn:
+    try:
         sys.stdin.readline()
-    except BaseException:
-        sys.excepthook(*sys.exc_info())
-    finally:
         kill_descendants()
         shutil.rmtree(scratch, ignore_errors=True)
+    finally:
         os._exit(0)  # Ray's exit handlers would wait for the processes that have just gone
 
 

@@ -29,7 +29,7 @@ _WELCOME_S = 120.0
 
 def main(block: str, head: str, resources: dict[str, float], drain_s: float) -> None:
     with _tether(block) as tether:
-        os.environ.update(environment.LEAN | dict(os.environ) | environment.QUIET)
+        os.environ.update(environment.LEAN | environment.PATIENT | dict(os.environ) | environment.QUIET)
         environment.adopt_orphans()
         signals = _signals_as_bytes()
         scratch = environment.new_scratch()

@@ -3,19 +3,20 @@
 It listens on loopback alone, unless it is given another address for blocks to come to.
 """
 
+import json
 import logging
 import os
 import secrets
-import site
+import selectors
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
-from tidemill.cluster.environment import LEAN, QUIET, new_scratch
+from tidemill.cluster.environment import LEAN, PATIENT, QUIET, START_S, new_scratch
 from tidemill.cluster.ray_internals import loopback_only
-from tidemill.core.errors import RunError
+from tidemill.core.errors import RunError, first_line
 
 LOOPBACK = "127.0.0.1"
 
@@ -47,7 +48,11 @@ def starting_ray(ip: str = LOOPBACK) -> Iterator[Callable[[], None]]:
 
             stack.enter_context(loopback_only())
             stack.callback(ray.shutdown)
-            ray.init(address(), logging_level=logging.ERROR, runtime_env={"env_vars": {"HOME": str(Path.home())}})
+            found = address()
+            try:
+                ray.init(found, logging_level=logging.ERROR)
+            except Exception as error:  # of many kinds, by which of its requests has gone unanswered
+                raise _no_ray(f": {first_line(error)}") from None
 
         yield connect
 
@@ -55,10 +60,7 @@ def starting_ray(ip: str = LOOPBACK) -> Iterator[Callable[[], None]]:
 @contextmanager
 def _head(ip: str) -> Iterator[Callable[[], str]]:
     """Yields a function that waits for the head's address."""
-    scratch = new_scratch()
-    # Unless it finds this file at home, Ray's head asks the cloud providers' metadata addresses where it runs.
-    (scratch / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-    environment = LEAN | os.environ | {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase()}
+    scratch, environment = new_scratch(), LEAN | PATIENT | os.environ
     environment.pop("RAY_ADDRESS", None)
     ours, theirs = os.pipe()
     with (scratch / "head.log").open("w+") as log, os.fdopen(ours) as pipe:
@@ -74,16 +76,29 @@ def _head(ip: str) -> Iterator[Callable[[], str]]:
         os.close(theirs)
 
         def address() -> str:
-            if line := pipe.readline().strip():
-                return line
-            log.seek(0)
-            raise RunError(f"Ray did not start:\n{log.read()[-4000:]}")
+            with selectors.DefaultSelector() as selector:
+                selector.register(pipe, selectors.EVENT_READ)
+                if not selector.select(START_S):
+                    raise _no_ray(f" in {START_S} s")
+            if not (line := pipe.readline()):
+                log.seek(0)
+                said = log.read().strip().rpartition("\n")[2]
+                raise _no_ray(f": its process has ended with status {process.wait()}. {said}")
+            if "error" in (answer := json.loads(line)):
+                raise _no_ray(f": {answer['error']}")
+            return answer["address"]
 
         try:
             yield address
         finally:
             # A line as well as the end of input, since a child that the program forked may hold the pipe open.
             process.communicate(b"\n")
+            shutil.rmtree(scratch, ignore_errors=True)  # if it was killed before it could
+
+
+def _no_ray(how: str) -> RunError:
+    load = f"The load here is {os.getloadavg()[0]:.1f}, on {os.cpu_count()} cores."
+    return RunError(f"Ray did not start{how.rstrip('. ')}. {load} If the machine is busy, try again when it is less so.")
 
 
 @contextmanager

@@ -1,12 +1,26 @@
 """Every use of Ray's private API. `tests/cluster` fails if Ray changes any of it."""
 
+import os
+import socket
+import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from typing import Any
+
+from tidemill.cluster.environment import START_S
 
 _OUR_GROUP = "tidemill-fleet"
 _ANSWER_S = 10
+_LOOK_S = 0.02
+_NO_PORT = -1
+_AGENT_PORTS = ("METRICS_AGENT_PORT_NAME", "METRICS_EXPORT_PORT_NAME", "DASHBOARD_AGENT_LISTEN_PORT_NAME")
+# The raylet insists on a dashboard agent, and ends when that does. This one waits for the raylet's end, and no more.
+_IDLE_AGENT = ["/bin/sh", "-c", "read -r _"]
+
+_held_ports: list[socket.socket] = []
 
 
 @contextmanager
@@ -41,17 +55,22 @@ def _forget_token() -> None:
     _raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
 
 
+def start_head(ip: str, folder: str, object_store_bytes: int) -> str:
+    """What `ray.init` starts, but for the dashboard and the autoscaler. It dies with this process. Returns its address.
+
+    Even with the dashboard off, `ray.init` starts its server, which asks cloud metadata addresses where it runs.
+    """
+    return _start_node(ip, temp_dir=folder, object_store_memory=object_store_bytes, no_monitor=True).gcs_address
+
+
 class JoinedNode:
     """What `ray start --address` makes, without its route lookup towards a public server. It dies with this process."""
 
     def __init__(self, head: str, ip: str, name: str, folder: str, resources: Mapping[str, float]) -> None:
-        from ray._private.node import Node
-        from ray._private.parameter import RayParams
-
         custom = dict(resources)
-        parameters = RayParams(
+        self._node = _start_node(
+            ip,
             gcs_address=head,
-            node_ip_address=ip,
             node_name=name,
             temp_dir=folder,
             num_cpus=int(custom.pop("CPU")),
@@ -60,12 +79,68 @@ class JoinedNode:
             object_store_memory=custom.pop("object_store_memory"),
             resources=custom,
         )
-        self._node = Node(parameters, head=False, shutdown_at_exit=False, spawn_reaper=True)
         self.id: str = self._node.node_id
         self.raylet_pid: int = self._node.all_processes["raylet"][0].process.pid
 
     def drain(self, deadline: float) -> None:
         _drain(self._node.get_gcs_client(), self.id, deadline)
+
+
+def _start_node(ip: str, **options: Any) -> Any:
+    """Only in a process that does nothing else. Without a `gcs_address`, it is a head.
+
+    A raylet waits for its agents to choose their ports, and crashes if that takes 15 s, which no setting changes. So it
+    is told the ports. That also lets workers start before the agents have.
+    """
+    from ray import _raylet
+    from ray._private import node, parameter, ray_constants, services
+
+    python_for = services._build_python_executable_command_memory_profileable
+
+    def idle_agent_or_python(component: str, session_dir: str, unbuffered: bool = True) -> list[str]:
+        is_agent = component == ray_constants.PROCESS_TYPE_DASHBOARD_AGENT
+        return list(_IDLE_AGENT) if is_agent else python_for(component, session_dir, unbuffered)
+
+    class Node(node.Node):
+        def start_api_server(self, **_: Any) -> None:
+            pass
+
+        def start_raylet(self, *arguments: Any, **more: Any) -> None:
+            if not self.webui_url:
+                services._build_python_executable_command_memory_profileable = idle_agent_or_python
+                for name in _AGENT_PORTS:
+                    _raylet.persist_port(self.get_session_dir_path(), self.node_id, getattr(_raylet, name), _NO_PORT)  # type: ignore[attr-defined]
+            super().start_raylet(*arguments, **more)
+            _until_registered(self)
+
+    os.environ["RAY_enable_pipe_based_agent_to_parent_health_check"] = "1"  # noqa: SIM112
+    parameters = parameter.RayParams(node_ip_address=ip, runtime_env_agent_port=_reserve_port(ip), **options)
+    return Node(parameters, head="gcs_address" not in options, shutdown_at_exit=False, spawn_reaper=True)
+
+
+def _until_registered(node: Any) -> None:
+    """Ray's own wait ends after 30 s, looks once a second, and doesn't notice that the raylet has died."""
+    raylet, deadline = node.all_processes["raylet"][0].process, time.monotonic() + START_S
+    while node.node_id not in [each.hex() for each in node.get_gcs_client().get_all_node_info(timeout=START_S)]:
+        if raylet.poll() is not None:
+            said = Path(node.get_logs_dir_path(), "raylet.err").read_text(errors="replace").strip().partition("\n")[0]
+            raise RuntimeError(f"its raylet has ended with status {raylet.returncode}. {said}")
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"its raylet has not answered in {START_S} s")
+        time.sleep(_LOOK_S)
+
+
+def _reserve_port(ip: str) -> int:
+    """Linux lets a server bind a port that is held like this, and gives it to nobody who asks for just any."""
+    holder = socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((ip, 0))
+    port = holder.getsockname()[1]
+    if sys.platform == "linux":
+        _held_ports.append(holder)
+    else:
+        holder.close()
+    return port
 
 
 def drain(node: str, deadline: float | None) -> None:
