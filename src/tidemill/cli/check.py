@@ -8,15 +8,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tidemill.core.errors import TidemillError, UserCodeError
+from tidemill.core.errors import InputError, TidemillError, UserCodeError
 from tidemill.core.experience import Message
 from tidemill.core.imports import without_torch
 from tidemill.core.user_code import user_traceback
 from tidemill.data.task_file import TaskFile
 from tidemill.run.config import RunConfig
 from tidemill.run.display import Display
-from tidemill.run.inputs import data_warnings, read_inputs, read_tokenizer
+from tidemill.run.inputs import data_warnings, read_inputs
+from tidemill.run.model_folders import ModelFolders, find_descriptions
 from tidemill.run.node_plan import check_fleet, plan_node
+from tidemill.run.prompt_lengths import Size, measure
 from tidemill.serving.tool_calls import Schema
 from tidemill.workflows.config import WorkflowConfig
 from tidemill.workflows.conversation import opening
@@ -33,8 +35,12 @@ def check_config(path: Path, overrides: Sequence[str]) -> None:
     inputs = read_inputs(path, overrides)
     config, display = inputs.config, Display()
     check_fleet(config)
-    tokenizer = _read_tokenizer_quickly(config)
-    warnings = data_warnings(inputs, tokenizer)
+    tokenizer = _check_models_quickly(config, find_descriptions(config))
+
+    async def measure_here(chats: Sequence[list[Message]], limit: int) -> list[Size | InputError]:
+        return measure(tokenizer, chats, limit)
+
+    warnings = asyncio.run(data_warnings(inputs, measure_here, tokenizer.context_length))
 
     for source in inputs.sources:
         for file in source.files:
@@ -70,13 +76,26 @@ def check_config(path: Path, overrides: Sequence[str]) -> None:
     display.say("Ready to train.", "green")
 
 
-def _read_tokenizer_quickly(config: RunConfig) -> "Tokenizer":
+def _check_models_quickly(config: RunConfig, folders: ModelFolders) -> "Tokenizer":
     # An environment is opened below, and may load a model.
     if not any(source.workflow.environment for source in config.sources.values()):
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
         with contextlib.suppress(Exception), without_torch():  # whatever needs torch, or is at fault, is tried again
-            return read_tokenizer(config)
-    return read_tokenizer(config)
+            return _check_models(config, folders)
+    return _check_models(config, folders)
+
+
+def _check_models(config: RunConfig, folders: ModelFolders) -> "Tokenizer":
+    from tidemill.model.text import Tokenizer
+    from tidemill.run.model_checks import check_models
+
+    if config.model.device not in ("auto", "cpu"):
+        from tidemill.model.device import choose_device
+
+        choose_device(config.model.device)
+    tokenizer = Tokenizer(folders.model, config.model.context_length)
+    check_models(tokenizer, folders.model, config.model, folders.others)
+    return tokenizer
 
 
 async def _first_turn(workflow: WorkflowConfig, file: TaskFile, row: int) -> tuple[list[Message], list[Schema]] | None:

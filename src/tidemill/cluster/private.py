@@ -98,7 +98,7 @@ def _head(ip: str) -> Iterator[Callable[[], str]]:
 
 def _no_ray(how: str) -> RunError:
     load = f"The load here is {os.getloadavg()[0]:.1f}, on {os.cpu_count()} cores."
-    return RunError(f"Ray did not start{how.rstrip('. ')}. {load} If the machine is busy, try again when it is less so.")
+    return RunError(f"Ray did not start{how.rstrip('. ')}. {load} If that is high, try again when it is lower.")
 
 
 @contextmanager

@@ -13,6 +13,10 @@ class InputError(TidemillError):
     """A config, file, folder or function from the user can't be used."""
 
 
+class DeviceError(InputError):
+    """The model can't have the device that it was to be on."""
+
+
 class RunError(TidemillError):
     """A run that had started can't go on."""
 

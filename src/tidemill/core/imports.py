@@ -1,9 +1,10 @@
-"""Making large imports cheaper. Both of these change the whole process, so they are only for one that is ours."""
+"""Making large imports cheaper. These change the whole process, so they are only for one that is ours."""
 
 import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
 # By default it is 700, and the collector then takes a third of the time that importing transformers does.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
@@ -11,6 +12,16 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 def collect_garbage_seldom() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+
+
+def import_for_good(module: str) -> None:
+    """The garbage collector neither runs meanwhile, nor later walks the million objects that this makes."""
+    gc.disable()
+    try:
+        import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

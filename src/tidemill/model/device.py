@@ -2,7 +2,7 @@
 
 import torch
 
-from tidemill.core.errors import InputError
+from tidemill.core.errors import DeviceError
 
 
 def choose_device(name: str) -> torch.device:
@@ -10,7 +10,7 @@ def choose_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if available["cuda"] else "cpu")
     if not available[name]:
-        raise InputError(f'model.device: torch finds no {name} device here. Set model.device = "cpu".')
+        raise DeviceError(f'model.device: torch finds no {name} device here. Set model.device = "cpu".')
     return torch.device(name)
 
 

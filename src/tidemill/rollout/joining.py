@@ -7,8 +7,6 @@ have none. A turn that continues another keeps just the new part of its prompt.
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 Row = dict[str, Any]
 
 # The fields with an entry for each token, and what each has between turns.
@@ -33,7 +31,7 @@ def join(rows: Sequence[Row]) -> None:
 def _extends(row: Row, earlier: Row) -> bool:
     length = len(earlier["tokens"])
     fits = length <= row["prompt_tokens"] and row["temperature"] == earlier["temperature"]
-    return fits and torch.equal(row["tokens"][:length], earlier["tokens"])
+    return fits and row["tokens"][:length].equal(earlier["tokens"])
 
 
 def _merge(chain: list[Row]) -> None:

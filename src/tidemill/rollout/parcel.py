@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import ray
-import torch
 from ray import cloudpickle
 
 Parcel = tuple[bytes, tuple[Any, ...]]
@@ -89,7 +88,7 @@ class _Pickler(cloudpickle.CloudPickler):
     references: list[Any]
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is torch.Tensor:
+        if (torch := sys.modules.get("torch")) and type(value) is torch.Tensor:
             try:
                 array = value.numpy()
             except (TypeError, RuntimeError):  # it has a gradient, or a type, layout or device that NumPy lacks
@@ -111,7 +110,9 @@ class _Unpickler(pickle.Unpickler):
         return self.references.__getitem__ if found is _reference else found
 
 
-def _tensor(data: bytearray, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+def _tensor(data: bytearray, dtype: str, shape: tuple[int, ...]) -> Any:
+    import torch
+
     return torch.from_numpy(np.ndarray(shape, dtype, data))
 
 

@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from tidemill.core.errors import InputError
 from tidemill.core.experience import Experience
 from tidemill.rollout.joining import join
@@ -32,6 +30,8 @@ def oldest_versions(columns: dict[str, list[Any]], default: int) -> list[int]:
 
 
 def _row(experience: Experience) -> dict[str, Any]:
+    import torch
+
     tokens = torch.as_tensor(experience.tokens).to(torch.int32)
     if tokens.ndim != 1 or not 1 <= experience.prompt_length <= len(tokens):
         raise InputError("An experience needs one sequence of tokens, and a prompt_length from 1 to its length.")

@@ -9,7 +9,6 @@ async, or Ray would put them all on one event loop.
 """
 
 import contextlib
-import gc
 import os
 import signal
 import threading
@@ -21,6 +20,7 @@ import psutil
 import ray
 
 from tidemill.cluster import reaper
+from tidemill.core.imports import import_for_good
 from tidemill.core.user_files import UserFolder, install
 from tidemill.rollout.execution import CANCELLING_S, PLAIN_THREAD, Workshop
 from tidemill.rollout.inbox import Inbox
@@ -52,11 +52,11 @@ class Runner:
     def prepare(self, models: list[list[Any]], files: Sequence[UserFolder], is_routed: bool) -> dict[str, Any]:
         """Take the replicas of each model, and the user's files. Returns where the runner is."""
         install(files, self._scratch)
+        import_for_good("tidemill.store.tensors")  # with torch, which would otherwise hold up the first answer
         replicas: list[Replicas] = [self._pool if is_routed else Preferred(models[0]), *map(Preferred, models[1:])]
         self._workshop = Workshop(replicas, self._outbox.add_state)
         self._inbox = Inbox(self._loop, self._workshop, self._outbox)
         self._loop.call(self._loop.start, self._inbox.follow_version(self._interval_s))
-        gc.freeze()  # or every full collection would walk all of torch's objects
         return {"pid": os.getpid(), "node": ray.get_runtime_context().get_node_id()}
 
     def import_workflows(self, workflows: Sequence[Parcel]) -> None:

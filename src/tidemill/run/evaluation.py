@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -12,16 +13,15 @@ from tidemill.cluster.config import FleetConfig
 from tidemill.cluster.connection import connecting
 from tidemill.core.errors import InputError, RunError, TrainerLost
 from tidemill.core.user_code import forget_user_files
-from tidemill.core.waiting import unless_raised
+from tidemill.core.waiting import in_daemon_thread, unless_raised
 from tidemill.data.config import is_hub_dataset
 from tidemill.model.config import LoraConfig
-from tidemill.model.source import find_model
 from tidemill.run.config_file import ConfigSource, load_config
 from tidemill.run.display import Display
 from tidemill.run.folder import RunFolder
-from tidemill.run.inputs import Inputs, code_of, data_warnings, read_tokenizer
+from tidemill.run.inputs import Inputs, code_of
 from tidemill.run.interrupts import run_stoppable, unless_stopped
-from tidemill.run.other_models import find_others
+from tidemill.run.model_folders import ModelFolders, fetch_weights, find_descriptions
 from tidemill.run.sources import Source, to_evaluate
 from tidemill.run.tasks import held_out_picks
 from tidemill.serving.config import TeacherConfig
@@ -93,22 +93,16 @@ def choose(
 def evaluate(subject: Subject, samples: int | None, display: Display) -> dict[str, Scores]:
     """By source. With no `samples`, each task gets one greedy answer."""
     config, scores = subject.inputs.config, {source.name: Scores() for source in subject.inputs.sources}
-    description = find_model(config.model.name, weights=False)
+    models = find_descriptions(config)
     with connecting(config.cluster, expects_other_machines=False) as connect:
-        for warning in data_warnings(subject.inputs, read_tokenizer(config, description)):
-            display.warn(warning)
-        model = find_model(config.model.name, weights=True)
-        find_others(config, weights=True)
-        with display:
-            display.doing("loading the model")
-            connect()
-            run_stoppable(partial(_on_ray, subject, model, samples, scores, display), on_stop=lambda: None)
+        connect()
+        run_stoppable(partial(_on_ray, subject, models, samples, scores, display), on_stop=lambda: None)
     return scores
 
 
 async def _on_ray(
     subject: Subject,
-    model: Path,
+    models: ModelFolders,
     samples: int | None,
     by_source: dict[str, Scores],
     display: Display,
@@ -134,7 +128,7 @@ async def _on_ray(
         scores.failures += [(each.place, str(each.status.message)) for each in batch.failures]
 
     async def answer_all() -> None:
-        await parts.scheduler.start()
+        await parts.scheduler_ready
         display.model_loaded(await parts.trainers.until_loaded())
         if subject.checkpoint:
             await parts.trainers.take_weights(subject.checkpoint)
@@ -145,7 +139,14 @@ async def _on_ray(
                 display.doing(f"{first:,} of {count:,} tasks answered")
                 await parts.rollouts.again_if_lost(first, partial(answer, source, first))
 
-    async with starting_parts(subject.inputs, model, None, display) as parts:
+    async with AsyncExitStack() as stack:
+        starting = starting_parts(subject.inputs, models, None, display)
+        parts = await unless_stopped(stack.enter_async_context(starting), stop)
+        for warning in parts.warnings:
+            display.warn(warning)
+        await unless_stopped(in_daemon_thread(partial(fetch_weights, subject.inputs.config, models)), stop)
+        stack.enter_context(display).doing("loading the model")
+        parts.load()
         try:
             await unless_stopped(unless_raised(answer_all(), parts.trainers.until_lost()), stop)
         except TrainerLost as error:

@@ -2,21 +2,21 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 from tidemill.cluster.connection import connecting
 from tidemill.core.errors import RunError
-from tidemill.model.source import find_model
 from tidemill.run.advice import Adviser
 from tidemill.run.config_file import ConfigSource, config_path
 from tidemill.run.display import Display
-from tidemill.run.folder import RunFolder
-from tidemill.run.inputs import Inputs, data_warnings, read_inputs, read_tokenizer
+from tidemill.run.folder import Progress, RunFolder
+from tidemill.run.inputs import Inputs, read_inputs
 from tidemill.run.interrupts import run_stoppable
 from tidemill.run.manifest import Manifest, describe
+from tidemill.run.model_folders import ModelFolders, find_descriptions
 from tidemill.run.node_plan import check_fleet
-from tidemill.run.other_models import find_others
 from tidemill.run.result import Result
 from tidemill.run.trackers import tracking
 
@@ -34,14 +34,14 @@ def train(config: ConfigSource, *, out: str | os.PathLike[str] | None = None, ov
     inputs = read_inputs(config, [overrides] if isinstance(overrides, str) else overrides)
     folder, manifest = RunFolder(Path(out or _default_folder(config)).expanduser().absolute()), describe(inputs)
     folder.check(manifest)
-    description = find_model(inputs.config.model.name, weights=False)
+    models = find_descriptions(inputs.config)
     with folder.hold(manifest):
         display = Display()
         if folder.is_finished(inputs.config.train.steps, inputs.config.model.lora.merge):
             display.say(f"The run in {folder.path} has already finished. Raise train.steps to go on.")
         else:
             try:
-                _run(inputs, description, folder, manifest, display)
+                _run(inputs, models, folder, manifest, display)
             except KeyboardInterrupt:
                 saved = [f" The last checkpoint is {path}." for path in folder.checkpoints()[-1:]]
                 display.say(f"Stopped.{''.join(saved)} The same command resumes the run.")
@@ -53,33 +53,31 @@ def train(config: ConfigSource, *, out: str | os.PathLike[str] | None = None, ov
     return result
 
 
-def _run(inputs: Inputs, description: Path, folder: RunFolder, manifest: Manifest, display: Display) -> None:
-    config = inputs.config
+def _run(inputs: Inputs, models: ModelFolders, folder: RunFolder, manifest: Manifest, display: Display) -> None:
+    config, roll_back = inputs.config, partial(folder.roll_back, manifest)
     check_fleet(config)
-    # Ray starts while the prompts are measured and the weights are fetched.
-    with connecting(config.cluster, expects_other_machines=config.fleet.provider not in (None, "local")) as connect:
-        warnings = data_warnings(inputs, read_tokenizer(config, description))
-        display.say(f"Training {config.model.name} on {inputs.count('train'):,} tasks, into {folder.path}")
-        for warning in warnings:
-            display.warn(warning)
-        model = find_model(config.model.name, weights=True)
-        find_others(config, weights=True)
-        progress = folder.roll_back(manifest)
+
+    def begin() -> Progress:
+        progress = roll_back()
         if progress.step:
             display.say(f"Resuming after step {progress.step}.")
         history = folder.metrics.read()
         display.followers.append(Adviser(manifest["config"], history, display.warn).step)
-        with tracking(config.tracking, folder.path, manifest, history, display.warn) as trackers, display:
-            display.followers += trackers
-            display.doing("loading the model")
-            connect()
+        trackers = tracking(config.tracking, folder.path, manifest, history, display.warn)
+        display.followers += stack.enter_context(trackers)
+        stack.enter_context(display).doing("loading the model")
+        return progress
 
-            from tidemill.run.wiring import run_on_ray  # imports Ray, which must see the private settings first
+    has_remote_blocks = config.fleet.provider not in (None, "local")
+    with connecting(config.cluster, expects_other_machines=has_remote_blocks) as connect, ExitStack() as stack:
+        # Imported while Ray starts. It imports Ray, which must see the private settings first.
+        from tidemill.run.wiring import run_on_ray
 
-            run_stoppable(
-                partial(run_on_ray, inputs, model, folder, progress, partial(folder.roll_back, manifest), display),
-                on_stop=lambda: display.say("Saving and stopping. Press Ctrl-C again to stop without saving."),
-            )
+        connect()
+        run_stoppable(
+            partial(run_on_ray, inputs, models, folder, begin, roll_back, display),
+            on_stop=lambda: display.say("Saving and stopping. Press Ctrl-C again to stop without saving."),
+        )
 
 
 def _default_folder(config: ConfigSource) -> Path:

@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tidemill.cluster.site import on_node
 from tidemill.cluster.state import Node
-from tidemill.core.errors import InputError
+from tidemill.core.errors import DeviceError
 from tidemill.model.config import ModelConfig
 from tidemill.run.config import RunConfig
 from tidemill.serving.kinds import Seat
@@ -34,7 +34,7 @@ def lay_out(config: RunConfig, device: str, cores: int, own: Node, nodes: Sequen
     free = {node.id: int(node.available.get("GPU", 0)) for node in [own, *nodes]}
     if device == "cuda" and not free[own.id]:
         lack = "others hold those that Ray has here" if own.total.get("GPU") else "Ray has none to give on this node"
-        raise InputError(f'model.device: torch sees a GPU, but {lack}. Free one, or set model.device = "cpu".')
+        raise DeviceError(f'model.device: torch sees a GPU, but {lack}. Free one, or set model.device = "cpu".')
     had = sum(free.values())
 
     def seat(gpus: int, alike: int) -> Seat:
@@ -45,7 +45,7 @@ def lay_out(config: RunConfig, device: str, cores: int, own: Node, nodes: Sequen
             return Seat(model, 0, on_node(own.id))
         if (node := next((node for node, count in free.items() if count >= gpus), None)) is None:
             together = f", {engine.gpus} of them on one node for each engine" if engine.gpus > 1 else ""
-            raise InputError(
+            raise DeviceError(
                 f"train.ranks = {ranks} and engine.replicas = {engine.replicas} need "
                 f"{ranks + engine.replicas * engine.gpus} GPUs{together}. Ray has {had} free."
             )

@@ -1,7 +1,7 @@
 """The actor of one rank of the trainer. If it is the only one, it has an engine too, on the same copy of the weights.
 
 Several ranks must be called alike, since most of these methods wait for the others. Like its base class, it imports
-the model's code only where it is used, to keep that out of the runners.
+the model's code only where it is used, to keep that out of the driver and the runners.
 """
 
 from __future__ import annotations
@@ -9,15 +9,17 @@ from __future__ import annotations
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ray
 
-from tidemill.core.errors import InputError, RunError, first_line
+from tidemill.core.errors import DeviceError, InputError, RunError, first_line
+from tidemill.core.experience import Message
 from tidemill.model.config import ModelConfig
+from tidemill.run.prompt_lengths import Size, measure
 from tidemill.serving.config import TeacherConfig
 from tidemill.serving.embedded_model import EmbeddedModel
 from tidemill.store.client import connect
@@ -33,6 +35,25 @@ _PROBE = "Seven ships left the harbour at dawn, and 3 of them came back before t
 class Learner(EmbeddedModel):
     _ranks: Ranks | None = None
     _address = ""
+
+    async def check_models(self, folder: Path, config: ModelConfig, wanted: str, others: Mapping[str, Path]) -> int:
+        """`wanted` is the user's `model.device`, which the config's must agree with. Returns the context length."""
+
+        def check() -> int:
+            from tidemill.model.device import choose_device
+            from tidemill.run.model_checks import check_models
+
+            if (found := choose_device(wanted).type) != config.device:
+                raise DeviceError(f'model.device: in the trainer\'s process, "auto" comes to {found}. Name the device.')
+            self._read_description(folder, config)
+            check_models(self._tokenizer, folder, config, others)
+            return self._tokenizer.context_length
+
+        return await self._device.call(check)
+
+    async def measure(self, chats: Sequence[list[Message]], limit: int) -> list[Size | InputError]:
+        """After `check_models`."""
+        return await self._device.call(lambda: measure(self._tokenizer, chats, limit))
 
     async def load_shard(
         self, folder: Path, config: ModelConfig, meeting: Path, rank: int, ranks: int, is_local: bool

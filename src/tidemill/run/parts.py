@@ -1,22 +1,27 @@
-"""All that it takes to sample: starting it on the Ray that this process is connected to, and stopping it again."""
+"""All that it takes to sample: starting it on the Ray that this process is connected to, and stopping it again.
+
+The processes start side by side, since most of their start is imports. None loads a model before the input is checked.
+"""
 
 import asyncio
 import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import psutil
 
 from tidemill.cluster.state import Node, live_nodes, own_node
-from tidemill.model.device import choose_device
+from tidemill.core.errors import DeviceError, RunError, TrainerLost
+from tidemill.core.setbacks import Setbacks
+from tidemill.core.waiting import cancel
 from tidemill.rollout.elastic import ElasticScheduler
 from tidemill.run.display import Display
 from tidemill.run.folder import RunFolder
-from tidemill.run.inputs import Inputs
+from tidemill.run.inputs import Inputs, data_warnings
 from tidemill.run.layout import lay_out
+from tidemill.run.model_folders import ModelFolders
 from tidemill.run.residents import Residents
 from tidemill.run.rollouts import Rollouts
 from tidemill.run.run_store import RunStore
@@ -27,30 +32,60 @@ from tidemill.serving.kinds import Kind, Replicas, Servers
 
 @dataclass(frozen=True)
 class Parts:
-    """The scheduler is yet to be started, and the others are starting."""
-
     trainers: Trainers
     engines: Engines
     engines_ready: asyncio.Future[Any]
     """Those that the config names. They need the trainer's weights first."""
     residents: Residents
     scheduler: ElasticScheduler
+    scheduler_ready: asyncio.Future[None]
     store: RunStore
     rollouts: Rollouts
+    warnings: list[str]
+    """About the task files."""
+
+    def load(self) -> None:
+        """Once the weights are in their folders: every model begins to load."""
+        self.trainers.load()
+        self.residents.load()
+        self.engines.load()
 
 
 @asynccontextmanager
 async def starting_parts(
-    inputs: Inputs, model: Path, folder: RunFolder | None, display: Display
+    inputs: Inputs, models: ModelFolders, folder: RunFolder | None, display: Display
 ) -> AsyncIterator[Parts]:
-    """Several ranks need the folder, and so do servers."""
-    config, node = inputs.config, own_node()
-    layout = lay_out(config, choose_device(config.model.device).type, _cores(node), node, live_nodes())
+    """Yields once the models' descriptions and the prompts are checked. Several ranks and servers need the folder."""
+    # Asking torch would mean importing it before the trainer does. So Ray's count stands, unless the trainer objects.
+    wanted, setbacks = inputs.config.model.device, Setbacks()
+    device: str = wanted if wanted != "auto" else "cuda" if own_node().total.get("GPU") else "cpu"
+    async with AsyncExitStack() as stack:
+        while True:
+            try:
+                parts = await stack.enter_async_context(_parts_on(device, inputs, models, folder, display))
+                break
+            except DeviceError:
+                from tidemill.model.device import choose_device
+
+                if device == (device := choose_device(wanted).type):
+                    raise
+            except TrainerLost as error:
+                if setbacks.is_too_many(0):
+                    raise RunError(f"The trainer dies again and again as it starts. {error}") from None
+        yield parts
+
+
+@asynccontextmanager
+async def _parts_on(
+    device: str, inputs: Inputs, models: ModelFolders, folder: RunFolder | None, display: Display
+) -> AsyncIterator[Parts]:
+    config, node, model = inputs.config, own_node(), models.model
+    layout = lay_out(config, device, _cores(node), node, live_nodes())
     async with AsyncExitStack() as stack:
         trainers = Trainers(config, model, layout.ranks, folder.path if folder else None, is_local=layout.is_local)
         trainers.start()
         stack.callback(trainers.stop)
-        stack.callback((residents := Residents(config, model, layout.others)).stop)
+        stack.callback((residents := Residents(config, models, layout.others)).stop)
 
         runners = 0 if config.fleet.provider else config.scheduler.runner_per_model * max(1, config.engine.apart)
         scheduler = ElasticScheduler(config.scheduler, residents.auxiliary, runners, inputs.code)
@@ -62,10 +97,13 @@ async def starting_parts(
         if folder and config.engine.kind != "embedded":
             stack.callback((kind := Servers(trainers, model, config.engine, folder.servers)).remove_weights)
         engines = Engines(trainers, kind, scheduler.use_engines, display.warn, scheduler.fail)
-        ready = await stack.enter_async_context(engines.keeping(layout.engines))
+        engines_ready = await stack.enter_async_context(engines.keeping(layout.engines))
         stack.push_async_callback(scheduler.stop)
+        stack.push_async_callback(cancel, [scheduler_ready := asyncio.create_task(scheduler.start())])
         rollouts = Rollouts(inputs, scheduler, store, engines, residents, display.warn)
-        yield Parts(trainers, engines, ready, residents, scheduler, store, rollouts)
+
+        warnings = await data_warnings(inputs, trainers.measure, await trainers.check_models(models.others))
+        yield Parts(trainers, engines, engines_ready, residents, scheduler, scheduler_ready, store, rollouts, warnings)
 
 
 def _cores(node: Node) -> int:

@@ -32,6 +32,11 @@ ROLLOUTS = pa.schema(
 )
 
 
+def warm_up() -> None:
+    """pyarrow imports pandas, if that is installed, when it makes its first array."""
+    pa.array([0])
+
+
 def record(folder: RunFolder, batch: Batch) -> None:
     turns = [
         turn

@@ -3,7 +3,6 @@
 import asyncio
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -11,7 +10,7 @@ import ray
 from tidemill.core.errors import RunError, first_line
 from tidemill.run.batch import Divergence
 from tidemill.run.config import RunConfig
-from tidemill.run.other_models import find_others
+from tidemill.run.model_folders import ModelFolders
 from tidemill.run.teacher import EmbeddedTeacher, ServerTeacher
 from tidemill.serving.frozen_model import FrozenModel
 from tidemill.serving.kinds import Seat
@@ -22,18 +21,18 @@ from tidemill.store.meta import BatchMeta
 
 
 class Residents:
-    def __init__(self, config: RunConfig, model: Path, seats: Mapping[str, Seat]) -> None:
-        """They begin to load."""
-        folders, self._actors, self._scoring = find_others(config, weights=True), dict[str, Any](), 0
+    def __init__(self, config: RunConfig, folders: ModelFolders, seats: Mapping[str, Seat]) -> None:
+        """Their processes start."""
+        self._actors, self._loading, self._scoring = dict[str, Any](), dict[str, Any](), 0
 
         def start(section: str, kind: type, *arguments: Any) -> None:
             seat = seats[section]
-            arguments = arguments or (folders[section], seat.model)
+            arguments = arguments or (folders.others[section], seat.model)
             self._actors[section] = start_model(kind, seat.model, seat.gpus, seat.placement, *arguments)
 
         if (teacher := config.teacher).url:
             key = os.getenv("TIDEMILL_SERVER_KEY")
-            start("teacher", ServerTeacher, teacher, key, model, config.model.context_length)
+            start("teacher", ServerTeacher, teacher, key, folders.model, config.model.context_length)
         elif teacher.name:
             start("teacher", EmbeddedTeacher)
         for label, each in config.auxiliary.items():
@@ -41,8 +40,10 @@ class Residents:
                 start(f"auxiliary.{label}", RemoteModel, label, each.name, each.url, os.getenv(each.key_variable or ""))
             else:
                 start(f"auxiliary.{label}", FrozenModel)
-        self._loading = {section: actor.ready.remote() for section, actor in self._actors.items()}
         self._teacher_place = teacher.url or "embedded"
+
+    def load(self) -> None:
+        self._loading = {section: actor.ready.remote() for section, actor in self._actors.items()}
 
     @property
     def auxiliary(self) -> list[Any]:

@@ -12,9 +12,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
-
 from tidemill.core.errors import InputError
+from tidemill.core.imports import import_for_good
 from tidemill.run.batch import Divergence
 from tidemill.serving.config import TeacherConfig
 from tidemill.serving.frozen_model import FrozenModel
@@ -22,6 +21,8 @@ from tidemill.store.client import connect
 from tidemill.store.meta import BatchMeta
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from tidemill.serving.server_client import ServerClient
     from tidemill.trainer.packing import Scored
 
@@ -34,7 +35,7 @@ class Teacher(ABC):
     _address = ""
 
     @abstractmethod
-    async def _logprobs_of(self, sequences: Sequence[Scored]) -> list[torch.Tensor]: ...
+    async def _logprobs_of(self, sequences: Sequence[Scored]) -> list[Tensor]: ...
 
     async def score_rows(self, store: str, rows: BatchMeta, adds_field: bool) -> list[dict[int, Divergence]]:
         """Returns each row's divergence, by turn."""
@@ -48,7 +49,7 @@ class Teacher(ABC):
         masks = {place: mask for place, mask in enumerate(read["action_mask"]) if mask.any()}
         sequences = [(read["tokens"][place], mask) for place, mask in masks.items()]
         scores = await self._logprobs_of([Scored(t.long().numpy(), positions_of(t, m), 1.0) for t, m in sequences])
-        field = [torch.zeros(len(mask)) for mask in read["action_mask"]]
+        field = [mask.new_zeros(len(mask)).float() for mask in read["action_mask"]]
         divergences: list[dict[int, Divergence]] = [{} for _ in field]
         for (place, mask), theirs in zip(masks.items(), scores, strict=True):
             field[place][mask] = theirs
@@ -64,7 +65,7 @@ class Teacher(ABC):
 
 
 class EmbeddedTeacher(Teacher, FrozenModel):
-    async def _logprobs_of(self, sequences: Sequence[Scored]) -> list[torch.Tensor]:
+    async def _logprobs_of(self, sequences: Sequence[Scored]) -> list[Tensor]:
         from tidemill.trainer.logprobs import sequence_logprobs
 
         await self.ready()
@@ -78,6 +79,7 @@ class ServerTeacher(Teacher):
     def __init__(self, config: TeacherConfig, key: str | None, student: Path, context: int | None) -> None:
         self._config, self._key, self._student, self._context = config, key, student, context
         self._has_met = False
+        import_for_good("tidemill.model.text")  # while the run is checked
 
     @cached_property
     def _client(self) -> ServerClient:
@@ -101,10 +103,12 @@ class ServerTeacher(Teacher):
             self._client.open()
             self._has_met = True
 
-    async def _logprobs_of(self, sequences: Sequence[Scored]) -> list[torch.Tensor]:
+    async def _logprobs_of(self, sequences: Sequence[Scored]) -> list[Tensor]:
+        import torch
+
         from tidemill.serving.server_client import ServerGone
 
-        async def score(sequence: Scored) -> torch.Tensor:
+        async def score(sequence: Scored) -> Tensor:
             async with in_flight:
                 while True:
                     try:

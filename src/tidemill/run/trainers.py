@@ -5,7 +5,7 @@ Ranks wait for each other, so all get the same calls in the same order, also whe
 
 import asyncio
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,10 +13,12 @@ from typing import Any, NoReturn
 import ray
 from ray.exceptions import ActorUnschedulableError, RayTaskError
 
-from tidemill.core.errors import TrainerLost, first_line
+from tidemill.core.errors import InputError, TrainerLost, first_line
+from tidemill.core.experience import Message
 from tidemill.run import durable
 from tidemill.run.config import RunConfig
 from tidemill.run.learner import Learner
+from tidemill.run.prompt_lengths import Size
 from tidemill.serving.kinds import Exported, Seat
 from tidemill.serving.placement import start_model
 from tidemill.serving.requests import DEATHS, own_errors
@@ -36,10 +38,21 @@ class Trainers:
         self._awaited: dict[int, str] = {}
 
     def start(self) -> None:
-        """They begin to load the model."""
-        model, count = self._seats[0].model, len(self._seats)
+        """They begin to import what they need."""
         self._actors = [start_model(Learner, seat.model, seat.gpus, seat.placement) for seat in self._seats]
         self._in_turn, self._places, self._awaited = asyncio.Lock(), {}, {}
+
+    async def check_models(self, others: Mapping[str, Path]) -> int:
+        """Returns the context length. Like `measure`, it needs no weights."""
+        call = self._actors[0].check_models.remote(self._model, self._seats[0].model, self._config.model.device, others)
+        return (await self._gather("checking", [call]))[0]
+
+    async def measure(self, chats: Sequence[list[Message]], limit: int) -> list[Size | InputError]:
+        return (await self._gather("checking", [self._actors[0].measure.remote(chats, limit)]))[0]
+
+    def load(self) -> None:
+        """They begin to load the model."""
+        model, count = self._seats[0].model, len(self._seats)
         if count == 1:
             self._loading = [self._actors[0].load.remote(self._model, model, self._config.engine)]
             return

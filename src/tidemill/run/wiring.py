@@ -7,7 +7,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import asdict
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -16,13 +16,14 @@ from tidemill.cluster.autoscaler import Autoscaler
 from tidemill.cluster.state import own_node, snapshot
 from tidemill.core.errors import RunError, TrainerLost
 from tidemill.core.setbacks import Setbacks
-from tidemill.core.waiting import unless_raised
-from tidemill.run import live
+from tidemill.core.waiting import in_daemon_thread, unless_raised
+from tidemill.run import live, record
 from tidemill.run.display import Display
 from tidemill.run.folder import Progress, RunFolder
 from tidemill.run.inputs import Inputs
 from tidemill.run.interrupts import unless_stopped
 from tidemill.run.loop import Loop
+from tidemill.run.model_folders import ModelFolders, fetch_weights
 from tidemill.run.parts import Parts, starting_parts
 from tidemill.run.stalls import report_stalls, waits
 from tidemill.run.tenant import fleet_for
@@ -33,20 +34,27 @@ _REPORTED_SHAPES = 100
 
 async def run_on_ray(
     inputs: Inputs,
-    model: Path,
+    models: ModelFolders,
     folder: RunFolder,
-    progress: Progress,
+    begin: Callable[[], Progress],
     roll_back: Callable[[], Progress],
     display: Display,
     stop: asyncio.Event,
 ) -> None:
+    """`begin` is called once the input is known to be good. Until then, nothing is written into the folder."""
     async with AsyncExitStack() as stack:
-        parts = await stack.enter_async_context(starting_parts(inputs, model, folder, display))
-        run = _Run(inputs, parts, folder, progress, display, stop)
+        starting = stack.enter_async_context(starting_parts(inputs, models, folder, display))
+        parts, _ = await unless_stopped(asyncio.gather(starting, asyncio.to_thread(record.warm_up)), stop)
+        display.say(f"Training {inputs.config.model.name} on {inputs.count('train'):,} tasks, into {folder.path}")
+        for warning in parts.warnings:
+            display.warn(warning)
+        await unless_stopped(in_daemon_thread(partial(fetch_weights, inputs.config, models)), stop)
+        run = _Run(inputs, parts, folder, begin(), display, stop)
+        parts.load()
         await stack.enter_async_context(live.answering(folder.path, own_node().ip, run.report))
 
         async def start_and_train() -> None:
-            await unless_stopped(parts.scheduler.start(), stop)
+            await unless_stopped(parts.scheduler_ready, stop)
             if inputs.config.fleet.provider:
                 fleet = fleet_for(inputs.config, parts.scheduler, parts.engines, folder, display)
                 run.autoscaler = await stack.enter_async_context(fleet)
@@ -81,6 +89,7 @@ class _Run:
                 self._display.warn(f"The trainer has died. It starts again after step {self._progress.step}. {error}")
             self._display.doing("loading the model")
             parts.trainers.start()
+            parts.trainers.load()
             await parts.store.close()  # with the rows of the steps that are undone
             parts.store.open()
 

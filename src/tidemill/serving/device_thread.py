@@ -16,8 +16,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
-
 from tidemill.core.imports import collect_garbage_seldom
 
 if TYPE_CHECKING:
@@ -43,7 +41,7 @@ class DeviceThread:
 
     async def call(self, function: Callable[[], Result]) -> Result:
         """Run `function` on the thread, between two engine steps."""
-        return await asyncio.wrap_future(self._submit(function))
+        return await asyncio.wrap_future(self.submit(function))
 
     async def complete(self, requests: Sequence[Request]) -> None:
         """Have the engine finish all the requests. If this fails or is cancelled, none of them goes on."""
@@ -65,10 +63,11 @@ class DeviceThread:
             for future in done:
                 await asyncio.wrap_future(future)
         except BaseException:
-            self._submit(cancel)
+            self.submit(cancel)
             raise
 
-    def _submit(self, function: Callable[[], Result]) -> Future[Result]:
+    def submit(self, function: Callable[[], Result]) -> Future[Result]:
+        """As `call`, without waiting."""
         future: Future[Result] = Future()
         self._jobs.put((function, future))
         return future
@@ -92,6 +91,8 @@ class DeviceThread:
             for request in self.engine.step():
                 self._unfinished.pop(request).set_result(None)
         except Exception as error:
+            import torch
+
             if isinstance(error, torch.AcceleratorError):  # every later call would fail too, until a new process
                 traceback.print_exc()
                 os._exit(1)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tidemill.core.imports import import_for_good
 from tidemill.engine.config import EngineConfig
 from tidemill.model.config import ModelConfig
 from tidemill.serving.device_thread import DeviceThread
@@ -23,6 +25,7 @@ class EmbeddedModel(TextModel):
 
     def __init__(self) -> None:
         self._device = DeviceThread()
+        self._device.submit(partial(import_for_good, "tidemill.model.language_model"))  # while the run is checked
         self._has_engine = False
 
     async def load(self, folder: Path, config: ModelConfig, engine: EngineConfig) -> dict[str, Any]:

@@ -43,6 +43,7 @@ class Engines:
         self._offer, self._warn, self._fail = offer, warn, fail
         self._version = 0
         self._steady = asyncio.Lock()  # held while the trainer's weights change or are read
+        self._may_load = asyncio.Event()
         self._has_weights, self._has_some = asyncio.Event(), False
         self._numbers = count(1)
         self._own: Member | None = None
@@ -52,6 +53,10 @@ class Engines:
         self._computed: dict[Member, int] = {}
         self._computed_by_the_gone = 0
         self._back_since, self._held_up_since = 0.0, math.inf
+
+    def load(self) -> None:
+        """Until this is called, an engine's process only starts, and neither builds a model nor starts a server."""
+        self._may_load.set()
 
     @contextlib.asynccontextmanager
     async def updating(self, version: int) -> AsyncIterator[None]:
@@ -133,12 +138,13 @@ class Engines:
     async def _serve(self, seat: Seat, served: asyncio.Future[None]) -> tuple[str, str]:
         """Start an engine. Returns once it has died, with its name and the cause."""
         name = f"engine-{next(self._numbers)}"
-        actor, ready = self._kind.start(seat, name, served.done())
+        actor = self._kind.start(seat)
         self._members[member := Member(name, actor)] = "waiting for its server" if seat.url else "starting"
         try:
             with own_errors():
                 member.place = await actor.place.remote()
-                await ready
+                await self._may_load.wait()
+                await self._kind.prepare(member, seat, served.done())
                 await self._join(member)
                 if member in self._serving and not served.done():
                     served.set_result(None)

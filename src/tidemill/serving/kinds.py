@@ -20,7 +20,7 @@ from tidemill.cluster.site import Site
 from tidemill.core.errors import RunError
 from tidemill.engine.config import EngineConfig
 from tidemill.model.config import ModelConfig
-from tidemill.model.source import description_files
+from tidemill.model.files import description_files
 from tidemill.serving.placement import start_model
 from tidemill.serving.probe import Probe
 from tidemill.serving.replica import Replica
@@ -79,12 +79,17 @@ AskAll = Callable[..., Awaitable[dict[Member, Any]]]
 
 
 class Kind(ABC):
+    _actor_class: type
+
     def __init__(self, source: Source, model: Path, config: EngineConfig) -> None:
         self._source, self._model, self._config = source, model, config
 
+    def start(self, seat: Seat) -> Any:
+        return start_model(self._actor_class, seat.model, seat.gpus, seat.placement)
+
     @abstractmethod
-    def start(self, seat: Seat, name: str, has_served: bool) -> tuple[Any, Awaitable[None]]:
-        """The actor, and what to await before it can take weights."""
+    async def prepare(self, member: Member, seat: Seat, has_served: bool) -> None:
+        """Returns once it can take weights."""
 
     @abstractmethod
     async def send(self, ask: AskAll, version: int, *, is_first: bool) -> None:
@@ -96,9 +101,10 @@ class Kind(ABC):
 
 
 class Replicas(Kind):
-    def start(self, seat: Seat, name: str, has_served: bool) -> tuple[Any, Awaitable[None]]:
-        actor = start_model(Replica, seat.model, seat.gpus, seat.placement)
-        return actor, actor.build.remote(self._description, seat.model, self._config)
+    _actor_class = Replica
+
+    async def prepare(self, member: Member, seat: Seat, has_served: bool) -> None:
+        await member.actor.build.remote(self._description, seat.model, self._config)
 
     async def send(self, ask: AskAll, version: int, *, is_first: bool) -> None:
         """Part by part, so that no process holds a second copy. One is read while the one before it is written."""
@@ -113,18 +119,19 @@ class Replicas(Kind):
 class Servers(Kind):
     """They read weights from `folder`, which they must be able to see. Their logs go there too."""
 
+    _actor_class = ServerModel
+
     def __init__(self, source: Source, model: Path, config: EngineConfig, folder: Path) -> None:
         super().__init__(source, model, config)
         self._folder = folder
-        folder.mkdir(exist_ok=True)
 
-    def start(self, seat: Seat, name: str, has_served: bool) -> tuple[Any, Awaitable[None]]:
-        actor, key = start_model(ServerModel, seat.model, seat.gpus, seat.placement), os.getenv("TIDEMILL_SERVER_KEY")
+    async def prepare(self, member: Member, seat: Seat, has_served: bool) -> None:
+        self._folder.mkdir(exist_ok=True)
+        actor, key = member.actor, os.getenv("TIDEMILL_SERVER_KEY")
         if seat.url:
-            return actor, actor.attach.remote(
-                self._description, seat.model, self._config.kind, seat.url, key, has_served
-            )
-        return actor, actor.start.remote(self._model, seat.model, self._config, self._folder / f"{name}.log")
+            await actor.attach.remote(self._description, seat.model, self._config.kind, seat.url, key, has_served)
+        else:
+            await actor.start.remote(self._model, seat.model, self._config, self._folder / f"{member.name}.log")
 
     async def send(self, ask: AskAll, version: int, *, is_first: bool) -> None:
         folder = self._folder / f"weights-{version}-{secrets.token_hex(4)}"

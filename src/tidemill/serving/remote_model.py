@@ -5,7 +5,6 @@ import random
 from typing import Any
 
 import httpx2
-import torch
 
 from tidemill.core.errors import InputError, RunError, first_line
 from tidemill.core.experience import Experience, Message
@@ -36,6 +35,8 @@ class RemoteModel(InferenceModel):
 
     async def chat(self, messages: list[Message], **options: Any) -> list[Experience]:
         """Options go to the server as they are, but for `max_new_tokens`."""
+        import torch
+
         body = {"max_tokens" if key == "max_new_tokens" else key: value for key, value in options.items()}
         response = await self._post({"model": self._name, "messages": messages} | body)
         try:

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 
 from tidemill.cluster import reaper
 from tidemill.core.errors import InputError, RunError
+from tidemill.core.imports import import_for_good
 from tidemill.core.waiting import cancel
 from tidemill.engine.config import EngineConfig
 from tidemill.model.config import ModelConfig
@@ -33,6 +34,9 @@ _LOG_LINES = 15
 
 class ServerModel(TextModel):
     """Call `start` or `attach`, and then `load` and `serve` for each version."""
+
+    def __init__(self) -> None:
+        import_for_good("tidemill.model.text")  # while the run is checked
 
     async def start(self, folder: Path, config: ModelConfig, engine: EngineConfig, log: Path) -> None:
         from tidemill.engine.servers import DIALECTS, Launch

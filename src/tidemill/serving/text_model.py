@@ -1,7 +1,7 @@
 """What every engine has in common as an `InferenceModel`: text in, exact experiences out.
 
-Ray imports an actor's module in every process that holds its handle, and runners must not import transformers.
-So this module and those of its subclasses import the model's code only where it is used.
+Ray imports an actor's module in every process that holds its handle, and neither the driver nor the runners
+import transformers. So this module and those of its subclasses import the model's code only where it is used.
 """
 
 from __future__ import annotations
@@ -86,7 +86,8 @@ class TextModel(InferenceModel, ABC):
         if config.threads:
             torch.set_num_threads(config.threads)
         self._folder, self._config = folder, config
-        self._tokenizer = Tokenizer(folder, config.context_length)
+        if not hasattr(self, "_tokenizer"):  # a large one takes a second
+            self._tokenizer: Tokenizer = Tokenizer(folder, config.context_length)
 
     async def _answer(
         self,

@@ -1,14 +1,18 @@
 """Algorithms: each is a few pure functions, and the trainer knows none of them by name."""
 
+from __future__ import annotations
+
 import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from tidemill.trainer import losses
 from tidemill.trainer.losses import TokenBatch
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
 from tidemill.core.errors import InputError, UserCodeError
 from tidemill.core.user_code import load_object, user_traceback
 from tidemill.trainer.algorithms import ALGORITHMS, Algorithm
@@ -57,7 +55,9 @@ def _advantages(function: Callable[[Any], Any], rewards: Sequence[float]) -> lis
     return advantages
 
 
-def _losses(function: Callable[[Any], Any], batch: TokenBatch) -> Tensor:
+def _losses(function: Callable[[Any], Any], batch: TokenBatch) -> Any:
+    from torch import Tensor
+
     result = function(batch)
     if not (isinstance(result, Tensor) and result.shape == batch.logprobs.shape):
         what = f"a tensor of shape {list(result.shape)}" if isinstance(result, Tensor) else f"{result!r:.80}"

@@ -1,9 +1,12 @@
 """Losses, token by token. Each is pure, and sees whole sequences, so how a step is cut up can't change it."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # the driver imports this module for the advantages beside it, and does without torch
+    from torch import Tensor
 
 # On a difference of log-probabilities, so that one wild token can't overflow.
 _BOUND = 20.0
@@ -31,11 +34,11 @@ class TokenBatch:
     @property
     def lengths(self) -> Tensor:
         """Of each token's sequence."""
-        return self.sequence_sums(torch.ones_like(self.advantages))
+        return self.sequence_sums(self.advantages.new_ones(self.advantages.shape))
 
     def sequence_sums(self, values: Tensor) -> Tensor:
         """For each token, the sum of `values` over its sequence."""
-        return torch.zeros_like(values).index_add(0, self.sequences, values)[self.sequences]
+        return values.new_zeros(values.shape).index_add(0, self.sequences, values)[self.sequences]
 
 
 def token_clipped(batch: TokenBatch) -> Tensor:
@@ -55,7 +58,7 @@ def sequence_clipped(batch: TokenBatch) -> Tensor:
 def dual_clipped(batch: TokenBatch) -> Tensor:
     """Also bounded where a token with a negative advantage has become far likelier (Ye et al., 2020)."""
     losses = token_clipped(batch)
-    return torch.where(batch.advantages < 0, torch.minimum(losses, -_DUAL_CLIP * batch.advantages), losses)
+    return losses.minimum(-_DUAL_CLIP * batch.advantages).where(batch.advantages < 0, losses)
 
 
 def cross_entropy(batch: TokenBatch) -> Tensor:
@@ -76,4 +79,4 @@ def importance_weights(old_logprobs: Tensor, sampling_logprobs: Tensor, cap: flo
 def _clipped(log_ratios: Tensor, batch: TokenBatch) -> Tensor:
     ratios = log_ratios.clamp(-_BOUND, _BOUND).exp()
     within = ratios.clamp(1 - batch.clip_low, 1 + batch.clip_high)
-    return -torch.minimum(ratios * batch.advantages, within * batch.advantages)
+    return -(ratios * batch.advantages).minimum(within * batch.advantages)

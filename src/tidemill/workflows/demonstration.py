@@ -1,7 +1,5 @@
 """The workflow of supervised training: the row's own completion stands in for a sampled answer."""
 
-import torch
-
 from tidemill.core.experience import Experience
 from tidemill.data.task_file import completion_of
 from tidemill.workflows.workflow import Workflow
@@ -20,6 +18,8 @@ class Demonstration(Workflow):
                 turns[-1].eid.step = len(turns) - 1
             chat.append(message)
         if self.task.is_eval:
+            import torch
+
             logprobs = [(await self.model.logprobs_async(turn.tokens))[turn.prompt_length - 1 :] for turn in turns]
             turns[-1].reward = float(torch.cat(logprobs).mean())
         return turns

@@ -1,0 +1,103 @@
+"""Downloading a model into the Hugging Face cache, as transformers does: each file by its name.
+
+The repository is never listed, since some mirrors serve files but no listing.
+"""
+
+from collections.abc import Sequence
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+)
+
+from tidemill.core.errors import InputError, first_line, quote
+from tidemill.model.files import CONFIG, INDEX, WEIGHTS, has_weights, shards_of
+
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+# Whatever else transformers may read for a causal language model and its tokenizer. A model has only some of them.
+_DESCRIPTION = [
+    "generation_config.json",
+    "chat_template.jinja",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "tiktoken.model",
+    "tekken.json",
+]
+_AT_ONCE = 8
+
+
+def download(name: str, *, weights: bool) -> Path:
+    """The model's folder in the cache. If all of it is there already, no connection is made."""
+    try:
+        return _cached(name) or _download(name, weights)
+    except InputError:
+        raise
+    except HFValidationError:
+        raise InputError(f'model.name: {quote(name)} is neither a folder nor a hub name like "owner/model".') from None
+    except GatedRepoError:
+        mend = "Accept its licence on huggingface.co, then run `hf auth login`."
+        raise InputError(f"model.name: {quote(name)} is gated. {mend}") from None
+    except Exception as error:  # the hub's client lets its HTTP library's errors through
+        if isinstance(error, RemoteEntryNotFoundError):
+            raise InputError(f"model.name: {name} has no {CONFIG}. Name a model saved by transformers.") from None
+        if isinstance(error, RepositoryNotFoundError) or _is_404(error):
+            raise InputError(
+                f"model.name: there is no folder or hub model {quote(name)}. "
+                "Check the spelling; for a private model, run `hf auth login`."
+            ) from None
+        raise InputError(
+            f"model.name: {quote(name)} is not on this machine and could not be downloaded. "
+            f"Check the spelling and the connection. The hub's client says: {first_line(error)}"
+        ) from None
+
+
+def _cached(name: str) -> Path | None:
+    config = try_to_load_from_cache(name, CONFIG)
+    if not (isinstance(config, str) and has_weights(folder := Path(config).parent)):
+        return None
+    return folder if try_to_load_from_cache(name, _TOKENIZER_CONFIG) else None  # it is there, or known not to exist
+
+
+def _download(name: str, weights: bool) -> Path:
+    folder = Path(hf_hub_download(name, CONFIG)).parent
+
+    def fetch(file: str) -> bool:
+        """Whether the model has it. Only the hub's word counts for no: a lost chat template would go unnoticed."""
+        try:
+            place = Path(hf_hub_download(name, file))
+        except (RemoteEntryNotFoundError, LocalEntryNotFoundError) as error:
+            if _is_404(error) or is_offline_mode():
+                return False
+            raise
+        if place != folder / file:
+            raise InputError(f"model.name: {quote(name)} has changed on the hub during its download. Run this again.")
+        return True
+
+    def fetch_all(files: Sequence[str]) -> None:
+        with ThreadPool(_AT_ONCE) as pool:  # whose threads, unlike an executor's, don't hold up an interrupt
+            pool.map(fetch, files, chunksize=1)
+
+    fetch_all(_DESCRIPTION)
+    fetch(_TOKENIZER_CONFIG)  # last, so that it stands for all of them
+    if weights and not fetch(WEIGHTS) and fetch(INDEX):
+        fetch_all(shards_of(folder))
+    return folder
+
+
+def _is_404(error: BaseException) -> bool:
+    """A mirror's 404 lacks the header that says what is missing, and the client then gives it as the cause."""
+    responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+    return any(response is not None and response.status_code == 404 for response in responses)

@@ -1,0 +1,39 @@
+"""What can be known to be wrong with a run's models before their weights are there. It takes transformers.
+
+In a run, the trainer's first rank does these checks, since it has to import that anyway.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from tidemill.core.errors import InputError, quote
+from tidemill.model.config import ModelConfig
+from tidemill.model.source import as_fault_of
+from tidemill.model.text import Tokenizer
+
+
+def check_models(tokenizer: Tokenizer, folder: Path, config: ModelConfig, others: Mapping[str, Path]) -> None:
+    """`others` are the folders of the teacher and the auxiliary models, by section."""
+    for section, its_folder in others.items():
+        with as_fault_of(section):
+            its_tokenizer = Tokenizer(its_folder)
+        if section == "teacher":
+            _check_teacher(its_tokenizer, tokenizer)
+    if config.lora.targets:
+        import torch
+
+        from tidemill.model.adapter import check_targets
+        from tidemill.model.language_model import blank_module
+
+        check_targets(blank_module(folder, torch.device("meta")), config.lora.targets)
+
+
+def _check_teacher(teacher: Tokenizer, student: Tokenizer) -> None:
+    if others := [(at, token) for token, at in student.vocabulary.items() if teacher.vocabulary.get(token) != at]:
+        at, token = min(others)
+        raise InputError(
+            f"teacher.name has another vocabulary: {len(others):,} of the student's tokens differ, such as "
+            f"{quote(token)} at {at}. The teacher scores the student's own ids, so take one of the same family."
+        )
+    if teacher.context_length < student.context_length:
+        raise InputError(f"teacher.name has a context of {teacher.context_length}. Set model.context_length to that.")
