@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Tests start hundreds of Python processes, which would each compile what they import.
+PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install quickstart test lint docs bench-env
+.PHONY: install quickstart test test-full lint docs bench-env
 
 install: .venv/installed
 
@@ -15,7 +17,10 @@ quickstart: install
 	$(BIN)/tidemill quickstart
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m 'not slow'
+
+test-full: test
+	$(PYTEST) -m slow --isolate
 
 lint: install
 	$(BIN)/ruff check .

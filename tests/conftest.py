@@ -1,10 +1,17 @@
+from contextlib import ExitStack
+
 import pytest
 import torch
 from hypothesis import settings
 
 from tests import tiny
-from tests.isolation import pytest_collection_modifyitems  # noqa: F401
+from tests.isolation import REAL_MODEL
 from tests.waiting import unavailable
+from tidemill.cluster.private import private_ray
+from tidemill.core.errors import InputError
+from tidemill.model.source import find_model
+
+pytest_plugins = ["tests.isolation", "tests.baseline"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -22,23 +29,32 @@ def device(request):
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    return tiny.save(tmp_path_factory.mktemp("model"), max_position_embeddings=128)
+    return tiny.save_usual(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def shared_ray():
+    with ExitStack() as stack:
+        yield stack
 
 
 @pytest.fixture(scope="module")
-def ray_cluster():
-    from tidemill.cluster.private import private_ray
+def ray_cluster(shared_ray):
+    """One Ray serves module after module, until one asks for `no_ray`."""
+    shared_ray.enter_context(private_ray())
 
-    with private_ray():
-        yield
+
+@pytest.fixture(scope="module")
+def no_ray(shared_ray):
+    """For a module that starts a Ray of its own, or counts on there being none. Its `ray_cluster` is its own too."""
+    shared_ray.close()
+    yield
+    shared_ray.close()
 
 
 @pytest.fixture(scope="session")
 def real_model():
-    from tidemill.core.errors import InputError
-    from tidemill.model.source import find_model
-
     try:
-        return find_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
+        return find_model(REAL_MODEL, weights=True)
     except InputError as error:
         unavailable(f"the model can't be downloaded: {error}")

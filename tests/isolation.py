@@ -1,17 +1,14 @@
 """Tests of several nodes or of Slurm run with loopback as their only network, and leave no process behind.
 
-A module that is marked `isolated` is run by a second pytest, in namespaces of its own. Here, each of its tests stands
-in for the one that ran there.
+With `--isolate`, each of pytest's workers has a network and a process namespace of its own. That takes root. Tests that
+are marked `isolated` run nowhere else, and are in the slow tier.
 """
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
-from functools import cache
-from pathlib import Path
-from xml.etree import ElementTree
 
 import psutil
 import pytest
@@ -19,51 +16,53 @@ import pytest
 from tests.waiting import unavailable
 
 UNSHARE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
-MODULE_S = 1200
+# The shell stays as the namespace's first process, to reap the orphans.
+_IN_NAMESPACES = [*UNSHARE, "bash", "-c", 'ip link set lo up && "$@"; exit $?', "bash"]
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@pytest.hookimpl(trylast=True)
+def pytest_addoption(parser):
+    parser.addoption("--isolate", action="store_true", help="run in namespaces, as tests marked `isolated` need")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config):
+    if config.option.isolate and not hasattr(config, "workerinput"):
+        config.option.numprocesses = config.option.numprocesses or 1
+    return (yield)
+
+
+def pytest_xdist_setupnodes(config, specs):
+    if config.option.isolate and _can_isolate():
+        # The workers can't download it. If this can't either, the tests that need it say so.
+        fetch = f"from tidemill.model.source import find_model; find_model({REAL_MODEL!r}, weights=True)"
+        subprocess.run([sys.executable, "-c", fetch], capture_output=True)
+        for spec in specs:
+            spec.python = shlex.join([*_IN_NAMESPACES, sys.executable])
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(items):
-    if not os.geteuid() and [name for name, each in psutil.net_if_stats().items() if each.isup] == ["lo"]:
-        return
-    marked = [item for item in items if item.get_closest_marker("isolated")]
-    for item in marked:
-        together = tuple(each.nodeid for each in marked if each.path == item.path)
-        items[items.index(item)] = StandIn.from_parent(item.parent, name=item.name, together=together)
+    for item in items:
+        if item.get_closest_marker("isolated"):
+            item.add_marker(pytest.mark.slow)
 
 
-class StandIn(pytest.Item):
-    def __init__(self, *, together, **options):
-        super().__init__(**options)
-        self.together = together
-        self.add_marker(pytest.mark.timeout(MODULE_S))
-
-    def runtest(self):
-        cases, output = _run_isolated(self.config.rootpath, self.together)
-        if not (ran := [case for case in cases if case.get("name") == self.name]):
-            pytest.fail(f"It didn't run:\n{output}", pytrace=False)
-        for ending in (each for case in ran for each in case):
-            if ending.tag == "skipped":
-                pytest.skip(ending.get("message"))
-            if ending.tag in ("failure", "error"):
-                pytest.fail("\n".join(each.text or "" for case in ran for each in case), pytrace=False)
-
-    def reportinfo(self):
-        return self.path, 0, self.name
+@pytest.fixture(scope="module", autouse=True)
+def alone_if_isolated(request):
+    """Such tests add nodes, and look at every process that there is."""
+    if request.node.get_closest_marker("isolated"):
+        request.getfixturevalue("no_ray")
 
 
-@cache
-def _run_isolated(root, tests):
-    if (
-        not all(map(shutil.which, ["unshare", "ip"]))
-        or subprocess.run([*UNSHARE, "true"], capture_output=True).returncode
-    ):
-        unavailable("needs root, unshare and ip")
-    with tempfile.TemporaryDirectory() as scratch:
-        results = Path(scratch, "results.xml")
-        inner = [sys.executable, "-m", "pytest", f"--junitxml={results}", "-o", "junit_logging=all", *tests]
-        # The shell stays as the namespace's first process, to reap the orphans.
-        command = [*UNSHARE, "bash", "-c", 'ip link set lo up && "$@"; exit $?', "bash", *inner]
-        finished = subprocess.run(command, cwd=root, capture_output=True, text=True, errors="replace")
-        cases = list(ElementTree.parse(results).iter("testcase")) if results.exists() else []
-    return cases, (finished.stdout + finished.stderr)[-5000:]
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("isolated") and not _is_isolated():
+        unavailable("needs pytest --isolate, which takes root, unshare and ip")
+
+
+def _can_isolate():
+    return shutil.which("unshare") and not subprocess.run([*_IN_NAMESPACES, "true"], capture_output=True).returncode
+
+
+def _is_isolated():
+    return not os.geteuid() and [name for name, each in psutil.net_if_stats().items() if each.isup] == ["lo"]

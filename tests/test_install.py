@@ -7,7 +7,11 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pytest
+
 from tests import hub, project, tiny
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -37,7 +41,13 @@ def files_in(folder):
     return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"}
 
 
-def install(folder, source):
+@pytest.fixture
+def mirror(tmp_path):
+    with hub.mirror({MODEL: tiny.save(tmp_path / "model")}) as mirror:
+        yield mirror
+
+
+def install(folder, source, mirror):
     """Returns the environment's commands, and the variables to run them with."""
     run(sys.executable, "-m", "venv", "--without-pip", folder / "env")
     (packages,) = (folder / "env").glob("lib/*/site-packages")
@@ -45,25 +55,24 @@ def install(folder, source):
     options = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
     run(folder / "env/bin/python", "-m", "pip", "install", *options, source)
     assert files_in(packages / "tidemill") == files_in(ROOT / "src/tidemill")
-    cache = hub.cache_with(folder / "hub", tiny.save(folder / "model"), MODEL)
-    return folder / "env/bin", os.environ | {"HF_HUB_CACHE": str(cache), "PYTHONPATH": ""}
+    return folder / "env/bin", os.environ | mirror.environment(folder / "cache") | {"PYTHONPATH": ""}
 
 
-def test_the_quickstart_runs_from_a_wheel(tmp_path):
+def test_the_quickstart_runs_from_a_wheel_with_its_model_from_a_mirror(tmp_path, mirror):
     run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
-    commands, variables = install(tmp_path, *tmp_path.glob("*.whl"))
+    commands, variables = install(tmp_path, *tmp_path.glob("*.whl"), mirror)
     run(commands / "tidemill", "quickstart", "--set", "train.steps=1", cwd=tmp_path, env=variables)
     assert [line["step"] for line in project.lines(tmp_path / "runs/quickstart/metrics.jsonl")] == [0, 1]
 
 
-def test_a_script_trains_after_an_install_from_git(tmp_path):
+def test_a_script_trains_after_an_install_from_git(tmp_path, mirror):
     shutil.copytree(ROOT / "src", (repository := tmp_path / "repository") / "src")
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, repository)
     author = ["-c", "user.name=Tests", "-c", "user.email=tests@localhost", "-c", "commit.gpgsign=false"]
     for arguments in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):
         run("git", *arguments, cwd=repository)
-    commands, variables = install(tmp_path, f"git+{repository.as_uri()}")
+    commands, variables = install(tmp_path, f"git+{repository.as_uri()}", mirror)
     (tmp_path / "tasks.csv").write_text("Question\nWhy?\n")
     (tmp_path / "script.py").write_text(SCRIPT)
     package, step = run(commands / "python", "script.py", cwd=tmp_path, env=variables).splitlines()[-1].split()

@@ -106,3 +106,8 @@ def save(folder, kind="llama", chat_template=CHAT_TEMPLATE, **overrides):
     words.save_pretrained(folder)
     module(kind, vocab_size=len(words), **overrides).save_pretrained(folder)
     return folder
+
+
+def save_usual(folder):
+    """The model of most runs."""
+    return save(folder, max_position_embeddings=128)

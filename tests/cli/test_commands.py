@@ -1,32 +1,19 @@
-import http.server
 import os
 import subprocess
 import sys
-import threading
 
 import pytest
 
-from tests import project
+from tests import hub, project
 from tests.project import command
 from tidemill import recipes
 from tidemill.run.inputs import read_inputs
 
 
 @pytest.fixture(scope="module")
-def empty_hub():
-    class NotFound(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(404)
-            self.send_header("X-Error-Code", "RepoNotFound")
-            self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.HTTPServer(("127.0.0.1", 0), NotFound) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
-        server.shutdown()
+def empty_hub(tmp_path_factory):
+    with hub.mirror({}, says_why=True) as mirror:
+        yield os.environ | mirror.environment(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.mark.parametrize(

@@ -15,48 +15,44 @@ from tests import project
 from tests.project import TIDEMILL, command, lines
 from tests.waiting import is_gone, until
 
-# While the file `hold` names one of its answers, scoring that row hangs, with a child process beside it.
-REWARD = """
+# While there is a file `hold`, scoring hangs in step 4, with a child process beside it.
+REWARD = f"""
 import pathlib, subprocess, time
-
+{project.REWARD.replace("def score", "def usual")}
 HERE = pathlib.Path(__file__).parent
+METRICS = HERE / "runs/config/metrics.jsonl"
 
 def score(response, answer):
-    hold = HERE / "hold"
-    if hold.exists() and hold.read_text() == answer:
+    if (HERE / "hold").exists() and METRICS.exists() and METRICS.read_text().count("\\n") == 4:
         subprocess.Popen(["sleep", "600"], start_new_session=True)
         (HERE / "held").touch()
         time.sleep(600)
-    return sum(character.isalpha() for character in response)
+    return usual(response, answer)
 """
 
 
-def make(folder, model_folder):
-    return project.make(folder, model_folder, reward=REWARD, rows=8)
+@pytest.fixture
+def config(tmp_path, model_folder):
+    return project.make(tmp_path, model_folder, reward=REWARD)
 
 
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory, model_folder):
-    config = make(tmp_path_factory.mktemp("unbroken"), model_folder)
-    finished = command("train", config)
-    assert (finished.returncode, finished.stderr) == (0, "")
-    assert re.search(r"^step 3/4  reward \d\.\d\d  [\d.]+ s/step  \d+ tok/s  \d+:\d\d left$", finished.stdout, re.M)
-    assert "held out 1" in finished.stdout and "\x1b" not in finished.stdout
-    return config.parent / "runs/config"
+def test_a_pipe_gets_a_plain_line_for_each_step(by_command):
+    assert (by_command.status, by_command.stderr) == (0, "")
+    assert re.search(r"^step 3/4  reward \d\.\d\d  [\d.]+ s/step  \d+ tok/s  \d+:\d\d left$", by_command.stdout, re.M)
+    assert "held out 1" in by_command.stdout and "\x1b" not in by_command.stdout
 
 
 @contextmanager
-def held_in_step_4(config, unbroken):
+def held_in_step_4(config):
     """A run that hangs in its last step, one step after a checkpoint. After the block, nothing of it may be left."""
-    row = next(entry["row"] for entry in lines(unbroken / "ledger.jsonl") if entry["task"] == "train/6")
-    (config.parent / "hold").write_text(str(row))
+    (config.parent / "hold").touch()
     with subprocess.Popen([*TIDEMILL, "train", config], stdout=subprocess.PIPE, text=True, process_group=0) as driver:
         try:
             until(lambda: (config.parent / "held").exists() or driver.poll() is not None)
             family = psutil.Process(driver.pid).children(recursive=True)
             (head,) = [each for each in family if "tidemill.cluster.head" in each.cmdline()]
-            scratch = Path(head.cmdline()[-2])
-            assert any(each.name() == "sleep" for each in family)
+            scratch = Path(head.cmdline()[-3])
+            assert scratch.is_dir() and any(each.name() == "sleep" for each in family)
             yield driver, family
             driver.wait(60)
         finally:
@@ -67,21 +63,31 @@ def held_in_step_4(config, unbroken):
 
 
 def assert_resumes_as_unbroken(config, unbroken, model_folder, after_step):
-    resumed, folder = command("train", config), config.parent / "runs/config"
-    assert (resumed.returncode, f"Resuming after step {after_step}." in resumed.stdout) == (0, True)
-    assert lines(folder / "ledger.jsonl") == lines(unbroken / "ledger.jsonl")
+    """On a terminal. Returns what that was sent."""
+    (ours, theirs), shown = pty.openpty(), b""
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+    with subprocess.Popen([*TIDEMILL, "train", config], stdout=theirs, env=environment) as driver:
+        os.close(theirs)
+        while b"The model is in /" not in shown:
+            shown += os.read(ours, 65536)
+    os.close(ours)
+    assert (driver.returncode, f"Resuming after step {after_step}.".encode() in shown) == (0, True)
+
+    folder = config.parent / "runs/config"
+    assert lines(folder / "ledger.jsonl") == lines(unbroken.folder / "ledger.jsonl")
     rewards = [
         [(m["step"], m.get("reward/mean"), m.get("eval/reward")) for m in lines(run / "metrics.jsonl")]
-        for run in (folder, unbroken)
+        for run in (folder, unbroken.folder)
     ]
     assert rewards[0] == rewards[1]
-    change = project.weights(unbroken / "model") - project.weights(model_folder)
-    assert (project.weights(folder / "model") - project.weights(unbroken / "model")).norm() < 1e-3 * change.norm()
+    change = project.weights(unbroken.model) - project.weights(model_folder)
+    assert (project.weights(folder / "model") - project.weights(unbroken.model)).norm() < 1e-3 * change.norm()
+    return shown.decode(errors="replace")
 
 
-def test_ctrl_c_saves_and_leaves_nothing_running(tmp_path, model_folder, unbroken):
-    config = make(tmp_path, model_folder)
-    with held_in_step_4(config, unbroken) as (driver, family):
+@pytest.mark.slow
+def test_ctrl_c_saves_and_leaves_nothing_running(config, tmp_path, model_folder, unbroken):
+    with held_in_step_4(config) as (driver, family):
         before = project.contents(tmp_path / "runs")
         second = command("train", config)
         assert (second.returncode, "is in use" in second.stderr) == (2, True)
@@ -94,24 +100,11 @@ def test_ctrl_c_saves_and_leaves_nothing_running(tmp_path, model_folder, unbroke
     assert_resumes_as_unbroken(config, unbroken, model_folder, after_step=3)
 
 
-def test_kill_9_leaves_nothing_running_and_the_resume_repeats_no_task(tmp_path, model_folder, unbroken):
-    config = make(tmp_path, model_folder)
-    with held_in_step_4(config, unbroken) as (driver, _):
+def test_kill_9_leaves_nothing_running_and_the_resume_repeats_no_task_and_has_a_live_line(
+    config, tmp_path, model_folder, unbroken
+):
+    with held_in_step_4(config) as (driver, _):
         driver.kill()
     assert lines(tmp_path / "runs/config/metrics.jsonl")[-1]["step"] == 3  # which the checkpoint doesn't have
-    assert_resumes_as_unbroken(config, unbroken, model_folder, after_step=2)
-
-
-def test_a_terminal_gets_a_live_line(tmp_path, model_folder):
-    ours, theirs = pty.openpty()
-    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
-    with subprocess.Popen([*TIDEMILL, "train", make(tmp_path, model_folder)], stdout=theirs, env=environment) as driver:
-        os.close(theirs)
-        shown = b""
-        while b"The model is in /" not in shown:
-            shown += os.read(ours, 65536)
-    os.close(ours)
-    assert driver.returncode == 0
-    assert re.search(
-        r"\x1b\[2K[^\n]*step 4/4  reward [\d.]+  [\d.]+ s/step [^\n]* left", shown.decode(errors="replace")
-    )
+    shown = assert_resumes_as_unbroken(config, unbroken, model_folder, after_step=2)
+    assert re.search(r"\x1b\[2K[^\n]*step 4/4  reward [\d.]+  [\d.]+ s/step [^\n]* left", shown)

@@ -68,7 +68,7 @@ def test_a_local_run_with_a_local_fleet_uses_no_address_but_loopback_and_leaves_
     assert list(home.iterdir()) == []
 
 
-def test_each_private_ray_demands_a_token_of_its_own_and_restores_the_environment():
+def test_each_private_ray_demands_a_token_of_its_own_and_restores_the_environment(no_ray):
     before, tokens = dict(os.environ), []
     for _ in range(2):
         with private_ray():

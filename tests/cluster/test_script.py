@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.waiting import until
 from tidemill import TidemillError
-from tidemill.cluster.config import FleetConfig, walltime_seconds
+from tidemill.cluster.config import FleetConfig
 from tidemill.cluster.script import job_script
 
 ECHO = [sys.executable, "-S", "-c", "import json, sys; print(json.dumps(sys.argv[1:]))"]
@@ -44,14 +44,6 @@ def test_a_job_of_several_nodes_passes_sigterm_to_the_first_and_waits_for_the_ot
     until((tmp_path / "started").exists)
     job.send_signal(signal.SIGTERM)
     assert job.wait() == 0 and (tmp_path / "left").exists()
-
-
-@pytest.mark.parametrize(
-    ("text", "minutes"),
-    [("90", 90), ("4:30", 5), ("4:30:00", 270), ("1-2", 1560), ("1-2:03", 1563), ("0-0:0:1", 1), ("0", float("inf"))],
-)
-def test_a_wall_time_is_read_as_sbatch_reads_it(text, minutes):
-    assert walltime_seconds(text) == minutes * 60
 
 
 def test_a_drain_must_fit_in_the_wall_time():

@@ -1,8 +1,11 @@
+import math
 import os
+import re
 import shutil
 import stat
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import psutil
@@ -13,7 +16,7 @@ from tests.cluster.slurm import ask, queue, real_slurm
 from tests.waiting import until
 from tidemill import TidemillError
 from tidemill.cluster import BlockState, Job, slurm
-from tidemill.cluster.config import FleetConfig
+from tidemill.cluster.config import FleetConfig, walltime_seconds
 
 pytestmark = pytest.mark.isolated
 
@@ -143,6 +146,15 @@ def test_odd_paths_and_arguments_and_an_enclosing_jobs_variables_do_no_harm(tmp_
     until_status(provider, job, BlockState.COMPLETED)
     assert (tmp_path / name).read_text() == "`x`; y yes None\n"
     assert "Comment=two words" in ask("scontrol", "show", "job", job)
+
+
+@pytest.mark.parametrize("text", ["90", "4:30", "4:30:00", "1-2", "1-2:03", "0-0:0:1", "0:61", "0", "unlimited"])
+def test_a_wall_time_is_read_as_sbatch_reads_it(text):
+    job = ask("sbatch", "--parsable", "--hold", f"--time={text}", "--wrap=true").strip()
+    limit = re.search(r"TimeLimit=(?:UNLIMITED|(?:(\d+)-)?(\d+):(\d+):(\d+))", ask("scontrol", "show", "job", job))
+    days, hours, minutes, seconds = map(int, limit.groups("0"))
+    theirs = timedelta(days, hours=hours, minutes=minutes, seconds=seconds).total_seconds() if limit[2] else math.inf
+    assert walltime_seconds(text) == theirs
 
 
 def test_a_request_larger_than_the_partition_shows_its_reason_and_is_then_given_up(tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ TOTALS = {"CPU": 1, "GPU": 2, "sandbox": 3}
 
 
 @pytest.fixture(scope="module")
-def ray_cluster():
+def ray_cluster(no_ray):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_OVERRIDE_RESOURCES", str(TOTALS).replace("'", '"'))
         with private_ray():

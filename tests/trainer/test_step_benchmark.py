@@ -35,8 +35,27 @@ def test_the_plain_loop_has_tidemills_gradient(gpu_step):
     assert plain["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-4)
 
 
-def test_the_gpu_benchmark_runs(gpu_step, device, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["gpu_step.py", "--tiny", "--device", str(device), "--runs", "1", "--json"])
-    gpu_step.main()
-    (result,) = json.loads(capsys.readouterr().out.splitlines()[-1]).values()
-    assert result["ratio"] == result["peer"] / result["ours"]
+@pytest.fixture
+def benchmark(gpu_step, device, monkeypatch):
+    """Runs the tiny case, with these figures in place of those that each side's real step reports."""
+
+    def run(**figures):
+        for side, loop in {"ours": gpu_step.TidemillLoop, "peer": gpu_step.PlainLoop}.items():
+            monkeypatch.setattr(
+                loop, "step", lambda self, step=loop.step, side=side: step(self) | figures.get(side, {})
+            )
+        monkeypatch.setattr(sys, "argv", ["gpu_step.py", "--tiny", "--device", str(device), "--runs", "1", "--json"])
+        gpu_step.main()
+
+    return run
+
+
+def test_the_gpu_benchmarks_ratio_says_how_many_times_as_fast_tidemill_is(benchmark, capsys):
+    benchmark(ours={"seconds": 2.0}, peer={"seconds": 6.0})
+    assert json.loads(capsys.readouterr().out.splitlines()[-1]) == {"tiny": {"ours": 2, "peer": 6, "ratio": 3}}
+
+
+@pytest.mark.parametrize("wrong", [{"logprob_gap": 1.0}, {"grad_norm": 0.0}, {"response_tokens": 1}], ids=str)
+def test_the_gpu_benchmark_gives_no_result_for_a_step_that_did_other_work(benchmark, wrong):
+    with pytest.raises(SystemExit, match="No result"):
+        benchmark(ours=wrong)

@@ -1,0 +1,67 @@
+"""The examples of the README and the docs, as they stand on their pages."""
+
+import re
+import shlex
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from tests import project
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
+CODE = re.compile(r'"(\w+\.py):(\w+)"')
+
+
+def blocks(language):
+    return [
+        (page, block)
+        for page in PAGES
+        for block in re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    ]
+
+
+def defines(code, name):
+    return re.search(rf"^(def|class) {name}\b", code, re.MULTILINE)
+
+
+def cases(examples):
+    return [pytest.param(page, text, id=f"{page.stem}-{number}") for number, (page, text) in enumerate(examples)]
+
+
+def commands():
+    lines = (line for _, block in blocks("sh") for line in block.replace("\\\n", "").splitlines())
+    return list(dict.fromkeys(tuple(shlex.split(line, comments=True)) for line in lines))
+
+
+# A setting that names a user's code may stand in a sentence.
+CONFIGS = blocks("toml") + [
+    (page, setting) for page in PAGES for setting in re.findall(r'`([\w.]+ = "\w+\.py:\w+")`', page.read_text())
+]
+NAMED = {(page, name) for page, config in CONFIGS for _, name in CODE.findall(config)}
+PROGRAMS = [
+    (page, code)
+    for page, code in blocks("python")
+    if not any(defines(code, name) for its_page, name in NAMED if its_page == page)
+]
+
+
+def whole_config(text):
+    """An example's sections, and the least that a run needs beside them. It writes a task file into this folder."""
+    config = {
+        "model": {"name": MODELS[0], "threads": 1},
+        "data": {"train": "train.jsonl"},
+        "reward": {"name": "exact_match"},
+        "rollout": {"group_size": 2, "max_new_tokens": 4},
+        "train": {"steps": 1, "tasks_per_step": 2},
+    }
+    for section, given in tomllib.loads(text).items():
+        config[section] = given if section == "reward" else config.get(section, {}) | given
+    if "mixture" in config:
+        del config["data"]
+    if "auxiliary" in config:
+        config["workflow"] = {"environment": "treasure"}
+    project.write_lines(Path("train.jsonl"), [{"prompt": "2 + 2?", "question": "2 + 2?", "answer": "4", "secret": 4}])
+    return config

@@ -1,0 +1,79 @@
+"""The examples of the README and the docs, run. A tiny model stands in for SmolLM2."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+from huggingface_hub import constants
+from typer.testing import CliRunner
+
+import tidemill
+from tests import hub, project, tiny
+from tests.docs.pages import CODE, CONFIGS, MODELS, PROGRAMS, blocks, cases, commands, defines, whole_config
+from tidemill import store
+from tidemill.cli.app import app
+
+# Some examples start a Ray of their own, which left alone reaches beyond the machine.
+pytestmark = pytest.mark.isolated
+
+# These need a GPU, go on until they are stopped, change the user's shell, or are patterns. Their flags are checked.
+ONLY_PARSED = re.compile(r"train maths/|dashboard|--watch|--install-completion|\bDIR\b")
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """The folder in which a reader types, with the results of the commands so far."""
+    folder = tmp_path_factory.mktemp("home")
+    cache = hub.cache_with(folder / ".hub", tiny.save(folder / ".model", max_position_embeddings=2048), *MODELS)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setenv("HF_HUB_CACHE", str(cache))
+        patch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        yield folder
+
+
+def test_the_commands_run_one_after_another(home, ray_cluster):
+    root = typer.main.get_command(app)
+    for program, *arguments in commands():
+        if program != "tidemill":
+            continue
+        if ONLY_PARSED.search(" ".join(arguments)):
+            command = root.commands.get(arguments[0], root)
+            flags = {flag for parameter in command.params for flag in parameter.opts}
+            assert {word for word in arguments if word.startswith("-")} <= flags, arguments
+        elif not (arguments[0] == "init" and Path(arguments[-1]).exists()):  # several pages begin alike
+            trains = arguments[0] in ("train", "quickstart")
+            few = ["--set", "train.steps=2", "--set", "model.threads=1"] if trains else []
+            if arguments[0] == "eval":
+                few = ["--set", "model.threads=1"]
+            finished = CliRunner().invoke(app, [*arguments, *few])
+            assert finished.exit_code == 0, (arguments, finished.exception, finished.output)
+
+
+@pytest.mark.parametrize(("page", "text"), cases(each for each in CONFIGS if CODE.search(each[1])))
+def test_a_config_that_names_code_of_its_page_trains(home, ray_cluster, tmp_path, monkeypatch, page, text):
+    monkeypatch.chdir(tmp_path)
+    for file, name in CODE.findall(text):
+        (code,) = {code for its, code in blocks("python") if its == page and defines(code, name) and ":" in code} - {
+            code for _, code in blocks("python") if "tidemill.train" in code
+        }
+        Path(file).write_text(code)
+    run = tidemill.train(whole_config(text))
+    assert [entry["outcome"] for entry in project.lines(run.folder / "ledger.jsonl")] == ["trained"] * 2
+
+
+@pytest.mark.parametrize(("page", "code"), cases(PROGRAMS))
+def test_a_program_runs(home, ray_cluster, page, code):
+    if "ray.init()" in code:
+        variables = {name: value for name, value in os.environ.items() if not name.startswith("RAY_AUTH")}
+        finished = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=variables)
+        assert finished.returncode == 0 and finished.stdout, finished.stderr
+    elif "server." in code and "store.serve" not in code:
+        with store.serve() as server:
+            exec(code, {"server": server})
+    else:
+        exec(code, {})

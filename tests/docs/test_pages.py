@@ -1,0 +1,39 @@
+"""What can be checked of the README and the docs without a run."""
+
+import re
+
+import pytest
+
+from tests.docs.pages import CONFIGS, PAGES, ROOT, blocks, cases, commands, whole_config
+from tidemill.data.config import DataConfig
+from tidemill.data.task_file import read_tasks
+from tidemill.run.config_file import load_config
+
+
+@pytest.mark.parametrize(("page", "text"), cases(CONFIGS))
+def test_a_config_is_valid(tmp_path, monkeypatch, page, text):
+    monkeypatch.chdir(tmp_path)
+    assert load_config(whole_config(text))
+
+
+@pytest.mark.parametrize("language", ["json", "csv"])
+def test_the_task_files_are_read(tmp_path, language):
+    assert blocks(language)
+    for _, text in blocks(language):
+        (path := tmp_path / f"tasks.{language}").write_text(text)
+        assert all({"prompt", "answer"} <= row.keys() for row in read_tasks(path, DataConfig()).rows)
+
+
+def test_the_scripts_and_targets_that_commands_name_are_there():
+    for words in commands():
+        assert all((ROOT / word).exists() for word in words if word.startswith(("benchmarks/", "examples/", "tests/")))
+        assert words[0] != "make" or f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]

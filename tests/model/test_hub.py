@@ -1,0 +1,96 @@
+"""Fetching models with the real client, from a local mirror that has no file listing."""
+
+import shutil
+
+import pytest
+from huggingface_hub import constants, snapshot_download
+from transformers import AutoModelForCausalLM
+
+from tests import hub, tiny
+from tidemill import TidemillError
+from tidemill.model.language_model import load_module
+from tidemill.model.source import find_model
+from tidemill.model.text import Tokenizer
+
+HELLO = [{"role": "user", "content": "Hello."}]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory, model_folder):
+    sharded, pickled, empty = (tmp_path_factory.mktemp(name) for name in ("sharded", "pickled", "empty"))
+    tiny.tokenizer().save_pretrained(sharded)
+    AutoModelForCausalLM.from_pretrained(model_folder).save_pretrained(sharded, max_shard_size="40KB")
+    assert len(list(sharded.glob("*.safetensors"))) > 1
+    shutil.copytree(model_folder, pickled, dirs_exist_ok=True)
+    (pickled / "model.safetensors").rename(pickled / "pytorch_model.bin")
+    return {"owner/whole": model_folder, "owner/sharded": sharded, "owner/pickled": pickled, "owner/empty": empty}
+
+
+@pytest.fixture(params=[False, True], ids=["a bare 404", "the hub's 404"])
+def mirror(request, models, tmp_path, monkeypatch):
+    with hub.mirror(models, says_why=request.param) as mirror:
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, mirror.url)
+        settings = {"ENDPOINT": mirror.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
+        for name, value in (settings | {"HF_HUB_CACHE": str(tmp_path / "cache")}).items():
+            monkeypatch.setattr(constants, name, value)
+        yield mirror
+
+
+def test_the_mirror_cannot_be_listed(mirror):
+    with pytest.raises(OSError):
+        snapshot_download("owner/whole", endpoint=mirror.url)
+    assert any(path.startswith("/api/") for path in mirror.asked)
+
+
+@pytest.mark.parametrize("name", ["owner/whole", "owner/sharded"])
+def test_a_model_comes_whole_with_its_weights_last_and_then_needs_no_connection(mirror, model_folder, name):
+    folder = find_model(name, weights=False)
+    assert Tokenizer(folder).render(HELLO) == "<s>user\nHello.</s>\n<s>assistant\n"
+    assert not [file for file in mirror.asked if "safetensors" in file]
+
+    assert find_model(name, weights=True) == folder
+    assert {file.name for file in folder.iterdir()} == {file.name for file in mirror.models[name].iterdir()}
+    fetched, own = (load_module(each).state_dict() for each in (folder, model_folder))
+    assert all(fetched[key].equal(own[key]) for key in own)
+
+    mirror.asked.clear()
+    assert (find_model(name, weights=True), mirror.asked) == (folder, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("owner/absent", 'no folder or hub model "owner/absent"'),
+        ("owner/empty", "has no config.json|no folder or hub model"),
+        ("owner/pickled", "lacks its weights in safetensors form"),
+        ("a/b/c", "neither a folder nor a hub name"),
+    ],
+)
+def test_what_is_no_model_gets_a_message(mirror, name, message):
+    with pytest.raises(TidemillError, match=message):
+        find_model(name, weights=True)
+
+
+def test_a_chat_template_that_fails_to_come_is_not_taken_for_absent_even_beside_cached_weights(mirror, tmp_path):
+    AutoModelForCausalLM.from_pretrained("owner/whole", cache_dir=tmp_path / "cache")
+    mirror.faults["chat_template.jinja"] = 403
+    for _ in range(2):
+        with pytest.raises(TidemillError, match="could not be downloaded"):
+            find_model("owner/whole", weights=False)
+    mirror.faults.clear()
+    assert Tokenizer(find_model("owner/whole", weights=False)).render(HELLO).startswith("<s>user")
+
+
+def test_files_of_two_commits_are_not_mixed(mirror):
+    mirror.revisions["chat_template.jinja"] = "1" * 40
+    with pytest.raises(TidemillError, match="has changed on the hub"):
+        find_model("owner/whole", weights=True)
+
+
+def test_offline_what_has_been_downloaded_serves(mirror, monkeypatch):
+    folder = find_model("owner/whole", weights=False)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    mirror.asked.clear()
+    assert (find_model("owner/whole", weights=False), mirror.asked) == (folder, [])
+    with pytest.raises(TidemillError, match="could not be downloaded"):
+        find_model("owner/whole", weights=True)
