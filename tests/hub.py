@@ -21,8 +21,8 @@ def cache_with(cache, model, *names):
 class Mirror(http.server.ThreadingHTTPServer):
     """Serves the main branch of `models`, which are folders by name, file by file. All else is 404, listings too.
 
-    With `says_why`, a 404 has the hub's own headers. `faults` are statuses by file name, and `revisions` commits. A
-    request for the file `stalls` is never answered.
+    With `says_why`, a 404 has the hub's own headers. `faults` are statuses by file name, and `revisions` commits. The
+    bytes of the file `stalls` never come.
     """
 
     def __init__(self, models, says_why):
@@ -38,8 +38,6 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         mirror, (name, _, file) = self.server, self.path[1:].partition("/resolve/main/")
         mirror.asked.append(file or self.path)
-        if file == mirror.stalls:
-            self.rfile.read()
         folder, commit = mirror.models.get(name), {"X-Repo-Commit": mirror.revisions.get(file, _REVISION)}
         status, headers, body = 404, {}, b""
         if file in mirror.faults:
@@ -56,7 +54,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         return body
 
     def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+        body = self.do_HEAD()
+        if self.server.stalls == self.path.rpartition("/")[2]:
+            self.rfile.read()
+        else:
+            self.wfile.write(body)
 
     def log_message(self, *_):
         pass

@@ -13,6 +13,8 @@ from tidemill.cluster.private import private_ray
 
 pytestmark = pytest.mark.usefixtures("no_ray")
 
+SERVICES = "import ray._private.services as services; services"
+
 
 @pytest.fixture
 def at_start_of(tmp_path, monkeypatch):
@@ -44,14 +46,11 @@ def test_it_starts_though_its_agents_take_longer_than_the_15_s_that_ray_allows(a
     ("code", "allowed_s", "cause"),
     [
         ("import ray._private.node as n, time; n.Node.start_raylet = lambda *_: time.sleep(600)", 3, " in 3 s"),
-        (
-            "import ray._private.services as s; s.RAYLET_EXECUTABLE = 'false'",
-            300,
-            ": its raylet has ended with status 1",
-        ),
+        (f"{SERVICES}.RAYLET_EXECUTABLE = 'false'", 300, ": its raylet has ended with status 1"),
+        (f"{SERVICES}.GCS_SERVER_EXECUTABLE = 'false'", 300, ": its gcs_server has ended with status 1"),
         ("import os; os.write(2, b'No luck.'); os._exit(3)", 300, ": its process has ended with status 3. No luck"),
     ],
-    ids=["too slow", "a dead raylet", "a dead head"],
+    ids=["too slow", "a dead raylet", "a dead GCS", "a dead head"],
 )
 def test_a_start_that_fails_gives_one_message_and_leaves_nothing(at_start_of, monkeypatch, code, allowed_s, cause):
     at_start_of("tidemill.cluster.head", code)

@@ -87,6 +87,13 @@ def test_files_of_two_commits_are_not_mixed(mirror):
         find_model("owner/whole", weights=True)
 
 
+def test_a_description_is_fetched_once_and_serves_when_the_hub_is_down(mirror):
+    folder = find_model("owner/whole", weights=False)
+    mirror.asked.clear()
+    mirror.faults["config.json"] = 503
+    assert (find_model("owner/whole", weights=False), {*mirror.asked}) == (folder, {"config.json"})
+
+
 def test_offline_what_has_been_downloaded_serves(mirror, monkeypatch):
     folder = find_model("owner/whole", weights=False)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

@@ -25,8 +25,8 @@ def test_the_driver_imports_neither_torch_nor_transformers(by_command):
 
 @pytest.mark.slow
 def test_bad_input_starts_no_server_and_leaves_no_folder(tmp_path, model_folder, monkeypatch):
-    async def once_the_engine_is_up(trainers, others, check=Trainers.check_models):
-        length = await check(trainers, others)
+    async def once_the_engine_is_up(trainers, *given, check=Trainers.check_models):
+        length = await check(trainers, *given)
         await until_async(lambda: "ALIVE" in [a.state for a in snapshot().actors if a.class_name == "ServerModel"])
         return length
 
@@ -39,20 +39,20 @@ def test_bad_input_starts_no_server_and_leaves_no_folder(tmp_path, model_folder,
 
 
 @pytest.mark.slow
-def test_ctrl_c_does_not_wait_for_a_download_and_leaves_no_folder(tmp_path, model_folder):
+def test_ctrl_c_does_not_wait_for_a_download_and_leaves_no_folder_or_partial_file(tmp_path, model_folder):
     with hub.mirror({"owner/tiny": model_folder}) as mirror:
         mirror.stalls = "model.safetensors"
-        environment = os.environ | mirror.environment(tmp_path / "cache") | {"HF_HUB_ETAG_TIMEOUT": "600"}
+        environment = os.environ | mirror.environment(tmp_path / "cache") | {"HF_HUB_DOWNLOAD_TIMEOUT": "600"}
         with subprocess.Popen(
             [*project.TIDEMILL, "train", project.make(tmp_path, "owner/tiny")], env=environment
         ) as run:
             try:
-                until(lambda: mirror.stalls in mirror.asked)
+                until(lambda: list(tmp_path.glob("cache/**/*.incomplete")))
                 run.send_signal(signal.SIGINT)
                 assert run.wait(60) == 130
             finally:
                 run.kill()
-    assert not (tmp_path / "runs").exists()
+    assert not (tmp_path / "runs").exists() and not list(tmp_path.glob("cache/**/*.incomplete"))
 
 
 @pytest.mark.slow
@@ -60,11 +60,11 @@ def test_ctrl_c_does_not_wait_for_a_download_and_leaves_no_folder(tmp_path, mode
 def test_a_run_starts_though_its_trainer_dies_at_once_and_ray_counts_a_gpu_that_torch_lacks(
     unbroken, tmp_path, model_folder, monkeypatch, capsys
 ):
-    async def dying_first(trainers, others, check=Trainers.check_models):
+    async def dying_first(trainers, *given, check=Trainers.check_models):
         if not devices:
             ray.kill(trainers._actors[0])
         devices.append(trainers._seats[0].model.device)
-        return await check(trainers, others)
+        return await check(trainers, *given)
 
     devices, config = [], project.make(tmp_path, model_folder)
     monkeypatch.setattr(Trainers, "check_models", dying_first)

@@ -25,7 +25,7 @@ LEAN = {
     "RAY_enable_worker_prestart": "0",  # one for each core, of which most would never be used
     "RAY_prestart_worker_first_driver": "0",
     "RAY_raylet_client_connect_timeout_milliseconds": "20",  # how long a raylet sleeps if its store isn't up yet
-    "RAY_raylet_client_num_connect_attempts": "15000",
+    "RAY_raylet_client_num_connect_attempts": "1500",
     "RAY_agent_manager_retry_interval_ms": "20",  # and if its runtime env agent isn't
     "RAY_worker_niceness": "0",  # the workers are the job here, and shouldn't yield to everything else
 }

@@ -19,6 +19,8 @@ from tidemill.core.errors import first_line
 
 
 def main(scratch: str, answer_fd: int, ip: str) -> None:
+    # A job's end signals all its processes at once. The driver needs Ray while it saves. Not SIG_IGN: it's inherited.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     adopt_orphans()
     # On a thread, since the driver may give up while Ray is still starting.
     (ending := threading.Thread(target=_end_with_the_driver, args=[scratch])).start()
@@ -26,8 +28,6 @@ def main(scratch: str, answer_fd: int, ip: str) -> None:
         answer = {"address": start_head(ip, scratch, OBJECT_STORE_BYTES)}
     except Exception as error:  # Ray raises many kinds, and a bare Exception for a timeout
         answer = {"error": first_line(error)}
-    # A job's end signals all its processes at once. The driver needs Ray while it saves.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with os.fdopen(answer_fd, "w") as pipe:
         print(json.dumps(answer), file=pipe)
     ending.join()

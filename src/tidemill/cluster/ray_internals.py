@@ -4,8 +4,9 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -102,6 +103,14 @@ def _start_node(ip: str, **options: Any) -> Any:
         return list(_IDLE_AGENT) if is_agent else python_for(component, session_dir, unbuffered)
 
     class Node(node.Node):
+        def start_gcs_server(self) -> None:
+            def port_once_known(folder: str, node_id: str, name: str, timeout_ms: int) -> int:
+                _until(Path(folder, _raylet.get_port_filename(node_id, name)).exists, self, "gcs_server")  # type: ignore[attr-defined]
+                return _raylet.wait_for_persisted_port(folder, node_id, name, timeout_ms)  # type: ignore[attr-defined]
+
+            node.wait_for_persisted_port = port_once_known  # type: ignore[attr-defined]
+            super().start_gcs_server()
+
         def start_api_server(self, **_: Any) -> None:
             pass
 
@@ -111,22 +120,23 @@ def _start_node(ip: str, **options: Any) -> Any:
                 for name in _AGENT_PORTS:
                     _raylet.persist_port(self.get_session_dir_path(), self.node_id, getattr(_raylet, name), _NO_PORT)  # type: ignore[attr-defined]
             super().start_raylet(*arguments, **more)
-            _until_registered(self)
+            registered = partial(self.get_gcs_client().get_all_node_info, timeout=START_S)
+            _until(lambda: self.node_id in [each.hex() for each in registered()], self, "raylet")
 
     os.environ["RAY_enable_pipe_based_agent_to_parent_health_check"] = "1"  # noqa: SIM112
     parameters = parameter.RayParams(node_ip_address=ip, runtime_env_agent_port=_reserve_port(ip), **options)
     return Node(parameters, head="gcs_address" not in options, shutdown_at_exit=False, spawn_reaper=True)
 
 
-def _until_registered(node: Any) -> None:
-    """Ray's own wait ends after 30 s, looks once a second, and doesn't notice that the raylet has died."""
-    raylet, deadline = node.all_processes["raylet"][0].process, time.monotonic() + START_S
-    while node.node_id not in [each.hex() for each in node.get_gcs_client().get_all_node_info(timeout=START_S)]:
-        if raylet.poll() is not None:
-            said = Path(node.get_logs_dir_path(), "raylet.err").read_text(errors="replace").strip().partition("\n")[0]
-            raise RuntimeError(f"its raylet has ended with status {raylet.returncode}. {said}")
+def _until(is_up: Callable[[], bool], node: Any, name: str) -> None:
+    """Ray's own waits for a process of a node end after 30 s, don't notice its death, and may hold Python's lock."""
+    process, deadline = node.all_processes[name][0].process, time.monotonic() + START_S
+    while not is_up():
+        if process.poll() is not None:
+            said = Path(node.get_logs_dir_path(), f"{name}.err").read_text(errors="replace").strip().partition("\n")[0]
+            raise RuntimeError(f"its {name} has ended with status {process.returncode}. {said}")
         if time.monotonic() > deadline:
-            raise TimeoutError(f"its raylet has not answered in {START_S} s")
+            raise TimeoutError(f"its {name} has not answered in {START_S} s")
         time.sleep(_LOOK_S)
 
 

@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import threading
-from collections.abc import Awaitable, Callable, Iterable
-from concurrent.futures import Future
+from collections.abc import Awaitable, Iterable
 from typing import Any, TypeVar, cast
 
 Result = TypeVar("Result")
@@ -39,21 +37,6 @@ async def unless_raised(work: Awaitable[Result], *watchers: Awaitable[object]) -
         if not task.cancelled():
             task.result()
     return cast(Result, working.result())
-
-
-async def in_daemon_thread(function: Callable[[], Result]) -> Result:
-    """As `asyncio.to_thread`, but if this is cancelled, neither the loop's end nor the program's waits for the call."""
-    future: Future[Result] = Future()
-    future.set_running_or_notify_cancel()
-
-    def call() -> None:
-        try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=call, daemon=True).start()
-    return await asyncio.wrap_future(future)
 
 
 async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:

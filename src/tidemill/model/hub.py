@@ -3,11 +3,10 @@
 The repository is never listed, since some mirrors serve files but no listing.
 """
 
-from collections.abc import Sequence
-from multiprocessing.pool import ThreadPool
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
+from huggingface_hub import hf_hub_download, is_offline_mode, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
@@ -32,7 +31,10 @@ _DESCRIPTION = [
     "merges.txt",
     "tokenizer.model",
     "spiece.model",
+    "spm.model",
+    "sentencepiece.model",
     "sentencepiece.bpe.model",
+    "emoji.json",
     "tiktoken.model",
     "tekken.json",
 ]
@@ -42,7 +44,7 @@ _AT_ONCE = 8
 def download(name: str, *, weights: bool) -> Path:
     """The model's folder in the cache. If all of it is there already, no connection is made."""
     try:
-        return _cached(name) or _download(name, weights)
+        return _download(name, weights)
     except InputError:
         raise
     except HFValidationError:
@@ -64,14 +66,17 @@ def download(name: str, *, weights: bool) -> Path:
         ) from None
 
 
-def _cached(name: str) -> Path | None:
-    config = try_to_load_from_cache(name, CONFIG)
-    if not (isinstance(config, str) and has_weights(folder := Path(config).parent)):
+def _cached_description(name: str) -> Path | None:
+    try:  # which knows what is lacking, if whoever filled the cache had a listing
+        folder = snapshot_download(name, allow_patterns=[*_DESCRIPTION, _TOKENIZER_CONFIG], local_files_only=True)
+    except OSError:
         return None
-    return folder if try_to_load_from_cache(name, _TOKENIZER_CONFIG) else None  # it is there, or known not to exist
+    return Path(folder) if try_to_load_from_cache(name, _TOKENIZER_CONFIG) else None  # there, or known not to exist
 
 
 def _download(name: str, weights: bool) -> Path:
+    if (described := _cached_description(name)) and has_weights(described) and (described / CONFIG).is_file():
+        return described
     folder = Path(hf_hub_download(name, CONFIG)).parent
 
     def fetch(file: str) -> bool:
@@ -86,14 +91,13 @@ def _download(name: str, weights: bool) -> Path:
             raise InputError(f"model.name: {quote(name)} has changed on the hub during its download. Run this again.")
         return True
 
-    def fetch_all(files: Sequence[str]) -> None:
-        with ThreadPool(_AT_ONCE) as pool:  # whose threads, unlike an executor's, don't hold up an interrupt
-            pool.map(fetch, files, chunksize=1)
-
-    fetch_all(_DESCRIPTION)
-    fetch(_TOKENIZER_CONFIG)  # last, so that it stands for all of them
+    if folder != described:
+        with ThreadPoolExecutor(_AT_ONCE) as threads:
+            list(threads.map(fetch, _DESCRIPTION))
+        fetch(_TOKENIZER_CONFIG)  # last, so that it stands for all of them
     if weights and not fetch(WEIGHTS) and fetch(INDEX):
-        fetch_all(shards_of(folder))
+        for shard in shards_of(folder):  # on this thread, where an interrupt has the client remove its partial file
+            fetch(shard)
     return folder
 
 

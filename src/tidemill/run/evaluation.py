@@ -13,14 +13,14 @@ from tidemill.cluster.config import FleetConfig
 from tidemill.cluster.connection import connecting
 from tidemill.core.errors import InputError, RunError, TrainerLost
 from tidemill.core.user_code import forget_user_files
-from tidemill.core.waiting import in_daemon_thread, unless_raised
+from tidemill.core.waiting import unless_raised
 from tidemill.data.config import is_hub_dataset
 from tidemill.model.config import LoraConfig
 from tidemill.run.config_file import ConfigSource, load_config
 from tidemill.run.display import Display
 from tidemill.run.folder import RunFolder
 from tidemill.run.inputs import Inputs, code_of
-from tidemill.run.interrupts import run_stoppable, unless_stopped
+from tidemill.run.interrupts import InCaller, run_stoppable, unless_stopped
 from tidemill.run.model_folders import ModelFolders, fetch_weights, find_descriptions
 from tidemill.run.sources import Source, to_evaluate
 from tidemill.run.tasks import held_out_picks
@@ -107,6 +107,7 @@ async def _on_ray(
     by_source: dict[str, Scores],
     display: Display,
     stop: asyncio.Event,
+    in_caller: InCaller,
 ) -> None:
     # This imports Ray, which must see the private settings first.
     from tidemill.run.parts import starting_parts
@@ -144,7 +145,7 @@ async def _on_ray(
         parts = await unless_stopped(stack.enter_async_context(starting), stop)
         for warning in parts.warnings:
             display.warn(warning)
-        await unless_stopped(in_daemon_thread(partial(fetch_weights, subject.inputs.config, models)), stop)
+        await in_caller(partial(fetch_weights, subject.inputs.config, models))
         stack.enter_context(display).doing("loading the model")
         parts.load()
         try:

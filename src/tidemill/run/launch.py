@@ -15,7 +15,7 @@ from tidemill.run.folder import Progress, RunFolder
 from tidemill.run.inputs import Inputs, read_inputs
 from tidemill.run.interrupts import run_stoppable
 from tidemill.run.manifest import Manifest, describe
-from tidemill.run.model_folders import ModelFolders, find_descriptions
+from tidemill.run.model_folders import fetch_weights, find_descriptions
 from tidemill.run.node_plan import check_fleet
 from tidemill.run.result import Result
 from tidemill.run.trackers import tracking
@@ -34,14 +34,13 @@ def train(config: ConfigSource, *, out: str | os.PathLike[str] | None = None, ov
     inputs = read_inputs(config, [overrides] if isinstance(overrides, str) else overrides)
     folder, manifest = RunFolder(Path(out or _default_folder(config)).expanduser().absolute()), describe(inputs)
     folder.check(manifest)
-    models = find_descriptions(inputs.config)
     with folder.hold(manifest):
         display = Display()
         if folder.is_finished(inputs.config.train.steps, inputs.config.model.lora.merge):
             display.say(f"The run in {folder.path} has already finished. Raise train.steps to go on.")
         else:
             try:
-                _run(inputs, models, folder, manifest, display)
+                _run(inputs, folder, manifest, display)
             except KeyboardInterrupt:
                 saved = [f" The last checkpoint is {path}." for path in folder.checkpoints()[-1:]]
                 display.say(f"Stopped.{''.join(saved)} The same command resumes the run.")
@@ -53,11 +52,13 @@ def train(config: ConfigSource, *, out: str | os.PathLike[str] | None = None, ov
     return result
 
 
-def _run(inputs: Inputs, models: ModelFolders, folder: RunFolder, manifest: Manifest, display: Display) -> None:
+def _run(inputs: Inputs, folder: RunFolder, manifest: Manifest, display: Display) -> None:
     config, roll_back = inputs.config, partial(folder.roll_back, manifest)
+    models = find_descriptions(config)
     check_fleet(config)
 
     def begin() -> Progress:
+        fetch_weights(config, models)
         progress = roll_back()
         if progress.step:
             display.say(f"Resuming after step {progress.step}.")

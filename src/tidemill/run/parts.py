@@ -5,6 +5,7 @@ The processes start side by side, since most of their start is imports. None loa
 
 import asyncio
 import os
+import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -15,16 +16,17 @@ import psutil
 from tidemill.cluster.state import Node, live_nodes, own_node
 from tidemill.core.errors import DeviceError, RunError, TrainerLost
 from tidemill.core.setbacks import Setbacks
-from tidemill.core.waiting import cancel
+from tidemill.core.waiting import cancel, unless_raised
 from tidemill.rollout.elastic import ElasticScheduler
 from tidemill.run.display import Display
 from tidemill.run.folder import RunFolder
 from tidemill.run.inputs import Inputs, data_warnings
-from tidemill.run.layout import lay_out
+from tidemill.run.layout import Layout, lay_out
 from tidemill.run.model_folders import ModelFolders
 from tidemill.run.residents import Residents
 from tidemill.run.rollouts import Rollouts
 from tidemill.run.run_store import RunStore
+from tidemill.run.stalls import report_stalls
 from tidemill.run.trainers import Trainers
 from tidemill.serving.engines import Engines
 from tidemill.serving.kinds import Kind, Replicas, Servers
@@ -56,31 +58,46 @@ async def starting_parts(
     inputs: Inputs, models: ModelFolders, folder: RunFolder | None, display: Display
 ) -> AsyncIterator[Parts]:
     """Yields once the models' descriptions and the prompts are checked. Several ranks and servers need the folder."""
-    # Asking torch would mean importing it before the trainer does. So Ray's count stands, unless the trainer objects.
-    wanted, setbacks = inputs.config.model.device, Setbacks()
-    device: str = wanted if wanted != "auto" else "cuda" if own_node().total.get("GPU") else "cpu"
-    async with AsyncExitStack() as stack:
+    config, node = inputs.config, own_node()
+
+    async def start(device: str, wanted: str) -> Parts:
+        layout, setbacks = lay_out(config, device, _cores(node), node, live_nodes()), Setbacks()
         while True:
             try:
-                parts = await stack.enter_async_context(_parts_on(device, inputs, models, folder, display))
-                break
-            except DeviceError:
-                from tidemill.model.device import choose_device
-
-                if device == (device := choose_device(wanted).type):
-                    raise
+                return await stack.enter_async_context(_parts(layout, wanted, inputs, models, folder, display))
             except TrainerLost as error:
                 if setbacks.is_too_many(0):
                     raise RunError(f"The trainer dies again and again as it starts. {error}") from None
+
+    async with AsyncExitStack() as stack:
+        try:
+            parts = await start(_likely_device(config.model.device, node), config.model.device)
+        except DeviceError:
+            from tidemill.model.device import choose_device
+
+            device = choose_device(config.model.device).type
+            parts = await start(device, device)
         yield parts
 
 
+def _likely_device(wanted: str, node: Node) -> str:
+    """Asking torch would mean importing it before the trainer does. So this stands, unless the trainer objects."""
+    if wanted != "auto":
+        return wanted
+    is_hidden = sys.platform == "darwin" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")  # Ray counts Apple's
+    return "cuda" if node.total.get("GPU") and not is_hidden else "cpu"
+
+
 @asynccontextmanager
-async def _parts_on(
-    device: str, inputs: Inputs, models: ModelFolders, folder: RunFolder | None, display: Display
+async def _parts(
+    layout: Layout, wanted: str, inputs: Inputs, models: ModelFolders, folder: RunFolder | None, display: Display
 ) -> AsyncIterator[Parts]:
-    config, node, model = inputs.config, own_node(), models.model
-    layout = lay_out(config, device, _cores(node), node, live_nodes())
+    """`wanted` is a `model.device`, which in the trainer's process must come to the layout's."""
+    config, model = inputs.config, models.model
+
+    async def check() -> list[str]:
+        return await data_warnings(inputs, trainers.measure, await trainers.check_models(wanted, models.others))
+
     async with AsyncExitStack() as stack:
         trainers = Trainers(config, model, layout.ranks, folder.path if folder else None, is_local=layout.is_local)
         trainers.start()
@@ -102,7 +119,8 @@ async def _parts_on(
         stack.push_async_callback(cancel, [scheduler_ready := asyncio.create_task(scheduler.start())])
         rollouts = Rollouts(inputs, scheduler, store, engines, residents, display.warn)
 
-        warnings = await data_warnings(inputs, trainers.measure, await trainers.check_models(models.others))
+        stalls = report_stalls(lambda: None, lambda: ["the trainer, to start and to check the input"], display.warn)
+        warnings = await unless_raised(check(), stalls)
         yield Parts(trainers, engines, engines_ready, residents, scheduler, scheduler_ready, store, rollouts, warnings)
 
 

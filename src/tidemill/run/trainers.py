@@ -42,9 +42,9 @@ class Trainers:
         self._actors = [start_model(Learner, seat.model, seat.gpus, seat.placement) for seat in self._seats]
         self._in_turn, self._places, self._awaited = asyncio.Lock(), {}, {}
 
-    async def check_models(self, others: Mapping[str, Path]) -> int:
+    async def check_models(self, wanted: str, others: Mapping[str, Path]) -> int:
         """Returns the context length. Like `measure`, it needs no weights."""
-        call = self._actors[0].check_models.remote(self._model, self._seats[0].model, self._config.model.device, others)
+        call = self._actors[0].check_models.remote(self._model, self._seats[0].model, wanted, others)
         return (await self._gather("checking", [call]))[0]
 
     async def measure(self, chats: Sequence[list[Message]], limit: int) -> list[Size | InputError]:

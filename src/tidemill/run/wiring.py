@@ -7,7 +7,6 @@ import asyncio
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -16,14 +15,14 @@ from tidemill.cluster.autoscaler import Autoscaler
 from tidemill.cluster.state import own_node, snapshot
 from tidemill.core.errors import RunError, TrainerLost
 from tidemill.core.setbacks import Setbacks
-from tidemill.core.waiting import in_daemon_thread, unless_raised
+from tidemill.core.waiting import unless_raised
 from tidemill.run import live, record
 from tidemill.run.display import Display
 from tidemill.run.folder import Progress, RunFolder
 from tidemill.run.inputs import Inputs
-from tidemill.run.interrupts import unless_stopped
+from tidemill.run.interrupts import InCaller, unless_stopped
 from tidemill.run.loop import Loop
-from tidemill.run.model_folders import ModelFolders, fetch_weights
+from tidemill.run.model_folders import ModelFolders
 from tidemill.run.parts import Parts, starting_parts
 from tidemill.run.stalls import report_stalls, waits
 from tidemill.run.tenant import fleet_for
@@ -40,16 +39,16 @@ async def run_on_ray(
     roll_back: Callable[[], Progress],
     display: Display,
     stop: asyncio.Event,
+    in_caller: InCaller,
 ) -> None:
     """`begin` is called once the input is known to be good. Until then, nothing is written into the folder."""
+    record.warm_up()  # while Ray can't start the trainer yet, and not in the first step
     async with AsyncExitStack() as stack:
-        starting = stack.enter_async_context(starting_parts(inputs, models, folder, display))
-        parts, _ = await unless_stopped(asyncio.gather(starting, asyncio.to_thread(record.warm_up)), stop)
+        parts = await unless_stopped(stack.enter_async_context(starting_parts(inputs, models, folder, display)), stop)
         display.say(f"Training {inputs.config.model.name} on {inputs.count('train'):,} tasks, into {folder.path}")
         for warning in parts.warnings:
             display.warn(warning)
-        await unless_stopped(in_daemon_thread(partial(fetch_weights, inputs.config, models)), stop)
-        run = _Run(inputs, parts, folder, begin(), display, stop)
+        run = _Run(inputs, parts, folder, await in_caller(begin), display, stop)
         parts.load()
         await stack.enter_async_context(live.answering(folder.path, own_node().ip, run.report))
 
