@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 
 # By default it is 700, and the collector then takes a third of the time that importing transformers does.
@@ -15,13 +15,12 @@ def collect_garbage_seldom() -> None:
 
 
 def import_for_good(module: str) -> None:
-    """The garbage collector neither runs meanwhile, nor later walks the million objects that this makes."""
+    """Ahead of its use. The garbage collector neither runs meanwhile, nor later walks the objects that this makes."""
     gc.disable()
-    try:
+    with suppress(Exception):  # the code that needs it raises that again, to a caller who can show it
         import_module(module)
-    finally:
-        gc.freeze()
-        gc.enable()
+    gc.freeze()
+    gc.enable()
 
 
 @contextmanager

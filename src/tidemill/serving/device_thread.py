@@ -41,7 +41,7 @@ class DeviceThread:
 
     async def call(self, function: Callable[[], Result]) -> Result:
         """Run `function` on the thread, between two engine steps."""
-        return await asyncio.wrap_future(self.submit(function))
+        return await asyncio.wrap_future(self._submit(function))
 
     async def complete(self, requests: Sequence[Request]) -> None:
         """Have the engine finish all the requests. If this fails or is cancelled, none of them goes on."""
@@ -63,11 +63,10 @@ class DeviceThread:
             for future in done:
                 await asyncio.wrap_future(future)
         except BaseException:
-            self.submit(cancel)
+            self._submit(cancel)
             raise
 
-    def submit(self, function: Callable[[], Result]) -> Future[Result]:
-        """As `call`, without waiting."""
+    def _submit(self, function: Callable[[], Result]) -> Future[Result]:
         future: Future[Result] = Future()
         self._jobs.put((function, future))
         return future

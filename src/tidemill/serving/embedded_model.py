@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,8 +23,9 @@ class EmbeddedModel(TextModel):
     """Call `load` before anything else."""
 
     def __init__(self) -> None:
+        # While the run is checked. Not on a thread: of two that import transformers at once, one gets an empty module.
+        import_for_good("tidemill.model.language_model")
         self._device = DeviceThread()
-        self._device.submit(partial(import_for_good, "tidemill.model.language_model"))  # while the run is checked
         self._has_engine = False
 
     async def load(self, folder: Path, config: ModelConfig, engine: EngineConfig) -> dict[str, Any]:
