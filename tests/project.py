@@ -1,6 +1,7 @@
 """A user's folder with a config, tasks and a reward for the tiny model, and reading back what a run wrote."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -44,6 +45,16 @@ def make(folder, model, reward=REWARD, rows=6):
     return folder / "config.toml"
 
 
+def as_after(step, run, out):
+    """A copy of a run's folder, as a crash would have left it at some time after that step's checkpoint."""
+    shutil.copytree(run.folder, out, ignore=shutil.ignore_patterns("model"))
+    for checkpoint in out.glob("checkpoints/step-*"):
+        if int(checkpoint.name.removeprefix("step-")) > step:
+            shutil.rmtree(checkpoint)
+    assert (out / f"checkpoints/step-{step:06}").is_dir()
+    return out
+
+
 def write_lines(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
@@ -68,3 +79,8 @@ def assert_equal_runs(run, unbroken, atol=1e-4):
     assert lines(run.folder / "ledger.jsonl") == lines(unbroken.folder / "ledger.jsonl")
     assert [line["step"] for line in run.metrics] == [line["step"] for line in unbroken.metrics]
     torch.testing.assert_close(weights(run.model), weights(unbroken.model), atol=atol, rtol=0)
+
+
+def assert_sampled_with_the_trainer_s_weights(metrics):
+    assert max(line["train/logprob_gap"] for line in metrics[1:]) < 1e-4
+    assert all(line["train/grad_norm"] > 0 for line in metrics[1:])

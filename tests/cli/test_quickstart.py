@@ -6,6 +6,8 @@ from tests.project import command, lines
 from tidemill import recipes
 from tidemill.run.inputs import read_inputs
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.timeout(1500)
 def test_the_quickstart_learns_and_its_model_does_as_well_in_plain_transformers(tmp_path, real_model):

@@ -100,6 +100,7 @@ def test_ctrl_c_saves_and_leaves_nothing_running(config, tmp_path, model_folder,
     assert_resumes_as_unbroken(config, unbroken, model_folder, after_step=3)
 
 
+@pytest.mark.slow
 def test_kill_9_leaves_nothing_running_and_the_resume_repeats_no_task_and_has_a_live_line(
     config, tmp_path, model_folder, unbroken
 ):

@@ -5,11 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import ray
 
 from tests import project
 from tests.waiting import unavailable
 from tidemill.cluster.private import private_ray
+
+pytestmark = pytest.mark.slow
 
 # The namespace has what looks like a way out, so that a program would try it. Nothing is at the other end.
 NAMESPACE = """

@@ -142,6 +142,8 @@ from pathlib import Path
 from tests.rollout.scripted import Dummy, Plain, scripted, until_called
 from tidemill import Scheduler, SchedulerConfig
 
+pytestmark = pytest.mark.slow
+
 class FromTheScript(Plain):
     pass
 

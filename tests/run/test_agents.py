@@ -169,6 +169,7 @@ def test_a_moved_mixture_resumes_and_a_changed_one_is_refused_by_name(run, tmp_p
     assert re.findall(r"mixture\.\S+", str(refused.value)) == [change.partition("=")[0] for change in changes]
 
 
+@pytest.mark.slow
 def test_a_mixture_is_evaluated_file_by_file(run):
     scores = evaluation.evaluate(evaluation.choose(str(run.folder), None, None, None, []), None, Display())
     means = {source: sum(rewards[0] for rewards in each.rewards) / 2 for source, each in scores.items()}

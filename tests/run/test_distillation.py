@@ -58,6 +58,7 @@ def distil(folder, student, teacher, *overrides):
     return tidemill.train(config, overrides=[*common, "train.learning_rate=1e-2", *overrides])
 
 
+@pytest.mark.slow
 def test_the_student_nears_its_teacher_though_that_dies(ray_cluster, tmp_path, model_folder, teacher, monkeypatch):
     scored, score = [], Residents.score
 
@@ -95,6 +96,7 @@ def test_a_teacher_on_a_server_scores_each_turn_as_plain_transformers_does(
     assert line["distill/kl"] == pytest.approx(sum(by_turn) / 2, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_teacher_with_another_vocabulary_is_refused_before_a_model_loads(tmp_path, model_folder, real_model):
     with pytest.raises(tidemill.TidemillError, match=r"teacher\.name has another vocabulary"):
         distil(tmp_path, model_folder, real_model)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tidemill
@@ -47,6 +48,7 @@ def assert_documented(result):
     assert names <= set(re.findall("`(.+?)`", page))
 
 
+@pytest.mark.slow
 def test_dapo_replaces_groups_with_no_spread_and_a_resume_keeps_its_place(tmp_path, model_folder):
     config = project.make(tmp_path, model_folder, ODD_ROWS_ARE_FLAT)
     options = ["train.algorithm=dapo", "train.resample_rounds=1", "train.overlong_share=0.5", "data.eval="]
@@ -67,6 +69,7 @@ def test_dapo_replaces_groups_with_no_spread_and_a_resume_keeps_its_place(tmp_pa
     assert_documented(result)
 
 
+@pytest.mark.slow
 def test_a_users_advantage_loss_and_weighted_rewards_are_named_in_the_config(tmp_path, model_folder):
     config = project.make(tmp_path, model_folder)
     (tmp_path / "own.py").write_text(OWN)
@@ -113,15 +116,15 @@ def adapter_run(ray_cluster, tmp_path_factory, model_folder):
     return config, tidemill.train(config, overrides=LORA)
 
 
+@pytest.mark.slow
 def test_an_adapter_resumes_loads_in_transformers_and_is_merged_on_request(adapter_run, model_folder, tmp_path):
     config, unbroken = adapter_run
     assert all(line["train/logprob_gap"] < 1e-4 for line in unbroken.metrics[1:])
     assert unbroken.metrics[-1]["train/kl"] > 0 and not (unbroken.model / "model.safetensors").exists()
     assert_documented(unbroken)
 
-    tidemill.train(config, out=tmp_path, overrides=[*LORA, "train.steps=2"])
-    result = tidemill.train(config, out=tmp_path, overrides=LORA)
-    assert tidemill.train(config, out=tmp_path, overrides=[*LORA, "model.lora.merge=true"]).metrics == result.metrics
+    result = tidemill.train(config, out=(out := project.as_after(2, unbroken, tmp_path / "run")), overrides=LORA)
+    assert tidemill.train(config, out=out, overrides=[*LORA, "model.lora.merge=true"]).metrics == result.metrics
     assert (result.model / "model.safetensors").exists()
     expected, *others, base = (
         tiny.plain_logprobs(AutoModelForCausalLM.from_pretrained(each), range(20))
@@ -131,6 +134,17 @@ def test_an_adapter_resumes_loads_in_transformers_and_is_merged_on_request(adapt
     assert not torch.allclose(base, expected, atol=0.1)
 
 
+@pytest.mark.slow
+def test_two_ranks_resume_the_adapter_of_one_and_send_it_to_an_engine(adapter_run, tmp_path):
+    config, alone = adapter_run
+    more = ["train.ranks=2", "engine.replicas=1"]
+    run = tidemill.train(config, out=project.as_after(2, alone, tmp_path / "run"), overrides=[*LORA, *more])
+    project.assert_sampled_with_the_trainer_s_weights(run.metrics)
+    adapters = [load_file(each.model / "adapter_model.safetensors") for each in (run, alone)]
+    torch.testing.assert_close(*adapters, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
 def test_eval_gives_a_runs_own_figures_from_its_model_or_its_checkpoint(adapter_run, tmp_path, capsys):
     _, result = adapter_run
     assert result.metrics[-1]["eval/reward"] != result.metrics[0]["eval/reward"]
@@ -141,6 +155,7 @@ def test_eval_gives_a_runs_own_figures_from_its_model_or_its_checkpoint(adapter_
     assert project.contents(result.folder) == before
 
 
+@pytest.mark.slow
 def test_eval_of_any_model_samples_and_counts_the_tasks_that_fail(model_folder, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("tidemill.run.evaluation._ANSWERS_AT_ONCE", 8)
     monkeypatch.chdir(tmp_path)

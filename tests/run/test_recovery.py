@@ -20,7 +20,7 @@ from tidemill.run.loop import Loop
 from tidemill.run.trainers import Trainers
 from tidemill.serving import engines
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
 
 CHAOS = Path(__file__).parents[2] / "benchmarks/chaos.py"
 

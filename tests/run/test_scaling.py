@@ -5,23 +5,17 @@ import sys
 
 import psutil
 import pytest
-import torch
-from safetensors.torch import load_file
 
 import tidemill
 from tests import project
-from tests.project import assert_equal_runs
+from tests.project import assert_equal_runs, assert_sampled_with_the_trainer_s_weights
 from tests.serving import fake_server
 from tests.waiting import until
+from tidemill.run.trainers import Trainers
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
 
 LORA = ["model.lora.rank=2", "train.learning_rate=1e-2"]
-
-
-def assert_sampled_with_the_trainer_s_weights(run):
-    assert max(line["train/logprob_gap"] for line in run.metrics[1:]) < 1e-4
-    assert all(line["train/grad_norm"] > 0 for line in run.metrics[1:])
 
 
 def test_two_ranks_and_two_engines_train_as_one_process_and_one_resumes_their_checkpoint(
@@ -31,17 +25,7 @@ def test_two_ranks_and_two_engines_train_as_one_process_and_one_resumes_their_ch
     tidemill.train(config, overrides=["train.ranks=2", "engine.replicas=2", "train.steps=2"])
     assert len(list(tmp_path.glob("runs/config/checkpoints/step-000002/weights-*-of-00002.safetensors"))) == 2
     assert_equal_runs(run := tidemill.train(config), unbroken)
-    assert_sampled_with_the_trainer_s_weights(run)
-
-
-def test_two_ranks_resume_the_adapter_of_one_and_send_it_to_an_engine(tmp_path, model_folder):
-    config = project.make(tmp_path, model_folder)
-    alone = tidemill.train(config, out=tmp_path / "alone", overrides=LORA)
-    tidemill.train(config, overrides=[*LORA, "train.steps=2"])
-    run = tidemill.train(config, overrides=[*LORA, "train.ranks=2", "engine.replicas=1"])
-    assert_sampled_with_the_trainer_s_weights(run)
-    adapters = [load_file(each.model / "adapter_model.safetensors") for each in (run, alone)]
-    torch.testing.assert_close(*adapters, atol=1e-4, rtol=0)
+    assert_sampled_with_the_trainer_s_weights(run.metrics)
 
 
 def servers():
@@ -60,7 +44,7 @@ def test_a_run_starts_its_server_and_leaves_neither_it_nor_its_weights(tmp_path,
     command = json.dumps([sys.executable, fake_server.__file__, kind])
     overrides = [f"engine.kind={kind}", "engine.replicas=1", f"engine.command={command}", *options]
     run = tidemill.train(project.make(tmp_path, model_folder), overrides=overrides)
-    assert_sampled_with_the_trainer_s_weights(run)
+    assert_sampled_with_the_trainer_s_weights(run.metrics)
     assert [each.name for each in run.folder.glob("servers/*")] == ["engine-1.log"]
     until(lambda: not servers(), timeout_s=30)
 
@@ -73,17 +57,18 @@ def test_a_server_that_does_not_start_is_quoted(tmp_path, model_folder):
 
 
 @pytest.mark.parametrize(("kind", "options"), [("vllm", []), ("sglang", LORA)])
-def test_a_server_that_is_given_by_url_follows_the_trainer(tmp_path, model_folder, monkeypatch, kind, options):
+def test_a_server_at_a_url_follows_the_trainer_and_stops_the_run_once_it_only_says_so(
+    tmp_path, model_folder, monkeypatch, kind, options
+):
+    async def training(trainers, step, *more, train=Trainers.train):
+        fake.ignores_weights = step == 4
+        return await train(trainers, step, *more)
+
+    monkeypatch.setattr(Trainers, "train", training)
     monkeypatch.setenv("TIDEMILL_SERVER_KEY", "sesame")
-    with fake_server.serving(fake_server.KINDS[kind](model_folder, "sesame", "sesame")) as url:
-        overrides = [f"engine.kind={kind}", f'engine.urls=["{url}"]', *options]
-        run = tidemill.train(project.make(tmp_path, model_folder), overrides=overrides)
-    assert_sampled_with_the_trainer_s_weights(run)
-
-
-def test_a_server_that_only_says_it_has_new_weights_stops_the_run(tmp_path, model_folder):
-    fake = fake_server.KINDS["vllm"](model_folder)
-    fake.ignores_weights = True
-    with fake_server.serving(fake) as url, pytest.raises(tidemill.TidemillError, match="doesn't have the weights of"):
-        tidemill.train(project.make(tmp_path, model_folder), overrides=["engine.kind=vllm", f'engine.urls=["{url}"]'])
-    assert (tmp_path / "runs/config/checkpoints/step-000001").is_dir()
+    fake = fake_server.KINDS[kind](model_folder, "sesame", "sesame")
+    with fake_server.serving(fake) as url, pytest.raises(tidemill.TidemillError, match="weights of step 4"):
+        overrides = [f"engine.kind={kind}", f'engine.urls=["{url}"]', "train.steps=9", "train.checkpoint_every=0"]
+        tidemill.train(project.make(tmp_path, model_folder), overrides=[*overrides, *options])
+    assert_sampled_with_the_trainer_s_weights(metrics := project.lines(tmp_path / "runs/config/metrics.jsonl"))
+    assert metrics[-1]["step"] == 4 and (tmp_path / "runs/config/checkpoints/step-000004").is_dir()

@@ -9,7 +9,7 @@ from tests import project
 from tests.project import lines
 from tidemill.data.order import row_at
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
 
 WORKFLOW = """
 import asyncio, os

@@ -85,14 +85,16 @@ def test_a_resume_runs_the_slow_tasks_that_were_in_flight(tmp_path, model_folder
     assert sorted(row for row, _ in sampled(tmp_path)) == sorted([*range(8), *slow])
 
 
+@pytest.mark.slow
 def test_a_resume_at_version_100_keeps_the_bound(tmp_path, model_folder):
-    options = ["train.checkpoint_every=0", "engine.replicas=1"]
+    options = ["train.checkpoint_every=0", "rollout.max_new_tokens=2"]
     train(tmp_path, model_folder, *options, "train.steps=100", rows=110)
-    run = train(tmp_path, model_folder, *options, "train.steps=110", rows=110)
+    run = train(tmp_path, model_folder, *options, "train.steps=110", "engine.replicas=1", rows=110)
     assert_each_task_once_within_the_bound(run, tmp_path)
     assert min(version for _, version in sampled(tmp_path)[100:]) == 100
 
 
+@pytest.mark.slow
 def test_tasks_do_not_fail_for_the_time_that_their_engine_spends_training(tmp_path, model_folder):
     (tmp_path / "slow.py").write_text("import time\ndef loss(batch):\n    time.sleep(4)\n    return -batch.logprobs\n")
     (tmp_path / "late.py").write_text(
@@ -103,6 +105,7 @@ def test_tasks_do_not_fail_for_the_time_that_their_engine_spends_training(tmp_pa
     assert {entry["outcome"] for entry in lines(run.folder / "ledger.jsonl")} == {"trained"}
 
 
+@pytest.mark.slow
 def test_a_token_past_the_bound_is_never_trained_on(tmp_path, model_folder):
     with pytest.raises(tidemill.TidemillError, match=r"versions old at step \d, and train.max_staleness is 2"):
         train(tmp_path, model_folder, "workflow.args={age=2}", "train.steps=8", rows=8)

@@ -19,7 +19,7 @@ from tidemill.run import run_store
 from tidemill.run.rollouts import Rollouts
 from tidemill.serving.embedded_model import EmbeddedModel
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
 
 
 class Answer(Workflow):

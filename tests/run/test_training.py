@@ -10,21 +10,22 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tidemill
 from tests import project, tiny
 from tests.project import lines
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
 
-# Six rows at two a step: step 60 ends an epoch exactly.
-LONG = ["train.steps=120", "train.eval_every=40", "train.checkpoint_every=50", "rollout.temperature=0.8"]
+# Six rows at two a step: step 111 ends an epoch exactly.
+LONG = ["train.steps=120", "train.eval_every=40", "train.checkpoint_every=37", "rollout.temperature=0.8"]
 
 
 @pytest.fixture(scope="module")
-def unbroken(ray_cluster, tmp_path_factory, model_folder):
-    return tidemill.train(project.make(tmp_path_factory.mktemp("unbroken"), model_folder), overrides=LONG)
+def learnt(ray_cluster, tmp_path_factory, model_folder):
+    return tidemill.train(project.make(tmp_path_factory.mktemp("learnt"), model_folder), overrides=LONG)
 
 
 def trained(folder):
@@ -35,39 +36,39 @@ def rollouts(folder, split="train"):
     return [row for row in pq.read_table(folder / "rollouts").to_pylist() if row["split"] == split]
 
 
-def test_the_reward_rises_while_sampler_and_trainer_agree(unbroken):
-    rewards = [line["reward/mean"] for line in unbroken.metrics[1:]]
+def test_the_reward_rises_while_sampler_and_trainer_agree(learnt):
+    rewards = [line["reward/mean"] for line in learnt.metrics[1:]]
     assert statistics.fmean(rewards[-20:]) > statistics.fmean(rewards[:20]) + 0.2
-    assert max(line["train/logprob_gap"] for line in unbroken.metrics[1:]) < 1e-4
+    assert max(line["train/logprob_gap"] for line in learnt.metrics[1:]) < 1e-4
 
 
-def test_the_run_folder_has_each_step_and_task_once(unbroken):
-    folder, ledger = unbroken.folder, lines(unbroken.folder / "ledger.jsonl")
+def test_the_run_folder_has_each_step_and_task_once(learnt):
+    folder, ledger = learnt.folder, lines(learnt.folder / "ledger.jsonl")
     manifest = json.loads((folder / "run.json").read_text())
     assert (manifest["format_version"], manifest["config"]["train"]["steps"]) == (1, 120)
     assert manifest["versions"]["torch"] == torch.__version__
     assert [line["step"] for line in lines(folder / "metrics.jsonl")] == list(range(121))
-    assert [line["step"] for line in unbroken.metrics if "eval/reward" in line] == [0, 40, 80, 120]
+    assert [line["step"] for line in learnt.metrics if "eval/reward" in line] == [0, 40, 80, 120]
     assert len({entry["task"] for entry in ledger}) == len(ledger)
     assert Counter((entry["outcome"], entry["attempts"]) for entry in ledger) == {
         ("trained", 1): 240,
         ("evaluated", 1): 8,
     }
     assert Counter(entry["row"] for entry in trained(folder)) == dict.fromkeys(range(6), 40)
-    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["step-000100", "step-000120"]
+    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["step-000111", "step-000120"]
 
     first_step = [row for row in rollouts(folder) if row["step"] == 1]
     assert len(first_step) == 8 and all(f"task {row['row']}" in row["prompt"] for row in first_step)
-    assert statistics.fmean(row["reward"] for row in first_step) == pytest.approx(unbroken.metrics[1]["reward/mean"])
-    assert unbroken.metrics[1]["reward/parts/letters"] == pytest.approx(unbroken.metrics[1]["reward/mean"])
+    assert statistics.fmean(row["reward"] for row in first_step) == pytest.approx(learnt.metrics[1]["reward/mean"])
+    assert learnt.metrics[1]["reward/parts/letters"] == pytest.approx(learnt.metrics[1]["reward/mean"])
 
 
-def test_the_saved_model_gives_the_last_evaluation_in_plain_transformers(unbroken):
+def test_the_saved_model_gives_the_last_evaluation_in_plain_transformers(learnt):
     model, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(unbroken.model),
-        AutoTokenizer.from_pretrained(unbroken.model),
+        AutoModelForCausalLM.from_pretrained(learnt.model),
+        AutoTokenizer.from_pretrained(learnt.model),
     )
-    last = [row for row in rollouts(unbroken.folder, "eval") if row["step"] == 120]
+    last = [row for row in rollouts(learnt.folder, "eval") if row["step"] == 120]
     assert len(last) == 2
     for row in last:
         ids = tokenizer(row["prompt"], return_tensors="pt").input_ids
@@ -75,27 +76,26 @@ def test_the_saved_model_gives_the_last_evaluation_in_plain_transformers(unbroke
         assert tokenizer.decode(answer, skip_special_tokens=True) == row["response"]
 
 
-def test_a_resume_at_the_end_of_an_epoch_equals_an_unbroken_run(unbroken, tmp_path, model_folder):
-    tidemill.train(project.make(tmp_path / "old", model_folder), overrides=[*LONG, "train.steps=60"])
-    shutil.move(tmp_path / "old", tmp_path / "moved")
+def test_a_resume_at_the_end_of_an_epoch_equals_an_unbroken_run(learnt, tmp_path, model_folder):
+    project.make(tmp_path / "moved", model_folder)
+    project.as_after(111, learnt, tmp_path / "moved/runs/config")
     resources = ["scheduler.max_repeat_times_per_runner=3", "train.micro_batch_tokens=40", "store.units=2"]
     resumed = tidemill.train(tmp_path / "moved/config.toml", overrides=LONG + resources)
 
     assert [line["step"] for line in resumed.metrics] == list(range(121))
-    assert trained(resumed.folder) == trained(unbroken.folder)
-    answers = [
-        sorted((r["task"], r["run"], r["response"]) for r in rollouts(run.folder)) for run in (resumed, unbroken)
-    ]
+    assert trained(resumed.folder) == trained(learnt.folder)
+    answers = [sorted((r["task"], r["run"], r["response"]) for r in rollouts(run.folder)) for run in (resumed, learnt)]
     assert answers[0] == answers[1]
-    change = project.weights(unbroken.model) - project.weights(model_folder)
-    assert (project.weights(resumed.model) - project.weights(unbroken.model)).norm() < 1e-3 * change.norm()
+    checkpoint = load_file(learnt.folder / "checkpoints/step-000111/weights.safetensors")
+    change = project.weights(learnt.model) - torch.cat([each.flatten() for _, each in sorted(checkpoint.items())])
+    assert (project.weights(resumed.model) - project.weights(learnt.model)).norm() < 1e-3 * change.norm()
 
 
-def test_a_finished_run_is_left_as_it_is(unbroken, capsys):
-    before = project.contents(unbroken.folder)
-    assert tidemill.train(unbroken.folder.parents[1], overrides=LONG) == unbroken
+def test_a_finished_run_is_left_as_it_is(learnt, capsys):
+    before = project.contents(learnt.folder)
+    assert tidemill.train(learnt.folder.parents[1], overrides=LONG) == learnt
     assert "already finished" in capsys.readouterr().out
-    assert project.contents(unbroken.folder) == before
+    assert project.contents(learnt.folder) == before
 
 
 @pytest.mark.parametrize(
@@ -107,17 +107,17 @@ def test_a_finished_run_is_left_as_it_is(unbroken, capsys):
         ("train.steps=100", "already at step 120"),
     ],
 )
-def test_a_change_of_meaning_is_refused_by_name_and_touches_nothing(unbroken, override, cause):
-    before = project.contents(unbroken.folder)
+def test_a_change_of_meaning_is_refused_by_name_and_touches_nothing(learnt, override, cause):
+    before = project.contents(learnt.folder)
     with pytest.raises(tidemill.TidemillError, match=cause):
-        tidemill.train(unbroken.folder.parents[1], overrides=[*LONG, override])
-    assert project.contents(unbroken.folder) == before
+        tidemill.train(learnt.folder.parents[1], overrides=[*LONG, override])
+    assert project.contents(learnt.folder) == before
 
 
-def test_a_finished_run_without_its_checkpoints_is_not_started_over(unbroken, tmp_path):
-    shutil.copytree(unbroken.folder, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+def test_a_finished_run_without_its_checkpoints_is_not_started_over(learnt, tmp_path):
+    shutil.copytree(learnt.folder, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
     with pytest.raises(tidemill.TidemillError, match="its checkpoint is gone"):
-        tidemill.train(unbroken.folder.parents[1], out=tmp_path / "run", overrides=[*LONG, "train.steps=130"])
+        tidemill.train(learnt.folder.parents[1], out=tmp_path / "run", overrides=[*LONG, "train.steps=130"])
 
 
 def test_each_way_that_a_task_can_end_reaches_the_ledger(tmp_path, model_folder, capsys):
@@ -211,7 +211,7 @@ def test_a_workflow_of_two_turns_trains_on_the_sampled_ids_and_end_tokens(tmp_pa
     assert capsys.readouterr().out.count("plain path") == (kind == "bloom")
 
 
-def test_the_docs_name_every_metric_and_column_of_a_run(unbroken):
+def test_the_docs_name_every_metric_and_column_of_a_run(learnt):
     page = (Path(__file__).parents[2] / "docs/run-folder.md").read_text()
-    records = [*unbroken.metrics, *lines(unbroken.folder / "ledger.jsonl"), *rollouts(unbroken.folder)]
+    records = [*learnt.metrics, *lines(learnt.folder / "ledger.jsonl"), *rollouts(learnt.folder)]
     assert {key.replace("letters", "NAME") for each in records for key in each} <= set(re.findall("`(.+?)`", page))

@@ -17,6 +17,8 @@ from tests.waiting import until, until_async
 from tidemill import store
 from tidemill.store import copying
 
+pytestmark = pytest.mark.slow
+
 MIB = 2**20
 dies_or_stops = pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
 

@@ -14,7 +14,7 @@ from tests.store.processes import arena_of, child, controllers_of, resident_byte
 from tests.waiting import is_gone, until
 from tidemill import store
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")]
 
 PRODUCERS, CONSUMERS, ROWS_EACH, BATCH = 64, 8, 80, 8
 CAPACITY = 32 * 2**20

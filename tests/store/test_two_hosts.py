@@ -2,7 +2,11 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests.waiting import unavailable
+
+pytestmark = pytest.mark.slow
 
 
 def test_rows_cross_a_real_network_and_both_sides_notice_when_it_is_cut():

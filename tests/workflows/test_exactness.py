@@ -55,6 +55,7 @@ async def test_a_template_that_rewrites_earlier_turns_starts_new_sequences(tmp_p
     assert len(samples) > 4
 
 
+@pytest.mark.slow
 async def test_a_real_model_s_turns_join_on_its_own_template(real_model):
     samples, _, _ = await assert_exact(real_model, 2, 3)
     assert len(samples) == 2

@@ -112,9 +112,11 @@ def has_kernels_with(**environment):
     return subprocess.check_output([sys.executable, "-c", script], env=os.environ | environment, text=True).strip()
 
 
+@pytest.mark.slow
 def test_the_narrower_instructions_give_the_same(compiled):
     assert has_kernels_with(ATEN_CPU_CAPABILITY="avx2") == "True"
 
 
+@pytest.mark.slow
 def test_without_a_compiler_torch_does_the_work(tmp_path):
     assert has_kernels_with(PATH=str(tmp_path)) == "False"
