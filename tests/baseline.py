@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from filelock import FileLock
 
-from tests import project, tiny
+from tests import project
 from tidemill.run.result import Result
 
 # As `python -m tidemill`, and notes what the driver has imported.
@@ -24,6 +24,8 @@ main()
 @pytest.fixture(scope="session")
 def by_command(tmp_path_factory, worker_id):
     """Its `folder`, its `status`, what it printed on `stdout` and `stderr`, and what it `imported`."""
+    from tests import tiny
+
     own = tmp_path_factory.getbasetemp()
     folder = (own if worker_id == "master" else own.parent) / "baseline"
     with FileLock(f"{folder}.lock"):

@@ -1,12 +1,14 @@
+"""It imports no torch, since the process that hands tests to the workers would wait for that first."""
+
+import gc
 import os
 from contextlib import ExitStack
 
 import pytest
-import torch
 from hypothesis import settings
 
-from tests import tiny
-from tests.isolation import REAL_MODEL
+from tests.forking import fork_server
+from tests.hub import REAL_MODEL
 from tests.waiting import unavailable
 from tidemill.cluster.private import private_ray
 from tidemill.core.errors import InputError
@@ -18,12 +20,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 # Tiny models gain nothing from a second thread, and lose much when Ray's processes want the same cores.
-torch.set_num_threads(1)
-os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection, and the last one, would walk all of torch and transformers
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
+    import torch
+
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
     return request.param
@@ -31,7 +38,15 @@ def device(request):
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
+    from tests import tiny
+
     return tiny.save_usual(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def forking():
+    with fork_server() as environment:
+        yield environment
 
 
 @pytest.fixture(scope="session")
@@ -41,9 +56,18 @@ def shared_ray():
 
 
 @pytest.fixture(scope="module")
-def ray_cluster(shared_ray):
-    """One Ray serves module after module, until one asks for `no_ray`."""
-    shared_ray.enter_context(private_ray())
+def ray_settings():
+    """A module that gives some must ask for `no_ray`."""
+    return {}
+
+
+@pytest.fixture(scope="module")
+def ray_cluster(forking, shared_ray, ray_settings):
+    """One Ray serves module after module, until one asks for `no_ray`. Its workers come from the fork server."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in (forking | ray_settings).items():
+            patch.setenv(name, value)
+        shared_ray.enter_context(private_ray())
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ import shutil
 import threading
 from contextlib import contextmanager
 
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _REVISION = "0" * 40
 
 

@@ -13,12 +13,12 @@ import sys
 import psutil
 import pytest
 
+from tests.hub import REAL_MODEL
 from tests.waiting import unavailable
 
 UNSHARE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 # The shell stays as the namespace's first process, to reap the orphans.
 _IN_NAMESPACES = [*UNSHARE, "bash", "-c", 'ip link set lo up && "$@"; exit $?', "bash"]
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def pytest_addoption(parser):

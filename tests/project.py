@@ -5,9 +5,6 @@ import shutil
 import subprocess
 import sys
 
-import torch
-from safetensors.torch import load_file
-
 REWARD = """
 def score(response, answer):
     return {"letters": sum(character.isalpha() for character in response) / 6}
@@ -64,6 +61,9 @@ def lines(path):
 
 
 def weights(model):
+    import torch
+    from safetensors.torch import load_file
+
     return torch.cat([tensor.flatten() for _, tensor in sorted(load_file(model / "model.safetensors").items())])
 
 
@@ -76,6 +76,8 @@ def command(*arguments, **options):
 
 
 def assert_equal_runs(run, unbroken, atol=1e-4):
+    import torch
+
     assert lines(run.folder / "ledger.jsonl") == lines(unbroken.folder / "ledger.jsonl")
     assert [line["step"] for line in run.metrics] == [line["step"] for line in unbroken.metrics]
     torch.testing.assert_close(weights(run.model), weights(unbroken.model), atol=atol, rtol=0)

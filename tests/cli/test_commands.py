@@ -31,7 +31,7 @@ def empty_hub(tmp_path_factory):
         ("reward.name=rewards.py:score", 'Did you mean "reward.py"?'),
         ("reward.name=reward:score", 'write "reward.py:score"'),
         ("workflow.name=reward.py:score", "not a class derived from tidemill.Workflow"),
-        ("model.context_length=5", "6 of 6 prompts are too long"),
+        pytest.param("model.context_length=5", "6 of 6 prompts are too long", marks=pytest.mark.slow),
     ],
 )
 def test_bad_input_gets_one_message_before_any_model_loads(tmp_path, model_folder, empty_hub, override, message):

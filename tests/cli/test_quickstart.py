@@ -12,7 +12,8 @@ pytestmark = pytest.mark.slow
 @pytest.mark.timeout(1500)
 def test_the_quickstart_learns_and_its_model_does_as_well_in_plain_transformers(tmp_path, real_model):
     # One thread, since other tests have the second core.
-    finished = command("quickstart", "--set", "model.device=cpu", "--set", "model.threads=1", cwd=tmp_path)
+    options = ["model.device=cpu", "model.threads=1", "train.eval_every=0", "train.checkpoint_every=0"]
+    finished = command("quickstart", *(f"--set={each}" for each in options), cwd=tmp_path)
     assert finished.returncode == 0, finished.stderr
     run = tmp_path / "runs/quickstart"
     first, *_, last = lines(run / "metrics.jsonl")

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 from transformers import AutoModelForCausalLM
 
 from tests import hub, tiny
@@ -71,8 +71,9 @@ def test_what_is_no_model_gets_a_message(mirror, name, message):
         find_model(name, weights=True)
 
 
-def test_a_chat_template_that_fails_to_come_is_not_taken_for_absent_even_beside_cached_weights(mirror, tmp_path):
-    AutoModelForCausalLM.from_pretrained("owner/whole", cache_dir=tmp_path / "cache")
+def test_a_chat_template_that_fails_to_come_is_not_taken_for_absent_even_beside_cached_weights(mirror):
+    for file in ("config.json", "model.safetensors"):  # as loading just the model leaves it
+        hf_hub_download("owner/whole", file)
     mirror.faults["chat_template.jinja"] = 403
     for _ in range(2):
         with pytest.raises(TidemillError, match="could not be downloaded"):

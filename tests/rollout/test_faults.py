@@ -16,6 +16,8 @@ from tests.rollout.scripted import Dummy, Plain, Scripted, pids, run, scripted, 
 from tests.waiting import is_gone, until_async
 from tidemill import Experience, Task, TidemillError, Workflow
 
+pytestmark = pytest.mark.slow
+
 
 def endings(statuses):
     return [(status.ok, status.attempts) for status in statuses]
@@ -111,8 +113,6 @@ async def test_threads_are_not_scarce_and_one_that_hangs_past_the_limit_costs_it
 IMPORTS = """
 import os, time
 from tests.rollout.scripted import Plain
-
-pytestmark = pytest.mark.slow
 if os.getpid() != {driver}:
     {in_a_runner}
 """
@@ -256,9 +256,9 @@ async def test_a_dynamic_limit_cuts_a_hung_task_short_and_recovers_when_all_grow
 
 def test_a_small_soak():
     soak = Path(__file__).parents[2] / "benchmarks/soak.py"
-    arguments = ["--tasks", "500", "--runners", "2", "--kill-every", "3", "--json"]
+    arguments = ["--tasks", "1000", "--runners", "2", "--kill-every", "3", "--json"]
     finished = subprocess.run([sys.executable, soak, *arguments], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     figures = json.loads(finished.stdout.splitlines()[-1])
-    assert figures["succeeded"] + figures["failed"] == 500
+    assert figures["succeeded"] + figures["failed"] == 1000
     assert min(figures["kills"], figures["timeouts"], figures["interruptions"], figures["failed"]) > 0

@@ -11,7 +11,6 @@ from tests.rollout.scripted import Dummy, Plain, Scripted, pids, run, scripted, 
 from tests.waiting import until_async
 from tidemill import SchedulerConfig, Task, TidemillError, Workflow
 from tidemill.cluster import drain, snapshot
-from tidemill.cluster.private import private_ray
 from tidemill.cluster.site import Site, on_node
 from tidemill.rollout.elastic import ElasticScheduler
 
@@ -19,12 +18,8 @@ pytestmark = pytest.mark.isolated
 
 
 @pytest.fixture(scope="module")
-def ray_cluster():
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in QUICK_TO_NOTICE.items():
-            patch.setenv(name, value)
-        with private_ray():
-            yield
+def ray_settings(no_ray):
+    return QUICK_TO_NOTICE
 
 
 @pytest.fixture(scope="module")

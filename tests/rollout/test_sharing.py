@@ -1,6 +1,7 @@
 """Runners on a cluster that they share: one CPU, two pretended GPUs and a custom resource."""
 
 import asyncio
+import json
 import os
 import subprocess
 import sys
@@ -13,17 +14,15 @@ import ray
 from tests.rollout.scripted import Dummy, Scripted, pids, run, started, wait_for
 from tests.waiting import is_gone, until, until_async
 from tidemill import Experience, Scheduler, SchedulerConfig, Task, TidemillError, Workflow
-from tidemill.cluster.private import private_ray
+
+pytestmark = pytest.mark.slow
 
 TOTALS = {"CPU": 1, "GPU": 2, "sandbox": 3}
 
 
 @pytest.fixture(scope="module")
-def ray_cluster(no_ray):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_OVERRIDE_RESOURCES", str(TOTALS).replace("'", '"'))
-        with private_ray():
-            yield
+def ray_settings(no_ray):
+    return {"RAY_OVERRIDE_RESOURCES": json.dumps(TOTALS)}
 
 
 def available():
@@ -141,8 +140,6 @@ import asyncio, os, sys, ray
 from pathlib import Path
 from tests.rollout.scripted import Dummy, Plain, scripted, until_called
 from tidemill import Scheduler, SchedulerConfig
-
-pytestmark = pytest.mark.slow
 
 class FromTheScript(Plain):
     pass

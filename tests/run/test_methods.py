@@ -48,7 +48,6 @@ def assert_documented(result):
     assert names <= set(re.findall("`(.+?)`", page))
 
 
-@pytest.mark.slow
 def test_dapo_replaces_groups_with_no_spread_and_a_resume_keeps_its_place(tmp_path, model_folder):
     config = project.make(tmp_path, model_folder, ODD_ROWS_ARE_FLAT)
     options = ["train.algorithm=dapo", "train.resample_rounds=1", "train.overlong_share=0.5", "data.eval="]
@@ -116,7 +115,6 @@ def adapter_run(ray_cluster, tmp_path_factory, model_folder):
     return config, tidemill.train(config, overrides=LORA)
 
 
-@pytest.mark.slow
 def test_an_adapter_resumes_loads_in_transformers_and_is_merged_on_request(adapter_run, model_folder, tmp_path):
     config, unbroken = adapter_run
     assert all(line["train/logprob_gap"] < 1e-4 for line in unbroken.metrics[1:])
@@ -134,7 +132,6 @@ def test_an_adapter_resumes_loads_in_transformers_and_is_merged_on_request(adapt
     assert not torch.allclose(base, expected, atol=0.1)
 
 
-@pytest.mark.slow
 def test_two_ranks_resume_the_adapter_of_one_and_send_it_to_an_engine(adapter_run, tmp_path):
     config, alone = adapter_run
     more = ["train.ranks=2", "engine.replicas=1"]

@@ -12,6 +12,8 @@ from tidemill.cluster.connection import joined, own_address
 from tidemill.cluster.local import LocalProvider
 from tidemill.run.node_plan import check_fleet, plan_node, spare_gpus
 
+pytestmark = pytest.mark.usefixtures("no_ray")
+
 
 def config(tmp_path, *overrides):
     return load(tmp_path, SMALLEST, "fleet.provider=local", *overrides)

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 import ray
@@ -14,7 +15,10 @@ from tests import hub, project
 from tests.waiting import until, until_async
 from tidemill.cluster import snapshot
 from tidemill.cluster.private import private_ray
+from tidemill.model.config import ModelConfig
 from tidemill.run.trainers import Trainers
+from tidemill.serving.frozen_model import FrozenModel
+from tidemill.serving.placement import start_model
 
 pytestmark = pytest.mark.usefixtures("no_ray")
 
@@ -78,3 +82,16 @@ def test_a_run_starts_though_its_trainer_dies_at_once_and_ray_counts_a_gpu_that_
 def test_cuda_is_refused_where_torch_has_none(tmp_path, model_folder):
     with pytest.raises(tidemill.TidemillError, match="torch finds no cuda device here"):
         tidemill.train(project.make(tmp_path, model_folder), overrides=["model.device=cuda"])
+
+
+@pytest.mark.slow
+def test_a_model_that_ray_restarts_takes_no_call_while_it_imports_transformers(model_folder):
+    """Of two threads that import it at once, one gets an empty module."""
+
+    def has_imported(_):
+        return hasattr(sys.modules.get("tidemill.model.language_model"), "blank_module")
+
+    with private_ray():
+        config = ModelConfig(name="any", device="cpu", threads=1)
+        actor = start_model(FrozenModel, config, 0, None, model_folder, config)
+        assert ray.get(actor.__ray_call__.remote(has_imported))

@@ -12,11 +12,18 @@ import pytest
 import ray
 import torch
 
+from tidemill.cluster.private import private_ray
 from tidemill.model.config import ModelConfig
 from tidemill.serving.placement import start_model
 
 OPENMP = next(Path(torch.__file__).parent.glob("lib/libgomp*"), None)
 pytestmark = pytest.mark.skipif(not OPENMP or platform.libc_ver()[0] != "glibc", reason="needs glibc and GNU OpenMP")
+
+
+@pytest.fixture(scope="module")
+def fresh_workers(no_ray):
+    with private_ray():
+        yield
 
 
 def probe_class():
@@ -49,7 +56,7 @@ def probe_class():
     ],
 )
 def test_a_model_on_the_cpu_keeps_its_memory_and_spins_briefly_unless_the_user_says_otherwise(
-    ray_cluster, monkeypatch, own, keeps_memory, spins
+    fresh_workers, monkeypatch, own, keeps_memory, spins
 ):
     for name in ("GLIBC_TUNABLES", "GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
         monkeypatch.delenv(name, raising=False)

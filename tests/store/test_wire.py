@@ -11,6 +11,7 @@ from tidemill.store import sharing, streams, wire
 from tidemill.store.address import Address
 
 
+@pytest.mark.slow
 def test_the_decoders_survive_fuzzing_under_a_memory_cap():
     if sys.platform != "linux":
         unavailable("only Linux enforces the cap")

@@ -133,7 +133,8 @@ def _until(is_up: Callable[[], bool], node: Any, name: str) -> None:
     process, deadline = node.all_processes[name][0].process, time.monotonic() + START_S
     while not is_up():
         if process.poll() is not None:
-            said = Path(node.get_logs_dir_path(), f"{name}.err").read_text(errors="replace").strip().partition("\n")[0]
+            log = Path(node.get_logs_dir_path(), f"{name}.err")
+            said = log.read_text(errors="replace").strip().partition("\n")[0] if log.exists() else ""
             raise RuntimeError(f"its {name} has ended with status {process.returncode}. {said}")
         if time.monotonic() > deadline:
             raise TimeoutError(f"its {name} has not answered in {START_S} s")

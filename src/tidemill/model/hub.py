@@ -84,7 +84,7 @@ def _download(name: str, weights: bool) -> Path:
         try:
             place = Path(hf_hub_download(name, file))
         except (RemoteEntryNotFoundError, LocalEntryNotFoundError) as error:
-            if _is_404(error) or is_offline_mode():
+            if _is_404(error) or (is_offline_mode() and "safetensors" not in file):
                 return False
             raise
         if place != folder / file:
@@ -95,7 +95,7 @@ def _download(name: str, weights: bool) -> Path:
         with ThreadPoolExecutor(_AT_ONCE) as threads:
             list(threads.map(fetch, _DESCRIPTION))
         fetch(_TOKENIZER_CONFIG)  # last, so that it stands for all of them
-    if weights and not fetch(WEIGHTS) and fetch(INDEX):
+    if weights and not has_weights(folder) and not fetch(WEIGHTS) and fetch(INDEX):
         for shard in shards_of(folder):  # on this thread, where an interrupt has the client remove its partial file
             fetch(shard)
     return folder
