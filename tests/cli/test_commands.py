@@ -120,7 +120,7 @@ def test_the_command_starts_without_heavy_imports():
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "set()\n"
 
 
-@pytest.mark.parametrize("needs_torch", [False, True])
+@pytest.mark.parametrize("needs_torch", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_check_imports_torch_only_where_it_is_needed(tmp_path, model_folder, needs_torch):
     program = (
         "import atexit, sys, tidemill.cli.app as app; "

@@ -53,7 +53,7 @@ def test_a_fleet_that_could_never_work_is_refused(tmp_path, overrides, message):
         check_fleet(config(tmp_path, *overrides))
 
 
-def test_a_wall_time_is_read_as_sbatch_reads_it():
+def test_a_wall_time_may_have_days_hours_minutes_and_seconds_and_is_rounded_up_to_minutes():
     texts = ["90", "1:30", "1:30:00", "1-2", "1-2:03", "1-2:03:04", "0", "unlimited"]
     assert list(map(walltime_seconds, texts)) == [5400, 120, 5400, 93600, 93780, 93840, float("inf"), float("inf")]
 

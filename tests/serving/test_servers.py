@@ -3,6 +3,7 @@
 import asyncio
 import os
 from contextlib import asynccontextmanager
+from functools import cache
 
 import pytest
 import torch
@@ -48,9 +49,14 @@ async def update(client, folder, version):
     return probe
 
 
+@cache
+def plain_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
 def assert_exact(request, folders, tolerance=1e-4):
     """Each token has the log-probability that the weights of its version give it."""
-    models = [AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32) for folder in folders]
+    models = map(plain_model, folders)
     plain = [tiny.plain_logprobs(model, request.tokens, request.sampling.temperature) for model in models]
     expected = [plain[version][request.prompt_length - 1 + place] for place, version in enumerate(request.versions)]
     assert (torch.tensor(request.logprobs) - torch.stack(expected)).abs().mean() < tolerance
@@ -80,7 +86,10 @@ async def test_tokens_that_an_abort_returns_without_log_probabilities_are_sample
     assert (fake.budgets, request.versions) == ([8, 8], [1] * 8)
 
 
-async def test_requests_that_race_with_updates_all_finish_with_the_right_versions(fake, model_folder, other_folder):
+async def test_requests_that_race_with_updates_all_finish_with_the_right_versions(
+    fake, model_folder, other_folder, monkeypatch
+):
+    monkeypatch.setattr("tidemill.serving.server_client._ABORTED_S", 0.2)
     folders, requests = [model_folder, other_folder] * 3, [tiny.request(PROMPT, seed=n) for n in range(15)]
     async with client_of(fake, model_folder) as client:
         answering = []

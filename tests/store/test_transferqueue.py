@@ -138,6 +138,7 @@ def test_on_the_real_store_rows_are_acknowledged_once_read(server, client, step)
     assert client.stats().rows == 0
 
 
+@pytest.mark.slow
 def test_a_program_exits_without_closing_its_client(server, step):
     program = f"""
 import asyncio, pickle, sys
