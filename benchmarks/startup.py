@@ -84,7 +84,9 @@ def name_of(process: psutil.Process) -> str:
     words = process.cmdline() or [""]
     if words[0].startswith("ray::"):
         return words[0].strip().partition(".")[0]
-    return Path(next((word for word in words[1:] if word[:1] != "-"), "") if "python" in words[0] else words[0]).name
+    if Path(words[0]).name.startswith("python"):
+        words = [word for word in words[1:] if not word.startswith("-")] or words
+    return Path(words[0]).name
 
 
 def timeline() -> None:

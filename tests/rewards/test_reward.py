@@ -6,7 +6,6 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 
 from tests.waiting import is_gone, until_async
 from tidemill import Experience, TidemillError
@@ -129,7 +128,7 @@ def test_calls_from_different_event_loops_share_their_graders():
 
 
 def answers(*texts):
-    return [Experience(tokens=torch.arange(1 + len(text)), response_text=text) for text in texts]
+    return [Experience(tokens=np.arange(1 + len(text)), response_text=text) for text in texts]
 
 
 async def test_a_function_in_trls_form_gets_the_whole_group_as_trl_would_give_it():

@@ -100,8 +100,10 @@ class Fake:
 
         if body["lora_name"] in self.adapters:
             raise Refused(400, "already loaded")
-        base = AutoModelForCausalLM.from_pretrained(self.name)
-        self.adapters[body["lora_name"]] = peft.PeftModel.from_pretrained(base, body["lora_path"])
+        if not self.ignores_weights:
+            base = AutoModelForCausalLM.from_pretrained(self.name)
+            self.last_adapter = peft.PeftModel.from_pretrained(base, body["lora_path"])
+        self.adapters[body["lora_name"]] = self.last_adapter
 
 
 class Vllm(Fake):
