@@ -30,7 +30,7 @@ LEAN = {
     "RAY_worker_niceness": "0",  # the workers are the job here, and shouldn't yield to everything else
 }
 START_S = 300
-"""How long Ray may take to start. Its own limits are 5 to 60 s, which a loaded machine passes."""
+"""How long Ray may take to start. Its own limits are a minute or less, which a loaded machine passes."""
 PATIENT = {
     "RAY_gcs_server_port_wait_time_s": str(START_S),
     "RAY_agent_register_timeout_ms": str(START_S * 1000),
