@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -21,6 +22,8 @@ settings.load_profile("seeded")
 
 # Tiny models gain nothing from a second thread, and lose much when Ray's processes want the same cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+# A script's background job ignores Ctrl-C, which several tests press.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():
