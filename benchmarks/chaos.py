@@ -25,8 +25,8 @@ from pathlib import Path
 import psutil
 import pyarrow.parquet as pq
 
-from tidemill.cluster.environment import adopt_orphans, kill_descendants
-from tidemill.run.durable import Journal, is_partial
+from tidemill.cluster.runtime.environment import adopt_orphans, kill_descendants
+from tidemill.run.folder.durable import Journal, is_partial
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests import project, tiny

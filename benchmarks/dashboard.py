@@ -26,8 +26,8 @@ import pyarrow.parquet as pq
 from tidemill.data.config import DataConfig
 from tidemill.model.config import ModelConfig
 from tidemill.run.config import RunConfig, TrainConfig
-from tidemill.run.folder import RunFolder
-from tidemill.run.record import ROLLOUTS
+from tidemill.run.folder.record import ROLLOUTS
+from tidemill.run.folder.run_folder import RunFolder
 
 GROUP_SIZE, ROWS, METRICS = 8, 10_000, 40
 VIEWS = {

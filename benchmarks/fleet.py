@@ -19,8 +19,8 @@ from pathlib import Path
 from fleet_world import CASES, IDLE_S, SLOTS, Node, World
 
 from tidemill.cluster import Block, BlockState, Strategy
+from tidemill.cluster.autoscale.load import Load
 from tidemill.cluster.config import FleetConfig
-from tidemill.cluster.load import Load
 
 HERE = Path(__file__).absolute().parent
 PEER_PYTHON = HERE.parent / ".venv-bench/bin/python"

@@ -22,12 +22,12 @@ import ray
 import torch
 
 from tidemill import Experience, InferenceModel, Scheduler, SchedulerConfig, Task, Workflow
-from tidemill.cluster.environment import LEAN, OBJECT_STORE_BYTES, new_scratch
-from tidemill.cluster.private import private_ray
-from tidemill.rollout.elastic import ElasticScheduler
-from tidemill.run.config_file import load_config
-from tidemill.run.tenant import fleet_for
-from tidemill.serving.engines import Engines
+from tidemill.cluster.runtime.environment import LEAN, OBJECT_STORE_BYTES, new_scratch
+from tidemill.cluster.runtime.private import private_ray
+from tidemill.rollout.scheduler.elastic import ElasticScheduler
+from tidemill.run.actors.workload import fleet_for
+from tidemill.run.config.file import load_config
+from tidemill.serving.engine_pool import Engines
 
 CONFIG = """
 model.name = "unused"
@@ -38,7 +38,7 @@ fleet.provider = "local"
 NODE = f"""
 import os, shutil, sys
 os.environ.update({LEAN})
-from tidemill.cluster.ray_internals import JoinedNode
+from tidemill.cluster.runtime.ray_internals import JoinedNode
 resources = {{"CPU": 1, "new": 1, "object_store_memory": {OBJECT_STORE_BYTES}}}
 node = JoinedNode(sys.argv[1], "127.0.0.1", "new", sys.argv[2], resources)
 print(flush=True)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
-from tidemill.cluster.private import private_ray
+from tidemill.cluster.runtime.private import private_ray
 
 RUNNERS = 4
 NOOP_TASKS = 2000

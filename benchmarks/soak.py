@@ -25,7 +25,7 @@ import ray
 import torch
 
 from tidemill import Experience, InferenceModel, Scheduler, SchedulerConfig, Task, Workflow
-from tidemill.cluster.private import private_ray
+from tidemill.cluster.runtime.private import private_ray
 
 BATCH_TASKS = 100
 REPEATS = 2

@@ -23,7 +23,7 @@ from pathlib import Path
 
 import psutil
 
-from tidemill.cluster.environment import QUIET, new_scratch
+from tidemill.cluster.runtime.environment import QUIET, new_scratch
 
 STORED = Path(__file__).parents[1] / "tests/run/stored"
 PEER = """

@@ -29,7 +29,7 @@ from step_floor import operations, peak_speed
 
 from tidemill.model.source import find_model
 from tidemill.model.text import Tokenizer
-from tidemill.serving.placement import MALLOC_TUNABLES
+from tidemill.serving.actors.shell import MALLOC_TUNABLES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP_SIZE = 8

@@ -25,7 +25,7 @@ from tidemill.model.cpu import kernels
 from tidemill.model.language_model import LanguageModel, load_module
 from tidemill.model.source import find_model
 from tidemill.model.text import Tokenizer
-from tidemill.serving.placement import cpu_environment
+from tidemill.serving.actors.shell import cpu_environment
 from tidemill.trainer.config import TrainerConfig
 
 STEPS = 3

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from store_cases import BATCH_ROWS, BULK_BYTES, rollouts, timed
 
-from tidemill.cluster.private import private_ray
+from tidemill.cluster.runtime.private import private_ray
 
 
 def milliseconds(work: Callable[[], object], rounds: int) -> float:

@@ -6,7 +6,7 @@ from typing import Any
 
 from store_cases import report
 
-from tidemill.cluster.private import private_ray
+from tidemill.cluster.runtime.private import private_ray
 
 POLL_S = float(os.environ.get("POLL_S", "0"))
 

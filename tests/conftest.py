@@ -11,7 +11,7 @@ from hypothesis import settings
 from tests.forking import fork_server
 from tests.hub import REAL_MODEL
 from tests.waiting import unavailable
-from tidemill.cluster.private import private_ray
+from tidemill.cluster.runtime.private import private_ray
 from tidemill.core.errors import InputError
 from tidemill.model.source import find_model
 

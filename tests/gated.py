@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from tests import project
 from tests.waiting import until
-from tidemill.run import live
+from tidemill.run.monitor import live
 
 WORKFLOW = """
 import asyncio, os, pathlib

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tidemill.core.errors import TidemillError
     from tidemill.core.experience import EID, Experience
     from tidemill.rollout.config import SchedulerConfig
-    from tidemill.rollout.scheduler import Scheduler
+    from tidemill.rollout.scheduler.scheduler import Scheduler
     from tidemill.run.launch import train
     from tidemill.serving.inference_model import InferenceModel
     from tidemill.serving.wrapper import ModelWrapper
@@ -37,7 +37,7 @@ __getattr__ = lazy_exports(
         "core.errors": ["TidemillError"],
         "core.experience": ["EID", "Experience"],
         "rollout.config": ["SchedulerConfig"],
-        "rollout.scheduler": ["Scheduler"],
+        "rollout.scheduler.scheduler": ["Scheduler"],
         "run.launch": ["train"],
         "serving.inference_model": ["InferenceModel"],
         "serving.wrapper": ["ModelWrapper"],

@@ -7,7 +7,7 @@ import pytest
 from tests import hub, project
 from tests.project import command
 from tidemill import recipes
-from tidemill.run.inputs import read_inputs
+from tidemill.run.inputs.read import read_inputs
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.project import command, lines
 from tidemill import recipes
-from tidemill.run.inputs import read_inputs
+from tidemill.run.inputs.read import read_inputs
 
 pytestmark = pytest.mark.slow
 

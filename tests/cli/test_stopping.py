@@ -50,7 +50,7 @@ def held_in_step_4(config):
         try:
             until(lambda: (config.parent / "held").exists() or driver.poll() is not None)
             family = psutil.Process(driver.pid).children(recursive=True)
-            (head,) = [each for each in family if "tidemill.cluster.head" in each.cmdline()]
+            (head,) = [each for each in family if "tidemill.cluster.runtime.head" in each.cmdline()]
             scratch = Path(head.cmdline()[-3])
             assert scratch.is_dir() and any(each.name() == "sleep" for each in family)
             yield driver, family

@@ -11,7 +11,7 @@ from itertools import count
 
 import ray
 
-from tidemill.cluster.environment import LEAN, QUIET, new_scratch
+from tidemill.cluster.runtime.environment import LEAN, QUIET, new_scratch
 
 # Ray takes a quarter of a minute to give up on a killed node, unless it is told otherwise.
 QUICK_TO_NOTICE = {
@@ -22,7 +22,7 @@ QUICK_TO_NOTICE = {
 _PORTS = count(6390)
 HOLD = """
 import json, sys
-from tidemill.cluster.ray_internals import JoinedNode
+from tidemill.cluster.runtime.ray_internals import JoinedNode
 head, name, folder, resources = sys.argv[1:]
 node = JoinedNode(head, "127.0.0.1", name, folder, {"object_store_memory": 2**27} | json.loads(resources))
 print(node.id, flush=True)

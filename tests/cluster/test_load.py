@@ -3,7 +3,7 @@ from math import inf
 import pytest
 
 from tidemill.cluster import Block, BlockState, Strategy
-from tidemill.cluster.load import Load
+from tidemill.cluster.autoscale.load import Load
 
 
 def test_queued_jobs_keep_their_places_through_steps_that_are_shorter_than_the_queue():

@@ -10,7 +10,7 @@ import ray
 
 from tests import project
 from tests.waiting import unavailable
-from tidemill.cluster.private import private_ray
+from tidemill.cluster.runtime.private import private_ray
 
 pytestmark = pytest.mark.slow
 

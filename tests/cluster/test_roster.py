@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from tidemill.cluster import BlockState, JobStatus, Strategy
-from tidemill.cluster.roster import LEAVING_S, Roster
+from tidemill.cluster.autoscale.block_table import LEAVING_S, BlockTable
 from tidemill.cluster.strategy import LONGEST_BACKOFF_S
 
 SLOTS, MOST, IDLE_S, DRAIN_S, START_S = 4, 4, 30, 20, 100
@@ -19,7 +19,7 @@ class World:
 
     def __init__(self, least=0):
         strategy = Strategy(slots_per_block=SLOTS, min_blocks=least, max_blocks=MOST, max_idle_s=IDLE_S)
-        self.roster = Roster(strategy, drain_s=DRAIN_S, start_timeout_s=START_S)
+        self.roster = BlockTable(strategy, drain_s=DRAIN_S, start_timeout_s=START_S)
         self.now, self.load, self.least = 0, 0, least
         self.answers, self.refuses = True, False
         self.jobs, self.submitted, self.cancelled = {}, [], []

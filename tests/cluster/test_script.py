@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.waiting import until
 from tidemill import TidemillError
 from tidemill.cluster.config import FleetConfig
-from tidemill.cluster.script import job_script
+from tidemill.cluster.providers.job_script import job_script
 
 ECHO = [sys.executable, "-S", "-c", "import json, sys; print(json.dumps(sys.argv[1:]))"]
 

@@ -15,8 +15,9 @@ from tests import gated, project
 from tests.cluster.slurm import ask, queue, real_slurm
 from tests.waiting import until
 from tidemill import TidemillError
-from tidemill.cluster import BlockState, Job, slurm
+from tidemill.cluster import BlockState, Job
 from tidemill.cluster.config import FleetConfig, walltime_seconds
+from tidemill.cluster.providers import slurm
 
 pytestmark = pytest.mark.isolated
 
@@ -26,7 +27,8 @@ script=$(cat); kill -9 $PPID; sleep 1
 printf %s "$script" | {real} --hold "$@" > {folder}/job
 """
 SUBMIT = """
-from tidemill.cluster import Job, config, slurm
+from tidemill.cluster import Job, config
+from tidemill.cluster.providers import slurm
 with (provider := slurm.SlurmProvider(config.FleetConfig())).cancelling_at_exit():
     provider.submit(Job(command=["true"], environment={}, nodes=1, cpus=1, gpus=0, log="/dev/null"))
 """

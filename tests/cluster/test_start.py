@@ -8,8 +8,8 @@ import ray
 
 from tests.waiting import is_gone
 from tidemill import TidemillError
-from tidemill.cluster import private
-from tidemill.cluster.private import private_ray
+from tidemill.cluster.runtime import private
+from tidemill.cluster.runtime.private import private_ray
 
 pytestmark = pytest.mark.usefixtures("no_ray")
 
@@ -29,7 +29,7 @@ def at_start_of(tmp_path, monkeypatch):
 
 def test_it_has_no_python_process_for_a_dashboard_or_an_autoscaler():
     with private_ray():
-        (head,) = [each for each in psutil.Process().children() if "tidemill.cluster.head" in each.cmdline()]
+        (head,) = [each for each in psutil.Process().children() if "tidemill.cluster.runtime.head" in each.cmdline()]
         python = psutil.Process().exe()
         assert len([each for each in head.children(recursive=True) if each.exe() == python]) == 2  # logs, runtime envs
 
@@ -53,7 +53,7 @@ def test_it_starts_though_its_agents_take_longer_than_the_15_s_that_ray_allows(a
     ids=["too slow", "a dead raylet", "a dead GCS", "a dead head"],
 )
 def test_a_start_that_fails_gives_one_message_and_leaves_nothing(at_start_of, monkeypatch, code, allowed_s, cause):
-    at_start_of("tidemill.cluster.head", code)
+    at_start_of("tidemill.cluster.runtime.head", code)
     monkeypatch.setattr(private, "START_S", allowed_s)
     scratch = private.new_scratch()
     monkeypatch.setattr(private, "new_scratch", lambda: scratch)

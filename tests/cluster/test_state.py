@@ -12,11 +12,12 @@ from tests import project
 from tests.cluster.nodes import Nodes, anothers_ray
 from tests.waiting import until
 from tidemill import TidemillError
-from tidemill.cluster import drain, ray_internals, snapshot
+from tidemill.cluster import drain, snapshot
+from tidemill.cluster.autoscale.lease import on_node
 from tidemill.cluster.config import FleetConfig
-from tidemill.cluster.connection import joined
 from tidemill.cluster.providers import open_provider
-from tidemill.cluster.site import on_node
+from tidemill.cluster.runtime import ray_internals
+from tidemill.cluster.runtime.connection import joined
 from tidemill.cluster.state import room_to_grow
 
 pytestmark = pytest.mark.isolated

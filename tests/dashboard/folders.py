@@ -14,8 +14,8 @@ from tests.project import TIDEMILL
 from tidemill.data.config import DataConfig
 from tidemill.model.config import ModelConfig
 from tidemill.run.config import RunConfig, TrainConfig
-from tidemill.run.folder import RunFolder
-from tidemill.run.record import ROLLOUTS
+from tidemill.run.folder.record import ROLLOUTS
+from tidemill.run.folder.run_folder import RunFolder
 
 ROWS = 6
 TRACEBACK = 'Traceback (most recent call last):\n  File "reward.py", line 2, in score\nKeyError: <b>gold</b>'

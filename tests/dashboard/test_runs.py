@@ -9,7 +9,7 @@ from tests.dashboard.folders import turn
 from tidemill.dashboard import journals, rollouts
 from tidemill.dashboard.rollouts import Query
 from tidemill.dashboard.runs import Run, Runs
-from tidemill.run.durable import Journal
+from tidemill.run.folder.durable import Journal
 
 
 def every_group(run, **filters):

@@ -7,7 +7,7 @@ import pytest
 from tests.docs.pages import CONFIGS, PAGES, ROOT, blocks, cases, commands, whole_config
 from tidemill.data.config import DataConfig
 from tidemill.data.task_file import read_tasks
-from tidemill.run.config_file import load_config
+from tidemill.run.config.file import load_config
 
 
 @pytest.mark.parametrize(("page", "text"), cases(CONFIGS))

@@ -15,7 +15,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from tidemill.cluster.environment import QUIET
+from tidemill.cluster.runtime.environment import QUIET
 
 
 @contextmanager

@@ -13,10 +13,10 @@ import socket
 import sys
 from importlib import import_module
 
-from tidemill.cluster.ray_internals import reread_token
+from tidemill.cluster.runtime.ray_internals import reread_token
 
-PLAIN = ["ray", "pytest", "tidemill.rollout.runner", "tidemill.store.server", "tidemill.store.tensors"]
-MODEL = ["peft", "tidemill.run.learner", "tidemill.trainer.trainer", "transformers.models.llama.modeling_llama"]
+PLAIN = ["ray", "pytest", "tidemill.rollout.runner.actor", "tidemill.store.server", "tidemill.store.codec.tensors"]
+MODEL = ["peft", "tidemill.run.actors.learner", "tidemill.trainer.trainer", "transformers.models.llama.modeling_llama"]
 
 
 def preload(modules):

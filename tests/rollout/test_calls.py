@@ -14,7 +14,7 @@ import torch
 from tests.rollout.scripted import Dummy, Plain, Scripted, pids, run, scripted, started, until_called, wait_for
 from tests.waiting import is_gone, until_async
 from tidemill import EID, Experience, Scheduler, SchedulerConfig, Task, TidemillError, Workflow, store
-from tidemill.rollout.elastic import ElasticScheduler
+from tidemill.rollout.scheduler.elastic import ElasticScheduler
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -11,8 +11,8 @@ from tests.rollout.scripted import Dummy, Plain, Scripted, pids, run, scripted, 
 from tests.waiting import until_async
 from tidemill import SchedulerConfig, Task, TidemillError, Workflow
 from tidemill.cluster import drain, snapshot
-from tidemill.cluster.site import Site, on_node
-from tidemill.rollout.elastic import ElasticScheduler
+from tidemill.cluster.autoscale.lease import NodeLease, on_node
+from tidemill.rollout.scheduler.elastic import ElasticScheduler
 
 pytestmark = pytest.mark.isolated
 
@@ -51,7 +51,7 @@ async def elastic(model, **options):
 
 
 def occupy(scheduler, node, runners=1):
-    site = Site(node)
+    site = NodeLease(node)
     return site, asyncio.create_task(scheduler.occupy(site, runners))
 
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tidemill.rollout.parcel import CodePacker, pack, unpack, unpack_code
+from tidemill.rollout.payload import CodePacker, pack, unpack, unpack_code
 
 DTYPES = [torch.bool, torch.uint8, torch.int32, torch.int64, torch.half, torch.bfloat16, torch.float32, torch.cfloat]
 

@@ -6,8 +6,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from tidemill.core.experience import EID, Experience
 from tidemill.rollout.config import SchedulerConfig
-from tidemill.rollout.queue import LOST_NODES_TO_CHARGE, Queue
 from tidemill.rollout.results import Outcome, Run
+from tidemill.rollout.scheduler.queue import LOST_NODES_TO_CHARGE, Queue
 
 RUNNERS, BATCHES, PICKS = st.integers(0, 2), st.sampled_from([0, 1, "1/eval"]), st.integers(0, 30)
 

@@ -82,7 +82,9 @@ def once_open(gate, value, lasting_s=0):
 async def test_a_spent_runner_finishes_its_background_work_and_what_it_returned_stays_readable(
     model, tmp_path, monkeypatch, work
 ):
-    monkeypatch.setattr("tidemill.rollout.link._RETIREMENT_S", 120)  # however slowly the next runner starts
+    monkeypatch.setattr(
+        "tidemill.rollout.scheduler.runner_handle._RETIREMENT_S", 120
+    )  # however slowly the next runner starts
     gate, done = tmp_path / "gate", tmp_path / work
 
     class Leaving(Workflow):

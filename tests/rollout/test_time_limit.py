@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tidemill.rollout.config import SchedulerConfig
-from tidemill.rollout.time_limit import TimeLimit
+from tidemill.rollout.scheduler.time_limit import TimeLimit
 
 
 class Batches:

@@ -14,8 +14,8 @@ import tidemill
 from tests import project, tiny
 from tests.project import lines
 from tests.serving.fake_server import Refused, serving
-from tidemill.run import evaluation
-from tidemill.run.display import Display
+from tidemill.run import evaluate
+from tidemill.run.monitor.display import Display
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -171,7 +171,7 @@ def test_a_moved_mixture_resumes_and_a_changed_one_is_refused_by_name(run, tmp_p
 
 @pytest.mark.slow
 def test_a_mixture_is_evaluated_file_by_file(run):
-    scores = evaluation.evaluate(evaluation.choose(str(run.folder), None, None, None, []), None, Display())
+    scores = evaluate.evaluate(evaluate.choose(str(run.folder), None, None, None, []), None, Display())
     means = {source: sum(rewards[0] for rewards in each.rewards) / 2 for source, each in scores.items()}
     assert means == {source: run.metrics[2][f"mixture/{source}/eval/reward"] for source in ("library", "judged")}
 

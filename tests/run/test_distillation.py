@@ -10,8 +10,8 @@ from tests import project, tiny
 from tests.project import lines
 from tests.serving import fake_server
 from tidemill.model.language_model import LanguageModel
-from tidemill.run.intake import samples_of
-from tidemill.run.residents import Residents
+from tidemill.run.actors.auxiliary import AuxiliaryModels
+from tidemill.run.actors.collate import samples_of
 from tidemill.serving.config import TeacherConfig
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.trainer import Trainer
@@ -60,7 +60,7 @@ def distil(folder, student, teacher, *overrides):
 
 @pytest.mark.slow
 def test_the_student_nears_its_teacher_though_that_dies(ray_cluster, tmp_path, model_folder, teacher, monkeypatch):
-    scored, score = [], Residents.score
+    scored, score = [], AuxiliaryModels.score
 
     async def killing(self, *arguments, **options):
         if len(scored) == 3:
@@ -68,7 +68,7 @@ def test_the_student_nears_its_teacher_though_that_dies(ray_cluster, tmp_path, m
         scored.append(await score(self, *arguments, **options))
         return scored[-1]
 
-    monkeypatch.setattr(Residents, "score", killing)
+    monkeypatch.setattr(AuxiliaryModels, "score", killing)
     options = ["train.steps=30", "train.tasks_per_step=16", "rollout.group_size=1", "data.eval=train.jsonl"]
     run = distil(tmp_path, model_folder, teacher, *options, "train.eval_every=0", "train.checkpoint_every=0")
     assert np.mean([line["distill/kl"] for line in run.metrics[-3:]]) < run.metrics[1]["distill/kl"] / 2

@@ -12,9 +12,10 @@ from tests import gated, project
 from tests.cluster.nodes import Nodes, anothers_ray, hiding
 from tests.waiting import is_gone, until
 from tidemill import TidemillError, train
-from tidemill.cluster import drain, roster, snapshot
-from tidemill.cluster.connection import joined
-from tidemill.run import live
+from tidemill.cluster import drain, snapshot
+from tidemill.cluster.autoscale import block_table
+from tidemill.cluster.runtime.connection import joined
+from tidemill.run.monitor import live
 
 pytestmark = pytest.mark.isolated
 
@@ -141,7 +142,7 @@ def test_status_finds_a_run_whose_head_takes_the_first_share_and_ctrl_c_leaves_n
 
 
 def test_a_fleet_that_can_get_no_more_blocks_saves_and_stops_with_the_providers_error(config, gates, monkeypatch):
-    monkeypatch.setattr(roster, "_ROUNDS_LATER", 2)
+    monkeypatch.setattr(block_table, "_ROUNDS_LATER", 2)
     out, options = gates.parent / "run", [*own_provider(config, gates), "train.tasks_per_step=1", "fleet.drain_s=0"]
 
     def take_the_block_away():

@@ -15,10 +15,11 @@ import tidemill
 from tests import project
 from tests.project import assert_equal_runs
 from tests.waiting import unavailable
-from tidemill.run import parts, stalls
+from tidemill.run import components
+from tidemill.run.actors.trainers import Trainers
 from tidemill.run.loop import Loop
-from tidemill.run.trainers import Trainers
-from tidemill.serving import engines
+from tidemill.run.monitor import stalls
+from tidemill.serving import engine_pool
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
 
@@ -64,7 +65,7 @@ def test_a_dead_rank_takes_the_run_back_to_its_checkpoint(
 
 
 def test_a_trainer_that_dies_at_the_same_step_every_time_ends_the_run(tmp_path, model_folder, strike, monkeypatch):
-    monkeypatch.setattr("tidemill.core.setbacks._IN_A_ROW", 2)
+    monkeypatch.setattr("tidemill.core.restarts._IN_A_ROW", 2)
     strike("_train_step", 1, last_rank, times=100)
     with pytest.raises(tidemill.TidemillError, match=r"died again and again.*train\.micro_batch_tokens"):
         tidemill.train(project.make(tmp_path, model_folder))
@@ -92,17 +93,17 @@ def test_an_engine_that_cannot_take_new_weights_is_replaced(unbroken, tmp_path, 
         if step in faults:
             (member,) = kept[0]._serving
             await member.actor.__ray_call__.remote(spoil, faults[step])
-            monkeypatch.setattr(engines, "_ANSWER_S", 1)
+            monkeypatch.setattr(engine_pool, "_ANSWER_S", 1)
         return await train(trainers, step, *more)
 
-    def dropping(self, member, drop=engines.Engines._drop):
-        monkeypatch.setattr(engines, "_ANSWER_S", 600)
+    def dropping(self, member, drop=engine_pool.Engines._drop):
+        monkeypatch.setattr(engine_pool, "_ANSWER_S", 600)
         drop(self, member)
 
     kept = []
-    monkeypatch.setattr(parts, "Engines", lambda *given: kept.append(engines.Engines(*given)) or kept[0])
+    monkeypatch.setattr(components, "Engines", lambda *given: kept.append(engine_pool.Engines(*given)) or kept[0])
     monkeypatch.setattr(Trainers, "train", spoiling)
-    monkeypatch.setattr(engines.Engines, "_drop", dropping)
+    monkeypatch.setattr(engine_pool.Engines, "_drop", dropping)
     assert_equal_runs(tidemill.train(project.make(tmp_path, model_folder), overrides=["engine.replicas=1"]), unbroken)
     said = " ".join(capsys.readouterr().out.split())
     assert all(f"Engine-{number} can't take the weights" in said for number in (1, 2))

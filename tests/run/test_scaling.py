@@ -11,7 +11,7 @@ from tests import project
 from tests.project import assert_equal_runs, assert_sampled_with_the_trainer_s_weights
 from tests.serving import fake_server
 from tests.waiting import until
-from tidemill.run.trainers import Trainers
+from tidemill.run.actors.trainers import Trainers
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
 

@@ -14,11 +14,11 @@ import tidemill
 from tests import hub, project
 from tests.waiting import until, until_async
 from tidemill.cluster import snapshot
-from tidemill.cluster.private import private_ray
+from tidemill.cluster.runtime.private import private_ray
 from tidemill.model.config import ModelConfig
-from tidemill.run.trainers import Trainers
-from tidemill.serving.frozen_model import FrozenModel
-from tidemill.serving.placement import start_model
+from tidemill.run.actors.trainers import Trainers
+from tidemill.serving.actors.frozen_model import FrozenModel
+from tidemill.serving.actors.shell import start_model
 
 pytestmark = pytest.mark.usefixtures("no_ray")
 

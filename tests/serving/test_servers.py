@@ -15,8 +15,8 @@ from tests.waiting import until_async
 from tidemill import TidemillError
 from tidemill.model.source import find_model
 from tidemill.model.text import Tokenizer
+from tidemill.serving.actors.server_client import ServerClient, ServerGone
 from tidemill.serving.probe import Probe
-from tidemill.serving.server_client import ServerClient, ServerGone
 
 PROMPT = [1, 40, 41, 42]
 
@@ -89,7 +89,7 @@ async def test_tokens_that_an_abort_returns_without_log_probabilities_are_sample
 async def test_requests_that_race_with_updates_all_finish_with_the_right_versions(
     fake, model_folder, other_folder, monkeypatch
 ):
-    monkeypatch.setattr("tidemill.serving.server_client._ABORTED_S", 0.2)
+    monkeypatch.setattr("tidemill.serving.actors.server_client._ABORTED_S", 0.2)
     folders, requests = [model_folder, other_folder] * 3, [tiny.request(PROMPT, seed=n) for n in range(15)]
     async with client_of(fake, model_folder) as client:
         answering = []

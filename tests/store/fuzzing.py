@@ -20,8 +20,8 @@ from tensordict import NonTensorStack, TensorDict
 from tidemill import store
 from tidemill.store import wire
 from tidemill.store.address import Address
-from tidemill.store.cells import Cells
-from tidemill.store.columns import from_cells
+from tidemill.store.codec.cells import Cells
+from tidemill.store.codec.columns import from_cells
 from tidemill.store.controller import Controller
 from tidemill.store.transferqueue import ZMQMessage, ZMQRequestType
 from tidemill.store.unit import Unit

@@ -11,7 +11,7 @@ from tidemill.store.address import Address
 
 # Children of a small server that has imported the client, so that one starts in milliseconds.
 spawning = multiprocessing.get_context("forkserver")
-spawning.set_forkserver_preload(["tidemill.store.client", "tidemill.store.tensors", "tests.store.processes"])
+spawning.set_forkserver_preload(["tidemill.store.client", "tidemill.store.codec.tensors", "tests.store.processes"])
 
 
 def listener(endpoint):

@@ -7,8 +7,9 @@ from hypothesis import given
 from tensordict import TensorDict
 
 from tests.store.tensordicts import assert_same, ragged_axis, tensordicts
-from tidemill.store import StoreError, shortcuts
-from tidemill.store.columns import from_cells, to_cells, to_tensordict
+from tidemill.store import StoreError
+from tidemill.store.codec import shortcuts
+from tidemill.store.codec.columns import from_cells, to_cells, to_tensordict
 
 
 def copied(name, column):

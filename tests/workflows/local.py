@@ -5,9 +5,9 @@ from itertools import pairwise
 from tidemill import ModelWrapper, Task
 from tidemill.engine.config import EngineConfig
 from tidemill.model.config import ModelConfig
-from tidemill.serving.embedded_model import EmbeddedModel
+from tidemill.serving.actors.embedded_model import EmbeddedModel
+from tidemill.serving.actors.text_model import TextModel
 from tidemill.serving.requests import Requests
-from tidemill.serving.text_model import TextModel
 from tidemill.workflows.agent import AgentRuns
 from tidemill.workflows.config import WorkflowConfig
 from tidemill.workflows.conversation import Conversations

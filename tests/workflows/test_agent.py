@@ -11,7 +11,7 @@ import pytest
 from tests.workflows.local import Parrot, extend_one_another, outcome, play
 from tidemill import TidemillError
 from tidemill.core.errors import RunError, TaskDropped
-from tidemill.serving.endpoint import MAX_BODY_BYTES
+from tidemill.workflows.api.endpoint import MAX_BODY_BYTES
 
 ASKED = [{"role": "user", "content": "2 + 3?"}]
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]

@@ -9,11 +9,11 @@ from tests import tiny
 from tests.workflows.local import Parrot, extend_one_another, outcome, play
 from tidemill import TidemillError, recipes
 from tidemill.core.errors import TaskDropped
-from tidemill.run.inputs import read_inputs
-from tidemill.serving.tool_calls import ToolCall
-from tidemill.workflows.text_arena import TextArena
+from tidemill.run.inputs.read import read_inputs
+from tidemill.workflows.builtin.text_arena import TextArena
+from tidemill.workflows.builtin.treasure import Treasure
+from tidemill.workflows.tool_calls import ToolCall
 from tidemill.workflows.tools import Toolbox
-from tidemill.workflows.treasure import Treasure
 
 
 class Counting:

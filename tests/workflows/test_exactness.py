@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tests import tiny
 from tests.workflows.local import embedded, play
 from tidemill import EID, Experience
-from tidemill.rollout.rows import to_columns
-from tidemill.run.intake import samples_of
+from tidemill.rollout.runner.rows import to_columns
+from tidemill.run.actors.collate import samples_of
 from tidemill.serving.config import TeacherConfig
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.trainer import Trainer

@@ -103,7 +103,7 @@ def evaluate(
 ) -> None:
     """Measure accuracy and pass@k, with 95% intervals, of a run or of any model."""
     from tidemill.cli.evaluate import show_evaluation
-    from tidemill.run.evaluation import choose
+    from tidemill.run.evaluate import choose
 
     show_evaluation(choose(target, config, data, reward, overrides or []), samples, pass_mark, as_json=as_json)
 
@@ -149,7 +149,7 @@ def main() -> None:
     try:
         app(prog_name="tidemill")
     except TidemillError as error:
-        from tidemill.run.terminal import new_console, printable
+        from tidemill.run.monitor.terminal import new_console, printable
 
         console = new_console(stderr=True)
         console.print(f"Error: {printable(str(error), console)}", style="red")

@@ -14,15 +14,15 @@ from tidemill.core.imports import without_torch
 from tidemill.core.user_code import user_traceback
 from tidemill.data.task_file import TaskFile
 from tidemill.run.config import RunConfig
-from tidemill.run.display import Display
-from tidemill.run.inputs import data_warnings, read_inputs
-from tidemill.run.model_folders import ModelFolders, find_descriptions
-from tidemill.run.node_plan import check_fleet, plan_node
-from tidemill.run.prompt_lengths import Size, measure
-from tidemill.serving.tool_calls import Schema
+from tidemill.run.config.node_plan import check_fleet, plan_node
+from tidemill.run.inputs.model_folders import ModelFolders, find_descriptions
+from tidemill.run.inputs.prompt_lengths import Size, measure
+from tidemill.run.inputs.read import data_warnings, read_inputs
+from tidemill.run.monitor.display import Display
 from tidemill.workflows.config import WorkflowConfig
 from tidemill.workflows.conversation import opening
 from tidemill.workflows.environment import Environment
+from tidemill.workflows.tool_calls import Schema
 from tidemill.workflows.tools import Toolbox
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ def _check_models_quickly(config: RunConfig, folders: ModelFolders) -> "Tokenize
 
 def _check_models(config: RunConfig, folders: ModelFolders) -> "Tokenizer":
     from tidemill.model.text import Tokenizer
-    from tidemill.run.model_checks import check_models
+    from tidemill.run.inputs.model_checks import check_models
 
     if config.model.device not in ("auto", "cpu"):
         from tidemill.model.device import choose_device

@@ -6,9 +6,9 @@ import statistics
 
 from tidemill.core.errors import InputError, RunError
 from tidemill.run.accuracy import pass_rates
-from tidemill.run.display import Display
-from tidemill.run.evaluation import Scores, Subject, evaluate
-from tidemill.run.sources import Source
+from tidemill.run.evaluate import Scores, Subject, evaluate
+from tidemill.run.inputs.sources import Source
+from tidemill.run.monitor.display import Display
 
 
 def show_evaluation(subject: Subject, samples: int | None, pass_mark: float, *, as_json: bool) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tidemill import recipes
 from tidemill.core.errors import InputError, listing
-from tidemill.run.terminal import new_console, printable
+from tidemill.run.monitor.terminal import new_console, printable
 
 
 def write_recipe(recipe: str, target: Path) -> None:

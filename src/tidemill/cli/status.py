@@ -12,8 +12,8 @@ from rich.live import Live
 
 from tidemill.cli.tables import status_tables
 from tidemill.core.errors import InputError, listing
-from tidemill.run import live
-from tidemill.run.terminal import new_console
+from tidemill.run.monitor import live
+from tidemill.run.monitor.terminal import new_console
 
 _WATCH_S = 2.0
 _SHAPES = 100
@@ -55,7 +55,7 @@ def _reports(folder: Path | None, address: str | None, watch: bool) -> Iterator[
 
 @contextlib.contextmanager
 def _bare_ray(address: str | None) -> Iterator[Callable[[], live.Report]]:
-    from tidemill.cluster.connection import joined
+    from tidemill.cluster.runtime.connection import joined
     from tidemill.cluster.state import snapshot
 
     named = address or os.environ.get("RAY_ADDRESS")

@@ -7,9 +7,9 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from tidemill.run.live import Report
-from tidemill.run.sheets import headlines, sheets
-from tidemill.run.terminal import one_line, printable
+from tidemill.run.monitor.live import Report
+from tidemill.run.monitor.status_tables import headlines, sheets
+from tidemill.run.monitor.terminal import one_line, printable
 
 _ROWS = 30
 

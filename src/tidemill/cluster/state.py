@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import ray
 
-from tidemill.cluster import ray_internals
+from tidemill.cluster.runtime import ray_internals
 from tidemill.core.errors import InputError, quote
 
 Resources = dict[str, float]

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tidemill.run.folder import RunFolder
+from tidemill.run.folder.run_folder import RunFolder
 
 PAGE_GROUPS = 10
 _PAGE_BYTES = 2**21

@@ -10,10 +10,10 @@ from typing import Any
 from tidemill.core.errors import InputError, TidemillError
 from tidemill.dashboard.journals import Follower, Ledger, Metrics
 from tidemill.dashboard.rollouts import Query, find_groups
-from tidemill.run import live
-from tidemill.run.advice import leak_warning, signs
-from tidemill.run.folder import RunFolder
-from tidemill.run.sheets import headlines, sheets
+from tidemill.run.folder.run_folder import RunFolder
+from tidemill.run.monitor import live
+from tidemill.run.monitor.advice import leak_warning, signs
+from tidemill.run.monitor.status_tables import headlines, sheets
 
 _DEEPEST = 3
 _SHEET_ROWS = 500

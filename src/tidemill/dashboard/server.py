@@ -24,7 +24,7 @@ from starlette.staticfiles import StaticFiles
 from tidemill.core.errors import InputError, TidemillError, quote
 from tidemill.dashboard.rollouts import Query
 from tidemill.dashboard.runs import Run, Runs
-from tidemill.run.terminal import new_console, printable
+from tidemill.run.monitor.terminal import new_console, printable
 
 _HOST, _USUAL_PORT = "127.0.0.1", 8650
 # With any port, since ssh may forward another.

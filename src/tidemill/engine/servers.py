@@ -41,7 +41,7 @@ class Launch:
     """YAML with the key as `api-key`, since any user can read a command line."""
 
 
-class Dialect(Protocol):
+class Backend(Protocol):
     pause: Call
     """Ends the requests in progress, which return what they have."""
     resume: Call
@@ -168,4 +168,4 @@ class Sglang:
         return Call("/generate", {"input_ids": list(tokens), "return_logprob": True, "lora_path": adapter, **rest})
 
 
-DIALECTS: dict[str, Dialect] = {"vllm": Vllm(), "sglang": Sglang()}
+BACKENDS: dict[str, Backend] = {"vllm": Vllm(), "sglang": Sglang()}

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from tidemill.rollout.parcel import Parcel
-from tidemill.rollout.work import BatchId
+from tidemill.rollout.payload import Parcel
+from tidemill.rollout.scheduler.work import BatchId
 
 
 class Order(NamedTuple):

@@ -6,19 +6,19 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from tidemill.cluster.connection import connecting
+from tidemill.cluster.runtime.connection import connecting
 from tidemill.core.errors import RunError
-from tidemill.run.advice import Adviser
-from tidemill.run.config_file import ConfigSource, config_path
-from tidemill.run.display import Display
-from tidemill.run.folder import Progress, RunFolder
-from tidemill.run.inputs import Inputs, read_inputs
+from tidemill.run.config.file import ConfigSource, config_path
+from tidemill.run.config.node_plan import check_fleet
+from tidemill.run.folder.manifest import Manifest, describe
+from tidemill.run.folder.run_folder import Progress, RunFolder
+from tidemill.run.inputs.model_folders import fetch_weights, find_descriptions
+from tidemill.run.inputs.read import Inputs, read_inputs
 from tidemill.run.interrupts import run_stoppable
-from tidemill.run.manifest import Manifest, describe
-from tidemill.run.model_folders import fetch_weights, find_descriptions
-from tidemill.run.node_plan import check_fleet
+from tidemill.run.monitor.advice import Adviser
+from tidemill.run.monitor.display import Display
+from tidemill.run.monitor.trackers import tracking
 from tidemill.run.result import Result
-from tidemill.run.trackers import tracking
 
 
 def train(config: ConfigSource, *, out: str | os.PathLike[str] | None = None, overrides: Sequence[str] = ()) -> Result:
@@ -72,7 +72,7 @@ def _run(inputs: Inputs, folder: RunFolder, manifest: Manifest, display: Display
     has_remote_blocks = config.fleet.provider not in (None, "local")
     with connecting(config.cluster, expects_other_machines=has_remote_blocks) as connect, ExitStack() as stack:
         # Imported while Ray starts. It imports Ray, which must see the private settings first.
-        from tidemill.run.wiring import run_on_ray
+        from tidemill.run.driver import run_on_ray
 
         connect()
         run_stoppable(

@@ -11,16 +11,16 @@ from collections.abc import Awaitable
 
 from tidemill.core.errors import RunError, TidemillError, TrainerLost
 from tidemill.core.seeds import derive_seed
-from tidemill.run.batch import Batch
-from tidemill.run.display import Display
-from tidemill.run.feed import Feed
-from tidemill.run.figures import batch_metrics, prefixed
-from tidemill.run.folder import Progress, RunFolder
-from tidemill.run.inputs import Inputs
+from tidemill.run.batches.batch import Batch
+from tidemill.run.batches.loader import Feed
+from tidemill.run.batches.metrics import batch_metrics, prefixed
+from tidemill.run.batches.tasks import held_out_picks
+from tidemill.run.components import Parts
+from tidemill.run.folder.record import ledger_entry, record
+from tidemill.run.folder.run_folder import Progress, RunFolder
+from tidemill.run.inputs.read import Inputs
 from tidemill.run.interrupts import Stopped, unless_stopped
-from tidemill.run.parts import Parts
-from tidemill.run.record import ledger_entry, record
-from tidemill.run.tasks import held_out_picks
+from tidemill.run.monitor.display import Display
 from tidemill.trainer.schedule import learning_rate
 
 # Once tasks have succeeded, a batch that fails whole may be bad luck, until this many have failed in a row.

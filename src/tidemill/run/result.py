@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from tidemill.run.folder import RunFolder
+from tidemill.run.folder.run_folder import RunFolder
 
 
 @dataclass(frozen=True)

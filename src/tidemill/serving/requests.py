@@ -16,7 +16,7 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 
 from tidemill.core.errors import RunError, TidemillError, first_line
-from tidemill.serving.routing import AVOID_S, Choice, Replicas
+from tidemill.serving.router import AVOID_S, Choice, Replicas
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -15,7 +15,7 @@ from tidemill.core.errors import InputError
 from tidemill.core.experience import Experience, Message
 from tidemill.core.seeds import derive_seed
 from tidemill.serving.requests import Call, Requests
-from tidemill.serving.routing import Preferred
+from tidemill.serving.router import Preferred
 
 if TYPE_CHECKING:
     from torch import Tensor

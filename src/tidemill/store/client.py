@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from tidemill.store import consuming, reading, writing
 from tidemill.store.address import Address
-from tidemill.store.columns import Column, from_cells, to_tensordict
+from tidemill.store.codec.columns import Column, from_cells, to_tensordict
 from tidemill.store.errors import StoreError
 from tidemill.store.meta import BatchMeta
 from tidemill.store.pool import Pool

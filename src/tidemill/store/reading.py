@@ -11,7 +11,7 @@ import numpy as np
 
 from tidemill.store import copying, wire
 from tidemill.store.arena import Buffer
-from tidemill.store.cells import Cells
+from tidemill.store.codec.cells import Cells
 from tidemill.store.copying import Piece, Table
 from tidemill.store.errors import StoreError
 from tidemill.store.link import Request

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import cycle
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from tidemill.cluster.private import private_ray
+from tidemill.cluster.runtime.private import private_ray
 from tidemill.core.errors import first_line
 from tidemill.store.address import Address
 from tidemill.store.config import StoreConfig
@@ -88,7 +88,7 @@ def serve(
         stack.enter_context(_on_ray(stack))
         import ray
 
-        from tidemill.cluster.site import on_node
+        from tidemill.cluster.autoscale.lease import on_node
 
         token, here = secrets.token_hex(32), ray.get_runtime_context().get_node_id()
         hosts = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}

@@ -15,8 +15,8 @@ import numpy as np
 from tidemill.core.errors import quote
 from tidemill.store import copying, wire
 from tidemill.store.arena import SharedFile
-from tidemill.store.cells import Cells
-from tidemill.store.columns import to_cells
+from tidemill.store.codec.cells import Cells
+from tidemill.store.codec.columns import to_cells
 from tidemill.store.errors import LostRowsError, StoreError
 from tidemill.store.link import Request
 from tidemill.store.meta import BatchMeta, places_by

@@ -8,9 +8,9 @@ from typing import Any
 from tidemill.core.errors import InputError, listing, quote
 from tidemill.core.scores import Score, read_score
 from tidemill.core.user_code import load_object
-from tidemill.serving.episode import Episode, OutOfRoom
 from tidemill.workflows.calling import call, named_by
 from tidemill.workflows.config import WorkflowConfig
+from tidemill.workflows.episode import Episode, OutOfRoom
 from tidemill.workflows.episodic import Episodic, Standing
 
 _GIVEN = ("base_url", "api_key")
@@ -18,8 +18,8 @@ _GIVEN = ("base_url", "api_key")
 
 class AgentRuns(Episodic):
     async def play(self, episode: Episode, standing: Standing, replayed: list[str]) -> None:
-        from tidemill.serving.caller import Caller  # a runner that has no agent needs no web server
-        from tidemill.serving.endpoint import own_endpoint
+        from tidemill.workflows.api.endpoint import own_endpoint
+        from tidemill.workflows.api.session import Caller  # a runner that has no agent needs no web server
 
         task, config, endpoint = self.task, self.rules.config, own_endpoint()
         solve, caller = load_agent(config), Caller(episode, config.tool_parser, task.rollout_args.get("stop", ()))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tidemill.core.options import Options, option
-from tidemill.serving.tool_calls import ParserName
+from tidemill.workflows.tool_calls import ParserName
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,11 +9,11 @@ from typing import Any
 from tidemill.core.errors import InputError, TaskDropped
 from tidemill.core.experience import Message
 from tidemill.core.scores import Score
-from tidemill.serving.episode import Episode, OutOfRoom
-from tidemill.serving.openai_format import call_id
-from tidemill.serving.tool_calls import read_reply
+from tidemill.workflows.api.openai_format import call_id
 from tidemill.workflows.environment import Environment
+from tidemill.workflows.episode import Episode, OutOfRoom
 from tidemill.workflows.episodic import Episodic, Standing
+from tidemill.workflows.tool_calls import read_reply
 from tidemill.workflows.tools import Toolbox
 
 

@@ -16,8 +16,8 @@ from tidemill.workflows.calling import call, named_by
 from tidemill.workflows.config import WorkflowConfig
 
 BUILT_IN = {
-    "treasure": "tidemill.workflows.treasure:Treasure",
-    "textarena": "tidemill.workflows.text_arena:TextArena",
+    "treasure": "tidemill.workflows.builtin.treasure:Treasure",
+    "textarena": "tidemill.workflows.builtin.text_arena:TextArena",
 }
 
 

@@ -13,9 +13,9 @@ from tidemill.core.experience import Experience, Message
 from tidemill.core.scores import Score
 from tidemill.core.user_code import user_traceback
 from tidemill.core.waiting import cancel
-from tidemill.serving.episode import Ending, Episode, Limits, OutOfRoom
 from tidemill.workflows.config import WorkflowConfig
 from tidemill.workflows.curricula import share_of
+from tidemill.workflows.episode import Ending, Episode, Limits, OutOfRoom
 from tidemill.workflows.workflow import Workflow
 
 

@@ -11,8 +11,8 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from tidemill.core.errors import InputError, first_line, listing, quote
 from tidemill.core.user_code import load_object
-from tidemill.serving.tool_calls import Schema, ToolCall
 from tidemill.workflows.calling import call
+from tidemill.workflows.tool_calls import Schema, ToolCall
 
 _SECTION = re.compile(r"^(?:Args|Arguments|Returns|Raises):$", re.MULTILINE)
 

@@ -8,8 +8,8 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 
 from tidemill.store import meta
-from tidemill.store.cells import Cells
-from tidemill.store.columns import from_cells, to_cells
+from tidemill.store.codec.cells import Cells
+from tidemill.store.codec.columns import from_cells, to_cells
 from tidemill.store.errors import StoreError
 from tidemill.store.transferqueue.metadata import BatchMeta, FieldMeta, SampleMeta
 from tidemill.store.wire import FieldType

@@ -5,9 +5,9 @@ from enum import Enum
 from typing import Any, Literal, Self
 
 from tidemill.store.address import Address
+from tidemill.store.codec.values import decode_values, encode_values
 from tidemill.store.errors import StoreError
 from tidemill.store.transferqueue.bodies import flatten, restore
-from tidemill.store.values import decode_values, encode_values
 
 PORTS = {"controller": "request_handle_socket", "storage": "put_get_socket"}
 

@@ -12,7 +12,7 @@ from tensordict import TensorDict
 
 from tidemill.core.errors import quote
 from tidemill.store import sockets
-from tidemill.store.columns import Column, from_cells, to_cells, to_tensordict
+from tidemill.store.codec.columns import Column, from_cells, to_cells, to_tensordict
 from tidemill.store.errors import StoreError, UnavailableError
 from tidemill.store.transferqueue.messages import PORTS, ZMQMessage, ZMQRequestType, ZMQServerInfo
 from tidemill.store.transferqueue.metadata import BatchMeta

@@ -1,0 +1,1 @@
+"""Starting Ray or joining it, privately and with nothing left behind."""

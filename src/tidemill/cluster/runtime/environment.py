@@ -1,0 +1,63 @@
+"""What every Ray node that we start has in common: its settings, its scratch folder, and leaving no process behind."""
+
+import ctypes
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from tidemill.cluster.runtime import reaper
+
+QUIET = {
+    # With cluster mode on, Ray looks up a route to a public DNS server and listens on the outward address.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+    # Under `uv run`, Ray would otherwise upload the working directory and build an environment for each worker.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+LEAN = {
+    # Bookkeeping for Ray's dashboard, which is off. On a laptop, it would take time from the model.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_worker_prestart": "0",  # one for each core, of which most would never be used
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_raylet_client_connect_timeout_milliseconds": "20",  # how long a raylet sleeps if its store isn't up yet
+    "RAY_raylet_client_num_connect_attempts": "1500",
+    "RAY_agent_manager_retry_interval_ms": "20",  # and if its runtime env agent isn't
+    "RAY_worker_niceness": "0",  # the workers are the job here, and shouldn't yield to everything else
+}
+START_S = 300
+"""How long Ray may take to start. Its own limits are a minute or less, which a loaded machine passes."""
+PATIENT = {
+    "RAY_gcs_server_port_wait_time_s": str(START_S),
+    "RAY_agent_register_timeout_ms": str(START_S * 1000),
+    "RAY_worker_register_timeout_seconds": str(START_S),
+}
+# Experience goes through Tidemill's own store, so Ray's carries little.
+OBJECT_STORE_BYTES = 512 * 2**20
+
+# Ray puts Unix sockets up to 66 characters deep in its folder, and their paths may have 103.
+_LONGEST_TEMP_ROOT = 20
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def new_scratch() -> Path:
+    root = tempfile.gettempdir()
+    return Path(tempfile.mkdtemp(prefix="tm-", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp"))
+
+
+def adopt_orphans() -> None:
+    """Orphans, such as a daemon that a workflow started, become our children and so stay within reach."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def kill_descendants() -> None:
+    for _ in range(10):  # a process may start another between being listed and being killed
+        if not (descendants := psutil.Process().children(recursive=True)):
+            return
+        reaper.kill(descendants)
+        psutil.wait_procs(descendants, timeout=3)

@@ -1,0 +1,1 @@
+"""The worker's side of rollouts: the actor that runs workflows, and writes their experience."""

@@ -1,0 +1,145 @@
+"""The scheduler's end of one runner process."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from functools import cache
+from itertools import count
+from typing import Any
+
+import psutil
+import ray
+from ray.exceptions import ActorUnavailableError
+
+from tidemill.core.errors import RunError
+from tidemill.core.user_code import describe
+from tidemill.rollout.config import SchedulerConfig
+from tidemill.rollout.messages import Order, Routes, Verdict
+from tidemill.rollout.payload import Parcel, unpack
+from tidemill.rollout.results import Outcome
+from tidemill.rollout.runner.actor import THREADS, Runner
+from tidemill.rollout.scheduler.resources import actor_options
+from tidemill.rollout.scheduler.work import Attempt
+from tidemill.serving.requests import DEATHS
+
+# A runner that is silent for so long is frozen, or in compiled code that holds Python's lock.
+_ANSWER_S = 2.0
+# How long a runner that is replaced for its age gets for the work that workflows have left in the background.
+_RETIREMENT_S = 30.0
+_AGAIN_S = 0.1
+
+
+class Link:
+    def __init__(self, config: SchedulerConfig, placement: Any) -> None:
+        _require_ray()
+        options = actor_options(config.runner_resources)
+        runner = _remote(Runner).options(**options, max_concurrency=THREADS, scheduling_strategy=placement)
+        self._actor: Any = runner.remote(config.runner_state_report_interval)
+        self.place: dict[str, Any] = {}
+        self.alarm = asyncio.Event()
+        """Set when an attempt may be overdue."""
+        self._timer: asyncio.TimerHandle | None = None
+        self._submissions = count()
+        self._will_retire = config.max_tasks_per_runner is not None
+        self._copying: list[Any] = []
+
+    @property
+    def actor(self) -> Any:
+        _require_ray()
+        return self._actor
+
+    def send(self, started: Sequence[Attempt], cancelled: Sequence[Attempt]) -> None:
+        orders, stopped = [*map(_order, started)], [each.id for each in cancelled]
+        self.actor.submit.remote(next(self._submissions), orders, stopped, None)
+        self.set_alarm(min(each.due for each in [*started, *cancelled]))
+
+    def route(self, routes: Routes) -> None:
+        """They hold for every order that is sent afterwards."""
+        self.actor.submit.remote(next(self._submissions), [], [], routes)
+
+    def set_alarm(self, when: float) -> None:
+        """Unless it is set for earlier."""
+
+        def ring() -> None:
+            self._timer = None
+            self.alarm.set()
+
+        if self._timer is None or when < self._timer.when():
+            if self._timer:
+                self._timer.cancel()
+            self._timer = asyncio.get_running_loop().call_at(when, ring)
+
+    def open(self, parcel: Parcel, attempt: Attempt) -> Outcome:
+        data, references = parcel
+        if references and self._will_retire:
+            # A Ray object dies with the process that made it, so the caller gets copies that are this process's.
+            references = tuple(map(_remote(_copy).remote, references))
+            self._copying += references
+        try:
+            return unpack((data, references))
+        except Exception as error:
+            return Outcome(
+                list(attempt.piece.runs), f"The workflow's experiences can't be unpickled: {describe(error)}"
+            )
+
+    async def examine(self, attempt: Attempt) -> Verdict | None:
+        try:
+            async with asyncio.timeout(_ANSWER_S):
+                is_async, is_cancelled = attempt.piece.task.is_async, attempt.cancelled is not None
+                return await self.actor.examine.remote(attempt.id, is_async, is_cancelled)
+        except TimeoutError:
+            return Verdict(None, "")
+
+    async def retire(self) -> None:
+        """Let the process finish its background work and exit."""
+        with contextlib.suppress(*DEATHS, RunError, TimeoutError):
+            async with asyncio.timeout(_RETIREMENT_S):
+                await asyncio.gather(*self._copying, return_exceptions=True)
+                # An exiting actor stops answering at once, and then waits for the Ray tasks that it has started.
+                # Killing it would end those, and only a call tells when it has gone.
+                while True:
+                    with contextlib.suppress(ActorUnavailableError):
+                        await self.actor.retire.remote(_RETIREMENT_S)
+                    await asyncio.sleep(_AGAIN_S)
+
+    async def abandon(self) -> None:
+        with contextlib.suppress(*DEATHS, RunError, TimeoutError):
+            async with asyncio.timeout(_ANSWER_S):
+                await self.actor.abandon.remote()
+
+    @property
+    def is_remote(self) -> bool:
+        """It is on another node than this process."""
+        return self.place.get("node") != ray.get_runtime_context().get_node_id()
+
+    async def until_gone(self) -> None:
+        """After `kill`. Of a process on another machine, Ray's word must do."""
+        if ray.is_initialized() and not self.is_remote:
+            with contextlib.suppress(psutil.Error):
+                await asyncio.to_thread(psutil.Process(self.place["pid"]).wait, _ANSWER_S)
+
+    def kill(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if ray.is_initialized():
+            ray.kill(self._actor)
+
+
+def _order(attempt: Attempt) -> Order:
+    task = attempt.piece.task
+    workflow, parcel = task.payload
+    return Order(attempt.id, workflow, parcel, task.batch, task.number, attempt.piece.runs, attempt.limit)
+
+
+def _require_ray() -> None:
+    if not ray.is_initialized():  # any call would now start a new one
+        raise RunError("Ray has been shut down.")
+
+
+def _copy(value: Any) -> Any:
+    return value
+
+
+@cache
+def _remote(code: Any) -> Any:
+    return ray.remote(num_cpus=0)(code)

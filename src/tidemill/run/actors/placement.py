@@ -1,0 +1,70 @@
+"""Where a run's ranks and engines go, and with how many threads. No I/O.
+
+Rank 0 is on the driver's node, like the store: that node has the model and the run's folder, and doesn't leave. On
+CPUs everything is there. With GPUs the ranks fill one node after another, and the engines take what is left. A
+teacher or a judge has a GPU that is then free on the driver's node, or else shares that of rank 0.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from tidemill.cluster.autoscale.lease import on_node
+from tidemill.cluster.state import Node
+from tidemill.core.errors import DeviceError
+from tidemill.model.config import ModelConfig
+from tidemill.run.config import RunConfig
+from tidemill.serving.weight_sync import Seat
+
+
+@dataclass(frozen=True)
+class Layout:
+    ranks: list[Seat]
+    engines: list[Seat]
+    others: dict[str, Seat]
+    """Of the teacher and the auxiliary models, by section."""
+    is_local: bool
+    """Every rank is on the driver's node."""
+
+
+def lay_out(config: RunConfig, device: str, cores: int, own: Node, nodes: Sequence[Node]) -> Layout:
+    """`cores` are those of the driver's node that the run may use."""
+    ranks, engine = config.train.ranks, config.engine
+    free = {node.id: int(node.available.get("GPU", 0)) for node in [own, *nodes]}
+    if device == "cuda" and not free[own.id]:
+        lack = "others hold those that Ray has here" if own.total.get("GPU") else "Ray has none to give on this node"
+        raise DeviceError(f'model.device: torch sees a GPU, but {lack}. Free one, or set model.device = "cpu".')
+    had = sum(free.values())
+
+    def seat(gpus: int, alike: int) -> Seat:
+        # In a synchronous run, trainer and engines take turns at the cores.
+        sharing = ranks + engine.replicas if config.train.max_staleness else alike
+        model = replace(config.model, device=device, threads=config.model.threads or max(1, cores // sharing))  # type: ignore[arg-type]
+        if device != "cuda":
+            return Seat(model, 0, on_node(own.id))
+        if (node := next((node for node, count in free.items() if count >= gpus), None)) is None:
+            together = f", {engine.gpus} of them on one node for each engine" if engine.gpus > 1 else ""
+            raise DeviceError(
+                f"train.ranks = {ranks} and engine.replicas = {engine.replicas} need "
+                f"{ranks + engine.replicas * engine.gpus} GPUs{together}. Ray has {had} free."
+            )
+        free[node] -= gpus
+        # Soft, so that if the node dies, the replacement goes to any other that has room.
+        return Seat(model, gpus, NodeAffinitySchedulingStrategy(node, soft=node != own.id))
+
+    trainer = [seat(1, ranks) for _ in range(ranks)]
+    replicas = [seat(engine.gpus, engine.replicas) for _ in range(engine.replicas)]
+    attached = [Seat(replace(config.model, threads=1), 0, on_node(own.id), url=url) for url in engine.urls]
+    others, sharing = {}, []
+    for section, other in config.other_models.items():
+        its = "cpu" if other.url or other.device == "cpu" else device
+        model = ModelConfig(name=str(other.name), device=its, dtype=other.dtype, threads=config.model.threads or cores)  # type: ignore[arg-type]
+        others[section] = Seat(model, int(its == "cuda" and free[own.id] > 0), on_node(own.id))
+        free[own.id] -= int(others[section].gpus)
+        sharing += [section] if its == "cuda" and not others[section].gpus else []
+    if sharing:
+        share = 10_000 // (len(sharing) + 1) / 10_000  # Ray's smallest part
+        trainer[0] = replace(trainer[0], gpus=share)
+        others |= {section: replace(others[section], gpus=share) for section in sharing}
+    return Layout(trainer, replicas + attached, others, all(each.placement.node_id == own.id for each in trainer))

@@ -1,0 +1,133 @@
+"""Options that are each valid, and yet can't be meant together."""
+
+import re
+from collections.abc import Iterator
+
+from tidemill.core.errors import quote
+from tidemill.data.task_file import prompt_fault
+from tidemill.rewards.config import RewardConfig
+from tidemill.run.config import LABELLED, RunConfig, SourceConfig
+from tidemill.workflows.config import WorkflowConfig
+
+_ONLY_WITH_REWARDS = ("advantage", "resample_rounds", "overlong_share")
+_OF_EPISODES = (
+    "tool_parser",
+    "max_turns",
+    "max_episode_tokens",
+    "max_episode_s",
+    "unfinished_reward",
+    "error_reward",
+    "curriculum",
+)
+_URL = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:([1-5]?\d{1,4}|6[0-5]\d{3}))?(/[\w./-]*)?", re.ASCII)
+
+
+def conflicts(config: RunConfig) -> Iterator[tuple[str, str]]:
+    """Each as a key, and a message."""
+    train, lora = config.train, config.model.lora
+    for label, source in config.sources.items():
+        for key, message in _of_source(source, config):
+            yield ("mixture", f"[mixture.{label}]: {message}") if label else (key, message)
+    for key in ("train", "eval") if config.mixture else ():
+        if getattr(config.data, key):
+            yield f"data.{key}", f"data.{key} and [mixture] are both set. Give each file as mixture.LABEL.data.{key}."
+    for section, usual in (("reward", RewardConfig()), ("workflow", WorkflowConfig())):
+        if getattr(config, section) not in (usual, *(getattr(each, section) for each in config.sources.values())):
+            yield section, f"[{section}] has no effect: each file of the mixture has its own, mixture.LABEL.{section}."
+    if config.auxiliary and not any(
+        each.workflow.name or each.workflow.environment for each in config.sources.values()
+    ):
+        yield "auxiliary", "[auxiliary] is for a workflow or an environment of yours, and none is set."
+    for section in LABELLED:
+        for label in (each for each in getattr(config, section) if not re.fullmatch(r"[\w-]+", each)):
+            yield section, f"[{section}] has the label {quote(label)}. Use letters, digits, - and _."
+    yield from _of_other_models(config)
+    if config.rollout.group_size == 1 and _learns_from_rewards(config):
+        yield "rollout.group_size", "rollout.group_size is 1, and answers are compared with each other. Raise it."
+    if "" in config.rollout.stop:
+        yield "rollout.stop", "rollout.stop has an empty string, which would end every answer at once."
+    if train.mini_batches > train.tasks_per_step:
+        yield (
+            "train.mini_batches",
+            f"train.mini_batches is {train.mini_batches}, and each needs one of a step's {train.tasks_per_step} "
+            "tasks. Lower it, or raise train.tasks_per_step.",
+        )
+    for name in () if _learns_from_rewards(config) else _ONLY_WITH_REWARDS:
+        if getattr(train, name):
+            why = f"acts on rewards, which {quote(train.algorithm)} doesn't learn from"
+            yield f"train.{name}", f"train.{name} {why}. Leave it out."
+    if not lora.rank and (lora.targets or lora.merge):
+        yield "model.lora.rank", "[model.lora] has no effect while its rank is 0. Set model.lora.rank, say to 16."
+    if train.max_staleness and config.scheduler.over_rollout.ratio:
+        mend = "Both are answers to slow tasks: set one of them to 0."
+        yield "train.max_staleness", f"train.max_staleness and scheduler.over_rollout.ratio are both set. {mend}"
+    yield from _of_engines(config)
+
+
+def _learns_from_rewards(config: RunConfig) -> bool:
+    algorithm = config.train.algorithm
+    return bool(config.teacher.reward_weight) if algorithm == "distill" else algorithm != "sft"
+
+
+def _of_source(source: SourceConfig, config: RunConfig) -> Iterator[tuple[str, str]]:
+    reward, workflow, data = source.reward, source.workflow, source.data
+    if data.train is None:
+        yield "data.train", "data.train is missing. It names the file with the tasks to train on."
+    if not (reward.by_key() or workflow.may_score) and _learns_from_rewards(config):
+        yield "reward.name", 'no reward. Add [reward] with name = "exact_match", or name = "file.py:function".'
+    if reward.name is not None and reward.parts:
+        yield "reward.parts", 'reward.name and reward.parts are both set. Make it one of the parts, or set it to "".'
+    if reward.args and reward.name is None:
+        yield "reward.args", "reward.args is for reward.name, which is not set. Each of reward.parts has its own args."
+    if data.messages and (fault := prompt_fault(data.messages)):
+        yield "data.messages", f"data.messages {fault}"
+    kinds = [f"workflow.{name}" for name in ("name", "agent", "environment", "tools") if getattr(workflow, name)]
+    if len(kinds) > 1 and (workflow.name or workflow.agent):
+        yield kinds[1], f"{kinds[0]} and {kinds[1]} are both set. Only an environment and tools go together."
+    if not (workflow.agent or workflow.is_conversation):
+        for name in (each for each in _OF_EPISODES if getattr(workflow, each) != getattr(WorkflowConfig(), each)):
+            yield f"workflow.{name}", f"workflow.{name} is for an environment, tools or an agent, and none is set."
+    if workflow.args and not workflow.may_score:
+        yield "workflow.args", "workflow.args is for a workflow, an environment or an agent, and none is set."
+    if workflow.curriculum != "none" and config.train.algorithm == "sft":
+        yield "workflow.curriculum", 'workflow.curriculum has no effect on "sft", in which the policy plays no turn.'
+    if workflow.curriculum == "backward" and workflow.agent:
+        yield "workflow.curriculum", "The backward curriculum replays an expert's actions, which an agent can't take."
+    if workflow.agent and data.messages:
+        yield "data.messages", "data.messages has no effect on an agent, which writes its own. Leave it out."
+
+
+def _of_other_models(config: RunConfig) -> Iterator[tuple[str, str]]:
+    train, teacher = config.train, config.teacher
+    if train.algorithm == "distill" and not teacher.name:
+        yield "train.algorithm", 'train.algorithm is "distill". Add [teacher], with the name of its model.'
+    if train.algorithm != "distill" and (teacher.name or teacher.url):
+        yield "teacher.name", '[teacher] has no effect unless train.algorithm is "distill".'
+    for section, model in config.other_models.items():
+        if model.url and not _URL.fullmatch(model.url):
+            form = 'Write it as "http://host:8000/v1", with no key in it.'
+            yield f"{section}.url", f"{section}.url is {quote(model.url.rpartition('@')[2].partition('?')[0])}. {form}"
+
+
+def _of_engines(config: RunConfig) -> Iterator[tuple[str, str]]:
+    engine, rollout = config.engine, config.rollout
+    if engine.kind == "embedded":
+        for name, is_set in (("urls", engine.urls), ("command", engine.command), ("gpus", engine.gpus > 1)):
+            if is_set:
+                yield f"engine.{name}", f'engine.{name} is for servers. Set engine.kind to "vllm" or "sglang".'
+        return
+    if not (engine.apart or config.fleet.provider):
+        yield "engine.kind", f'engine.kind is "{engine.kind}". Set engine.replicas to start servers, or engine.urls.'
+    for url in engine.urls:
+        if not _URL.fullmatch(url):
+            form = 'Write each as "http://host:8000", and put a key into TIDEMILL_SERVER_KEY.'
+            yield "engine.urls", f"engine.urls has {quote(url.rpartition('@')[2])}. {form}"
+    if len({url.rstrip("/").removesuffix("/v1") for url in engine.urls}) < len(engine.urls):
+        yield "engine.urls", "engine.urls has the same server twice."
+
+    from tidemill.engine.request import Sampling  # these import torch
+    from tidemill.engine.servers import BACKENDS
+
+    sampling = Sampling(temperature=rollout.temperature, top_p=rollout.top_p, top_k=rollout.top_k)
+    if refusal := BACKENDS[engine.kind].refusal(sampling):
+        yield "engine.kind", f"[rollout]: {refusal}"

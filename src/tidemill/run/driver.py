@@ -1,0 +1,142 @@
+"""A run on Ray, from its parts' start to its end. If the trainer dies, the run goes back to its last checkpoint.
+
+The runners, the engines and the fleet stay meanwhile, so that no block is given back to wait in a queue again.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from dataclasses import asdict
+from typing import Any
+
+import msgspec
+
+from tidemill.cluster.autoscale.autoscaler import Autoscaler
+from tidemill.cluster.state import own_node, snapshot
+from tidemill.core.errors import RunError, TrainerLost
+from tidemill.core.restarts import RestartBudget
+from tidemill.core.waiting import unless_raised
+from tidemill.run.actors.workload import fleet_for
+from tidemill.run.components import Parts, starting_components
+from tidemill.run.folder import record
+from tidemill.run.folder.run_folder import Progress, RunFolder
+from tidemill.run.inputs.model_folders import ModelFolders
+from tidemill.run.inputs.read import Inputs
+from tidemill.run.interrupts import InCaller, unless_stopped
+from tidemill.run.loop import Loop
+from tidemill.run.monitor import live
+from tidemill.run.monitor.display import Display
+from tidemill.run.monitor.stalls import report_stalls, waits
+from tidemill.store.errors import StoreError
+
+_REPORTED_SHAPES = 100
+
+
+async def run_on_ray(
+    inputs: Inputs,
+    models: ModelFolders,
+    folder: RunFolder,
+    begin: Callable[[], Progress],
+    roll_back: Callable[[], Progress],
+    display: Display,
+    stop: asyncio.Event,
+    in_caller: InCaller,
+) -> None:
+    """`begin` is called once the input is known to be good. Until then, nothing is written into the folder."""
+    record.warm_up()  # while Ray can't start the trainer yet, and not in the first step
+    async with AsyncExitStack() as stack:
+        parts = await unless_stopped(
+            stack.enter_async_context(starting_components(inputs, models, folder, display)), stop
+        )
+        display.say(f"Training {inputs.config.model.name} on {inputs.count('train'):,} tasks, into {folder.path}")
+        for warning in parts.warnings:
+            display.warn(warning)
+        run = _Run(inputs, parts, folder, await in_caller(begin), display, stop)
+        parts.load()
+        await stack.enter_async_context(live.answering(folder.path, own_node().ip, run.report))
+
+        async def start_and_train() -> None:
+            await unless_stopped(parts.scheduler_ready, stop)
+            if inputs.config.fleet.provider:
+                fleet = fleet_for(inputs.config, parts.scheduler, parts.engines, folder, display)
+                run.autoscaler = await stack.enter_async_context(fleet)
+            await run.train(roll_back)
+
+        await unless_raised(start_and_train(), report_stalls(run.mark, run.waiting_for, display.warn))
+
+
+class _Run:
+    def __init__(
+        self, inputs: Inputs, parts: Parts, folder: RunFolder, progress: Progress, display: Display, stop: asyncio.Event
+    ) -> None:
+        self._inputs, self._parts, self._folder = inputs, parts, folder
+        self._progress, self._display, self._stop = progress, display, stop
+        self._restarts = 0
+        self.autoscaler: Autoscaler | None = None
+
+    async def train(self, roll_back: Callable[[], Progress]) -> None:
+        parts, setbacks = self._parts, RestartBudget()
+        while True:
+            try:
+                return await unless_raised(self._from_checkpoint(), parts.trainers.until_lost())
+            except TrainerLost as error:
+                parts.trainers.stop()
+                if self._stop.is_set() or setbacks.is_spent_by(self._progress.step):
+                    raise RunError(
+                        f"The trainer has died{'' if self._stop.is_set() else ' again and again'}, most often for lack "
+                        f"of memory. Lower train.micro_batch_tokens, and run the same command to resume. {error}"
+                    ) from None
+                await parts.engines.suspend()
+                self._progress, self._restarts = roll_back(), self._restarts + 1
+                self._display.warn(f"The trainer has died. It starts again after step {self._progress.step}. {error}")
+            self._display.doing("loading the model")
+            parts.trainers.start()
+            parts.trainers.load()
+            await parts.store.close()  # with the rows of the steps that are undone
+            parts.store.open()
+
+    async def _from_checkpoint(self) -> None:
+        await unless_stopped(self._load(), self._stop)
+        await Loop(self._inputs, self._parts, self._folder, self._progress, self._display, self._stop).run()
+
+    async def _load(self) -> None:
+        trainers, engines, step = self._parts.trainers, self._parts.engines, self._progress.step
+        facts = await trainers.until_loaded()
+        if not self._restarts:
+            self._display.model_loaded(facts)
+        async with engines.updating(step):
+            await trainers.prepare(self._folder.checkpoints()[-1].absolute() if step else None, step)
+        engines.use_own(trainers.own_engine)
+        await asyncio.shield(self._parts.engines_ready)
+        await self._parts.residents.until_loaded()
+
+    def mark(self) -> object:
+        return self._display.activity, self._progress.step, self._parts.scheduler.finished_tasks
+
+    def waiting_for(self) -> list[str]:
+        return list(waits(self._parts.scheduler, self._models(), self._blocks())) or [self._display.activity]
+
+    async def report(self) -> live.Report:
+        scheduler = self._parts.scheduler
+        run = {"folder": str(self._folder.path), "step": self._progress.step, "steps": self._inputs.config.train.steps}
+        tasks = {"running_tasks": len(scheduler.running_tasks), "waiting_tasks": len(scheduler.pending_tasks)}
+        return asdict(await asyncio.to_thread(snapshot, _REPORTED_SHAPES)) | {
+            "run": run | tasks | {"activity": self._display.activity, "waiting_for": self.waiting_for()},
+            "models": self._models(),
+            "blocks": self._blocks(),
+            "runners": scheduler.runners(),
+            "store": await self._store_report(),
+        }
+
+    def _models(self) -> list[dict[str, str]]:
+        return self._parts.trainers.states() + self._parts.engines.states() + self._parts.residents.states()
+
+    def _blocks(self) -> list[dict[str, Any]]:
+        return self.autoscaler.blocks() if self.autoscaler else []
+
+    async def _store_report(self) -> dict[str, Any] | None:
+        try:
+            client = self._parts.store.client
+            return msgspec.to_builtins(await client.stats_async()) if client else None
+        except (StoreError, TimeoutError):
+            return None

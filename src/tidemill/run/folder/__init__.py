@@ -1,0 +1,1 @@
+"""What a run stores: its manifest, ledger, metrics, rollouts and checkpoints."""

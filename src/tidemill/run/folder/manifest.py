@@ -1,0 +1,83 @@
+"""`run.json`: what a run is, and whether a config may resume it."""
+
+import json
+import platform
+from collections.abc import Iterator
+from dataclasses import MISSING, asdict, fields, is_dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from tidemill.core.errors import listing, quote
+from tidemill.core.options import Options
+from tidemill.run.config import CODE_KEYS, LABELLED, RunConfig, TrainConfig
+from tidemill.run.inputs.read import Inputs
+
+FORMAT_VERSION = 1
+
+Manifest = dict[str, Any]
+
+
+def describe(inputs: Inputs) -> Manifest:
+    digests = {
+        "/".join(filter(None, [source.name, split])): file and file.digest
+        for source in inputs.sources
+        for split, file in (("train", source.train), ("eval", source.eval))
+    }
+    return {
+        "format_version": FORMAT_VERSION,
+        "config": _plain(inputs.config),
+        "data_sha256": digests,
+        "held_out_in_training": inputs.leaks,
+        "versions": {"python": platform.python_version()}
+        | {package: version(package) for package in ("tidemill", "torch", "transformers", "ray")},
+    }
+
+
+def differences(stored: Manifest, given: Manifest) -> list[str]:
+    """The changes that would alter the run's meaning. Its files may move: task files are known by their rows."""
+
+    def of(kind: Any, before: Any, after: Any, section: str, label: str) -> Iterator[str]:
+        if kind is TrainConfig:
+            before = asdict(TrainConfig()) | before  # whose defaults depend on each other
+        for option in fields(kind):
+            key, shown = section + option.name, f"{label}{section}{option.name}"
+            if is_dataclass(option.type):
+                yield from of(option.type, before.get(option.name, {}), after[option.name], f"{key}.", label)
+                continue
+            # An option that is newer than the stored run was, in effect, at its default.
+            default = option.default if option.default_factory is MISSING else option.default_factory()
+            was, now = before.get(option.name, default), after[option.name]
+            if key in LABELLED and list(was) != list(now):
+                yield f"{key} had {listing(was)}, and now has {listing(now)}"
+            elif key in LABELLED:
+                for name in now:
+                    yield from of(LABELLED[key], was[name], now[name], "", f"{key}.{name}.")
+            elif key in ("data.train", "data.eval") and was and now:
+                name = "/".join([*label.split(".")[1:2], option.name])
+                if stored["data_sha256"][name] != given["data_sha256"][name]:
+                    yield f"{shown} had other rows"
+            elif not option.metadata["resumable"] and _portable(key, was) != _portable(key, now):
+                yield f"{shown} was {quote(was)}, and is now {quote(now)}"
+
+    return list(of(RunConfig, stored["config"], given["config"], "", ""))
+
+
+def _portable(key: str, value: Any) -> Any:
+    if key == "reward.parts":
+        return {label: part | {"name": Path(part["name"]).name} for label, part in value.items()}
+    if key == "workflow.tools":
+        return [Path(tool).name for tool in value]
+    return Path(value).name if key in CODE_KEYS and value else value
+
+
+def _plain(value: Any) -> Any:
+    def name(thing: Any) -> Any:
+        if isinstance(thing, Options):
+            return vars(thing)
+        if isinstance(thing, Path):
+            return str(thing)
+        named = thing if hasattr(thing, "__qualname__") else type(thing)
+        return f"{named.__module__}:{named.__qualname__}"
+
+    return json.loads(json.dumps(value, default=name))

@@ -1,0 +1,72 @@
+"""What a batch leaves in the run folder: its ledger entries and its rollouts."""
+
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tidemill.run.batches.batch import Batch, Group
+from tidemill.run.folder import durable
+from tidemill.run.folder.run_folder import RunFolder
+
+ROLLOUTS = pa.schema(
+    {
+        "step": pa.int64(),
+        "split": pa.string(),
+        "task": pa.string(),
+        "source": pa.string(),
+        "row": pa.int64(),
+        "run": pa.int64(),
+        "turn": pa.int64(),
+        "continues": pa.bool_(),
+        "prompt": pa.string(),
+        "response": pa.string(),
+        "reward": pa.float64(),
+        "advantage": pa.float64(),
+        "prompt_tokens": pa.int64(),
+        "response_tokens": pa.int64(),
+        "finish_reason": pa.string(),
+        "ending": pa.string(),
+        "error": pa.string(),
+    }
+)
+
+
+def warm_up() -> None:
+    """pyarrow imports pandas, if that is installed, when it makes its first array."""
+    pa.array([0])
+
+
+def record(folder: RunFolder, batch: Batch) -> None:
+    turns = [
+        turn
+        | {"step": batch.step, "split": batch.split, "task": group.task, "source": group.source, "row": group.row}
+        | {"advantage": group.advantages.get(turn["run"])}
+        for group in batch.groups
+        for turn in group.turns
+    ]
+    with durable.whole(folder.rollouts(batch.step, batch.split)) as partial:
+        pq.write_table(pa.Table.from_pylist(turns, ROLLOUTS), partial, compression="zstd")
+    folder.ledger.append(ledger_entry(batch, group) for group in batch.groups)
+
+
+def ledger_entry(batch: Batch, group: Group) -> dict[str, Any]:
+    status = group.status
+    if status.dropped:
+        ending = {"outcome": "dropped", "reason": status.message}
+    elif not status.ok:
+        ending = {"outcome": "failed", "error": status.message}
+    elif group.is_filtered:
+        ending = {"outcome": "dropped", "reason": "its rewards are all equal, and train.resample_rounds is set"}
+    elif batch.needs_rewards and all(reward is None for reward in group.rewards.values()):
+        ending = {"outcome": "dropped", "reason": "none of its runs has a reward"}
+    else:
+        ending = {"outcome": "trained" if batch.split == "train" else "evaluated"}
+    entry = {"task": group.task, "row": group.row, "step": batch.step, "attempts": status.attempts} | ending
+    optional = {
+        "source": group.source,
+        "timeouts": status.timeouts,
+        "interruptions": status.interruptions,
+        "left_behind_at": group.left_behind_at,
+    }
+    return entry | {name: value for name, value in optional.items() if value}

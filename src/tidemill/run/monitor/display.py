@@ -1,0 +1,161 @@
+"""What a user sees of a run: a live line on a terminal, a plain line for each step elsewhere, and the summary."""
+
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from rich import box
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.table import Table
+
+from tidemill.data.task_file import TaskFile
+from tidemill.run.folder.run_folder import RunFolder
+from tidemill.run.inputs.sources import Source
+from tidemill.run.monitor.terminal import new_console, one_line, printable
+from tidemill.run.result import Result, held_out_answers
+
+_SHOWN_ANSWERS = 6
+_SHOWN_FAILURES = 3
+_RECENT_STEPS = 5
+
+
+class Display:
+    def __init__(self, *, stderr: bool = False) -> None:
+        self._console = new_console(stderr=stderr)
+        self._is_live = self._console.is_interactive or self._console.is_jupyter
+        columns = [SpinnerColumn(), BarColumn(12), TextColumn("{task.fields[figures]}{task.description}")]
+        # Few refreshes, since on a laptop each takes a core from the model.
+        self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=2)
+        self._line = self._bar.add_task("", total=None, figures="")
+        self.activity = "starting"
+        self.followers: list[Callable[[dict[str, Any]], None]] = []
+        """Each gets every line of the metrics. After a rollback, steps come again."""
+        self._figures: list[float] = []
+        self._has_shown_traceback = False
+
+    def __enter__(self) -> Self:
+        if self._is_live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_live:
+            self._bar.stop()
+
+    def say(self, text: str, style: str | None = None) -> None:
+        self._console.print(printable(text, self._console), style=style)
+
+    def warn(self, text: str) -> None:
+        self.say(f"Warning: {text}", "yellow")
+
+    def doing(self, activity: str) -> None:
+        self.activity = activity
+        self._bar.update(self._line, description=activity)
+
+    def model_loaded(self, facts: Mapping[str, Any]) -> None:
+        self.say(f"The model is on {facts['device']}, in {facts['dtype']}.")
+        if facts["plain_reason"]:
+            self.warn(f"This model takes the plain path, which is much slower, because {facts['plain_reason']}.")
+
+    def begin(self, step: int, steps: int) -> None:
+        self._first, self._last, self._started = step, steps, time.monotonic()
+        self._bar.update(self._line, completed=step, total=steps)
+
+    def step(self, step: int, metrics: Mapping[str, Any]) -> None:
+        head = f"step {step:>{len(str(self._last))}}/{self._last}"
+        if step == self._first:
+            self._started = time.monotonic()
+        else:
+            is_supervised = metrics["reward/mean"] is None and "train/loss" in metrics
+            name, figure = ("loss", metrics["train/loss"]) if is_supervised else ("reward", metrics["reward/mean"])
+            name, figure = ("KL", metrics["distill/kl"]) if "distill/kl" in metrics else (name, figure)
+            seconds = metrics["time/step"]
+            left = (time.monotonic() - self._started) / (step - self._first) * (self._last - step)
+            speed = (
+                f"{seconds:.1f} s/step  {metrics['rollout/response_tokens'] / seconds:.0f} tok/s  {_clock(left)} left"
+            )
+            self._figures = [*self._figures, *([] if figure is None else [figure])][-_RECENT_STEPS:]
+            recent = statistics.fmean(self._figures) if self._figures else None
+            self._bar.update(self._line, completed=step, figures=f"{head}  {name} {_number(recent)}  {speed}  ")
+            if not self._is_live:
+                self.say(f"{head}  {name} {_number(figure)}  {speed}")
+            if metrics["train/nonfinite_gradient"]:
+                self.warn(f"A gradient of step {step} is not finite, so its update was skipped.")
+        if "eval/reward" in metrics:
+            figures = "  ".join(f"{name} {_number(metrics[key])}" for key, name in _held_out_figures(metrics).items())
+            self.say(f"{head}  held-out {figures}", "bold")
+        for follower in self.followers:
+            follower({"step": step, **metrics})
+
+    def failures(self, failures: Sequence[tuple[str, str]], *, is_recorded: bool = True) -> None:
+        """Of one batch: each task's place and error. Only the run's first is shown whole."""
+        for place, message in failures[:_SHOWN_FAILURES]:
+            self._warn_of_error(f"The task of {place} failed.", message)
+        if len(failures) > _SHOWN_FAILURES:
+            where = " ledger.jsonl has each one's error." if is_recorded else ""
+            self.warn(f"{len(failures) - _SHOWN_FAILURES} more tasks failed.{where}")
+
+    def lost_runs(self, errors: Sequence[tuple[str, str]]) -> None:
+        """Of one batch: the place and the error of each episode that one has ended."""
+        if errors:
+            (place, error), others = errors[0], f" and {len(errors) - 1} more" if errors[1:] else ""
+            self._warn_of_error(f"An error has ended a run of {place}{others}.", error)
+
+    def summary(self, result: Result, sources: Sequence[Source]) -> None:
+        first, last = result.metrics[0], result.metrics[-1]
+        for source in sources:
+            if source.eval:
+                self._answers(RunFolder(result.folder), source.name, source.eval, last["step"])
+        for key, name in _held_out_figures(last).items():
+            before, after = _number(first.get(key)), _number(last[key])
+            self.say(f"Held-out {name}: {before} before, {after} after {last['step']} steps.", "bold")
+        if failed := sum(
+            line.get(f"{part}/failed_tasks", 0) for line in result.metrics for part in ("rollout", "eval")
+        ):
+            self.warn(f"{failed} tasks failed. {result.folder / 'ledger.jsonl'} has each one's error.")
+        if not any(line.get("train/tokens") for line in result.metrics):
+            self.warn(
+                "The model has not changed: in every group, all answers had the same reward. "
+                "Try easier tasks, examples in the prompt, or partial credit."
+            )
+        self.say(f"The model is in {result.model}")
+
+    def _warn_of_error(self, what: str, error: str) -> None:
+        gist = error.strip().rpartition("\n")[2] if self._has_shown_traceback else error
+        self.warn(f"{what} {gist}")
+        self._has_shown_traceback = True
+
+    def _answers(self, folder: RunFolder, source: str, held_out: TaskFile, step: int) -> None:
+        before, after = held_out_answers(folder, 0, source), held_out_answers(folder, step, source)
+        # As narrow as can be, so that a short answer isn't broken across lines.
+        table = Table("Held-out prompt", "Before", "", "After", "", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
+        for column in table.columns:
+            column.overflow = "fold"
+        for row in sorted(before.keys() & after.keys())[:_SHOWN_ANSWERS]:
+            asked = chat[-1]["content"] if (chat := held_out.chat(row)) else f"row {row}"
+            cells = [asked, before[row][0], _number(before[row][1]), after[row][0], _number(after[row][1])]
+            table.add_row(*(printable(one_line(cell, 120), self._console) for cell in cells))
+        if table.rows:
+            self._console.print(table, soft_wrap=False)
+
+
+def _held_out_figures(metrics: Mapping[str, Any]) -> dict[str, str]:
+    """The names of those to show, by key."""
+    parts = {key: f"on {key.split('/')[1]}" for key in metrics if re.fullmatch(r"mixture/[^/]+/eval/reward", key)}
+    names = {"eval/reward": "reward", **parts, "eval/kl": "KL", "eval/entropy": "entropy"}
+    return {
+        key: name
+        for key, name in names.items()
+        if key in metrics and not (metrics[key] is None and "eval/kl" in metrics)
+    }
+
+
+def _number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.2f}"
+
+
+def _clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}" if minutes >= 60 else f"{minutes}:{rest:02d}"

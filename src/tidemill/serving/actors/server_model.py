@@ -1,0 +1,148 @@
+"""A vLLM or SGLang server as an `InferenceModel`: one that this actor starts, or one at a URL.
+
+The actor and its server end together. So to the rest of the run, a server's death is that of any engine.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import secrets
+import socket
+import subprocess
+from collections.abc import AsyncIterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tidemill.cluster.runtime import reaper
+from tidemill.core.errors import InputError, RunError
+from tidemill.core.imports import import_for_good
+from tidemill.core.waiting import cancel
+from tidemill.engine.config import EngineConfig
+from tidemill.model.config import ModelConfig
+from tidemill.serving.actors.text_model import TextModel, unpacked
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tidemill.engine.request import Request
+
+_LOOK_S = 1.0
+_LOG_LINES = 15
+
+
+class ServerModel(TextModel):
+    """Call `start` or `attach`, and then `load` and `serve` for each version."""
+
+    def __init__(self) -> None:
+        import_for_good("tidemill.model.text")  # while the run is checked
+
+    async def start(self, folder: Path, config: ModelConfig, engine: EngineConfig, log: Path) -> None:
+        from tidemill.engine.servers import BACKENDS, Launch
+        from tidemill.model.device import choose_device, choose_dtype
+        from tidemill.serving.actors.server_client import ServerClient, ServerGone
+
+        if not (folder.is_dir() and log.parent.is_dir()):
+            raise InputError(f"A server needs {folder} and {log.parent}, which {socket.gethostname()} can't see.")
+        self._read_description(folder, config)
+        (scratch := reaper.watch_over_children()).mkdir(0o700)
+        launch = Launch(
+            model=folder,
+            port=_free_port(),
+            dtype=str(choose_dtype(config.dtype, choose_device(config.device))).removeprefix("torch."),
+            context_length=self._tokenizer.context_length,
+            gpus=engine.gpus,
+            lora_rank=config.lora.rank,
+            key=f"k{secrets.token_hex(32)}",
+            key_file=scratch / "key.yaml",
+        )
+        launch.key_file.write_text(f"api-key: {launch.key}\n")
+        dialect = BACKENDS[engine.kind]
+        command = [*(engine.command or [engine.kind, "serve"]), *map(str, dialect.flags(launch))]
+        with log.open("w") as output:
+            try:
+                environment = os.environ | dialect.environment(launch)
+                server = subprocess.Popen(
+                    command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+                )
+            except OSError as error:
+                mend = f"Install {engine.kind}, or give its path in engine.command."
+                raise InputError(f"{command[0]} can't be run: {error.strerror}. {mend}") from None
+        self._client = ServerClient(engine.kind, f"http://127.0.0.1:{launch.port}", launch.key, self._tokenizer)
+        while server.poll() is None:
+            with contextlib.suppress(ServerGone):
+                return await self._client.meet()
+            await asyncio.sleep(_LOOK_S)
+        last = "\n".join(log.read_text(errors="replace").splitlines()[-_LOG_LINES:])
+        raise ServerFailed(f"{command[0]} has exited with {server.returncode} while starting. From {log}:\n{last}")
+
+    async def attach(
+        self, description: Mapping[str, bytes], config: ModelConfig, kind: str, url: str, key: str | None, waits: bool
+    ) -> None:
+        """With `waits`, a server that doesn't answer is waited for."""
+        from tidemill.serving.actors.server_client import ServerClient, ServerGone
+
+        with unpacked(description) as folder:
+            self._read_description(folder, config)
+        self._client = ServerClient(kind, url, key, self._tokenizer)
+        while True:
+            try:
+                return await self._client.meet()
+            except ServerGone as error:
+                if not waits:
+                    raise InputError(f"engine.urls: {error}") from None
+            await asyncio.sleep(_LOOK_S)
+
+    async def load(self, folder: Path, version: int, probe: Sequence[int]) -> list[float]:
+        async with self._ending_with_the_server():
+            return await self._client.load(folder, version, probe, is_adapter=bool(self._config.lora.rank))
+
+    async def serve(self) -> None:
+        self._client.open()
+
+    async def linger(self) -> None:
+        async with self._ending_with_the_server():
+            while True:
+                await asyncio.sleep(_LOOK_S)
+                await self._client.check()
+
+    async def get_model_version(self) -> int:
+        return self._client.version
+
+    async def get_computed_tokens(self) -> int:
+        return 0  # a server doesn't say
+
+    async def _complete(self, requests: Sequence[Request]) -> None:
+        tasks = [asyncio.create_task(self._client.complete(request)) for request in requests]
+        try:
+            async with self._ending_with_the_server():
+                await asyncio.gather(*tasks)
+        finally:
+            await cancel(tasks)
+
+    async def _score(self, tokens: list[int], temperature: float) -> Tensor:
+        import torch
+
+        if temperature != 1:
+            raise InputError("A server scores given tokens at a temperature of 1 only.")
+        async with self._ending_with_the_server():
+            return torch.tensor(await self._client.score(tokens))
+
+    @contextlib.asynccontextmanager
+    async def _ending_with_the_server(self) -> AsyncIterator[None]:
+        from tidemill.serving.actors.server_client import ServerGone
+
+        try:
+            yield
+        except ServerGone:
+            os._exit(1)
+
+
+class ServerFailed(RunError):
+    """A server has exited before it was ready."""
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

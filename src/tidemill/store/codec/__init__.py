@@ -1,0 +1,1 @@
+"""Between a field's values and the bytes that the store keeps."""

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible endpoint through which an agent reaches the policy."""

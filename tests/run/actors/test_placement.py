@@ -1,0 +1,31 @@
+from types import SimpleNamespace
+
+import pytest
+
+from tidemill import TidemillError
+from tidemill.run.actors.placement import lay_out
+from tidemill.run.config.file import load_config
+
+CONFIG = {"model": {"name": "any"}, "data": {"train": "any"}, "reward": {"name": "number"}}
+IDS = ["a" * 52 + "ffff", "b" * 52 + "ffff"]
+
+
+def places(*overrides, gpus):
+    """The node and the GPUs of each rank, engine and other model."""
+    nodes = [SimpleNamespace(id=i, available={"GPU": n}, total={"GPU": n}) for i, n in zip(IDS, gpus, strict=False)]
+    layout = lay_out(load_config(CONFIG, overrides), "cuda", 8, nodes[0], nodes)
+    seats = [layout.ranks, layout.engines, layout.others.values()]
+    return [[(IDS.index(seat.placement.node_id), seat.gpus) for seat in each] for each in seats]
+
+
+def test_ranks_fill_the_first_node_and_a_server_s_gpus_are_on_one():
+    options = ["train.ranks=3", "engine.kind=vllm", "engine.gpus=2"]
+    assert places(*options, "engine.replicas=2", gpus=[4, 4]) == [[(0, 1)] * 3, [(1, 2)] * 2, []]
+    with pytest.raises(TidemillError, match="need 9 GPUs, 2 of them on one node"):
+        places(*options, "engine.replicas=3", gpus=[4, 4])
+
+
+def test_a_teacher_has_a_free_gpu_or_else_shares_the_trainer_s():
+    options = ["train.algorithm=distill", "teacher.name=big", "auxiliary.judge.name=other", "workflow.name=own"]
+    assert places(*options, gpus=[2]) == [[(0, 0.5)], [], [(0, 1), (0, 0.5)]]
+    assert places(*options, "teacher.device=cpu", gpus=[2]) == [[(0, 1)], [], [(0, 0), (0, 1)]]
