@@ -8,6 +8,7 @@ from tidemill.core.experience import EID, Experience
 from tidemill.rollout.config import SchedulerConfig
 from tidemill.rollout.results import Outcome, Run
 from tidemill.rollout.scheduler.queue import LOST_NODES_TO_CHARGE, Queue
+from tidemill.rollout.scheduler.scheduler import leading_number
 
 RUNNERS, BATCHES, PICKS = st.integers(0, 2), st.sampled_from([0, 1, "1/eval"]), st.integers(0, 30)
 
@@ -50,7 +51,8 @@ class Histories(RuleBasedStateMachine):
     @rule(batch=BATCHES, runs=st.integers(1, 4), is_async=st.booleans(), count=st.integers(1, 4))
     def add(self, batch, runs, is_async, count):
         for _ in range(count):
-            assert self.queue.add(batch, None, runs, is_async=is_async, is_eval=batch == "1/eval") == len(self.added)
+            options = {"step": leading_number(batch), "is_async": is_async, "is_eval": batch == "1/eval"}
+            assert self.queue.add(batch, None, runs, **options) == len(self.added)
             self.added.append((batch, runs))
 
     @precondition(lambda self: self.sent)
@@ -148,14 +150,14 @@ TestHistories.settings = settings(max_examples=300, stateful_step_count=40)
 def test_the_lowest_batch_goes_first_and_in_order_within_it():
     tasks = queue()
     for batch in ["warm-up", 10, "3/eval", 3, 10]:
-        tasks.add(batch, None, 1, is_async=True)
+        tasks.add(batch, None, 1, step=leading_number(batch), is_async=True)
     assert numbers(tasks.assign(0)) == [3, 2, 1, 4, 0]
 
 
 def test_one_runner_is_left_to_empty_for_a_plain_task_while_the_others_go_on():
     tasks = queue(2)
     for is_async in (True, True, False, True, True):
-        tasks.add(0, None, 1, is_async=is_async)
+        tasks.add(0, None, 1, step=0, is_async=is_async)
     first, _, *later = tasks.assign(0)
     assert (numbers(later), {attempt.runner for attempt in later}) == ([3, 4], {1})
     succeed(tasks, first)
@@ -164,18 +166,18 @@ def test_one_runner_is_left_to_empty_for_a_plain_task_while_the_others_go_on():
 
 def test_a_runner_that_has_not_confirmed_a_cancellation_is_the_last_choice():
     tasks = queue(2)
-    tasks.add(0, None, 1, is_async=True)
+    tasks.add(0, None, 1, step=0, is_async=True)
     tasks.assign(0)
     (cancelled,) = tasks.cancel([0], now=5)
     assert cancelled.due == 7
     for _ in range(3):
-        tasks.add(1, None, 1, is_async=True)
+        tasks.add(1, None, 1, step=1, is_async=True)
     assert [attempt.runner for attempt in tasks.assign(5)] == [1, 1, 1]
 
 
 def test_losing_its_node_costs_a_task_no_retry_until_it_has_lost_many():
     tasks = queue(0, max_retry_times=0)
-    tasks.add(0, None, 1, is_async=True)
+    tasks.add(0, None, 1, step=0, is_async=True)
     for runner in range(LOST_NODES_TO_CHARGE):
         assert tasks.counts(0) == (0, 1)
         tasks.runner_ready(runner)
@@ -187,8 +189,8 @@ def test_losing_its_node_costs_a_task_no_retry_until_it_has_lost_many():
 
 def test_a_piece_that_needs_a_runner_to_itself_takes_all_of_its_slots():
     tasks = queue(1, max_concurrent_tasks=4, max_repeat_times_per_runner=2)
-    tasks.add(0, None, 6, is_async=True)
-    tasks.add(0, None, 1, is_async=False)
+    tasks.add(0, None, 6, step=0, is_async=True)
+    tasks.add(0, None, 1, step=0, is_async=False)
     first, *_ = tasks.assign(0)
     assert tasks.slots() == 3 + 4
     succeed(tasks, first)

@@ -13,6 +13,7 @@ class Order(NamedTuple):
     workflow: Parcel
     task: Parcel
     batch: BatchId
+    step: int
     number: int
     runs: tuple[int, ...]
     limit_s: float

@@ -23,7 +23,7 @@ from tidemill.rollout.payload import unpack, unpack_code
 from tidemill.rollout.results import Outcome, Run, mean_by_name, timed_out
 from tidemill.rollout.runner.rows import oldest_versions, to_columns
 from tidemill.rollout.runner.workflow_loop import threads_finished
-from tidemill.rollout.scheduler.work import GRACE_S, step_of
+from tidemill.rollout.scheduler.work import GRACE_S
 from tidemill.serving.requests import Requests
 from tidemill.serving.router import Replicas
 from tidemill.serving.wrapper import ModelWrapper, Scalar
@@ -116,12 +116,12 @@ class Execution:
         if self._has_expired:
             await threads_finished()  # if they never do, the runner is found stuck
         if (store := self._workshop.store) and experiences:
-            columns, step = to_columns(experiences), step_of(order.batch) or 0
+            columns = to_columns(experiences)
             outcome.rows = await store.put_async(
                 columns,
-                global_step=step,
+                global_step=order.step,
                 group=order.number,
-                policy_version=oldest_versions(columns, step),
+                policy_version=oldest_versions(columns, order.step),
                 timeout=min(_ROOM_S, max(0.0, self._deadline - time.monotonic())),
             )
         elif not is_eval:

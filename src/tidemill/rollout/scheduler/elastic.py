@@ -9,7 +9,7 @@ from tidemill.cluster.autoscale.lease import NodeLease
 from tidemill.core.user_files import UserFolder
 from tidemill.rollout.config import SchedulerConfig
 from tidemill.rollout.messages import Routes
-from tidemill.rollout.scheduler.scheduler import Scheduler
+from tidemill.rollout.scheduler.scheduler import Scheduler, leading_number
 from tidemill.rollout.scheduler.work import RUNNERS_OWN_STATE, BatchId
 from tidemill.workflows.workflow import Task
 
@@ -40,8 +40,9 @@ class ElasticScheduler(Scheduler):
     def use_store(self, address: str) -> None:
         self._route(store=address)
 
-    def schedule(self, tasks: Iterable[Task], batch_id: BatchId) -> list[int]:
-        numbers = super().schedule(tasks, batch_id)
+    def schedule(self, tasks: Iterable[Task], batch_id: BatchId, *, step: int | None = None) -> list[int]:
+        """`step` is the tasks' priority, lowest first, and the `global_step` of their rows in the store."""
+        numbers = self._schedule(tasks, batch_id, leading_number(batch_id) if step is None else step)
         self.on_schedule()
         return numbers
 

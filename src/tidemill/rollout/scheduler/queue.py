@@ -57,9 +57,11 @@ class Queue:
         """How many have succeeded."""
         self.training_seconds = 0.0
 
-    def add(self, batch: BatchId, payload: Any, runs: int, *, is_async: bool, is_eval: bool = False) -> int:
+    def add(
+        self, batch: BatchId, payload: Any, runs: int, *, step: int | None, is_async: bool, is_eval: bool = False
+    ) -> int:
         """Returns the task's number."""
-        task = QueuedTask(batch, next(self._task_numbers), runs, payload, is_async, is_eval)
+        task = QueuedTask(batch, step, next(self._task_numbers), runs, payload, is_async, is_eval)
         if batch not in self._batches:
             self._batches[batch] = _Batch()
         self._batches[batch].unfinished += 1

@@ -128,7 +128,9 @@ class Link:
 def _order(attempt: Attempt) -> Order:
     task = attempt.piece.task
     workflow, parcel = task.payload
-    return Order(attempt.id, workflow, parcel, task.batch, task.number, attempt.piece.runs, attempt.limit)
+    return Order(
+        attempt.id, workflow, parcel, task.batch, task.step or 0, task.number, attempt.piece.runs, attempt.limit
+    )
 
 
 def _require_ray() -> None:

@@ -6,6 +6,7 @@ All its methods belong to the event loop on which `start` was awaited.
 import asyncio
 import contextlib
 import copy
+import re
 import time
 from collections.abc import Callable, Iterable, Sequence, Sized
 from itertools import islice
@@ -90,6 +91,9 @@ class Scheduler:
 
     def schedule(self, tasks: Iterable[Task], batch_id: BatchId) -> list[int]:
         """Queue the tasks as they are now, all of them or none. Returns at once, with their numbers."""
+        return self._schedule(tasks, batch_id, leading_number(batch_id))
+
+    def _schedule(self, tasks: Iterable[Task], batch_id: BatchId, step: int | None) -> list[int]:
         workflows: dict[object, tuple[type[Workflow], Parcel]] = {}
         prepared = []
         for task in tasks:
@@ -107,7 +111,9 @@ class Scheduler:
 
         self._fleet.workflows |= {f"{kind.__module__}:{kind.__qualname__}": code for kind, code in workflows.values()}
         numbers = [
-            self._queue.add(batch_id, payload, task.repeat_times, is_async=kind.is_async, is_eval=task.is_eval)
+            self._queue.add(
+                batch_id, payload, task.repeat_times, step=step, is_async=kind.is_async, is_eval=task.is_eval
+            )
             for payload, task, kind in prepared
         ]
         self._fleet.dispatch()
@@ -218,6 +224,14 @@ class Scheduler:
         for waiter, condition in self._waiters.items():
             if not waiter.done() and (condition() or self._fleet.fault or not self._is_started):
                 waiter.set_result(None)
+
+
+def leading_number(batch_id: BatchId) -> int | None:
+    """The number that a batch id is or starts with, by which batches are ordered: 3 for "3/eval"."""
+    if isinstance(batch_id, int):
+        return batch_id
+    match = re.match(r"-?\d+", str(batch_id))
+    return int(match[0]) if match else None
 
 
 def _pickled(packer: Callable[[Any], Parcel], value: Any, what: str) -> Parcel:

@@ -1,6 +1,5 @@
 """The units of the queue: a task, the pieces that its runs are split into, and the attempts at a piece."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +20,8 @@ RUNNERS_OWN_STATE = ("workflow_id", "begin_time", "terminate_time", "model_versi
 @dataclass(eq=False, slots=True)
 class QueuedTask:
     batch: BatchId
+    step: int | None
+    """Lower steps go first, and tasks without one go last."""
     number: int
     runs: int
     payload: Any
@@ -72,7 +73,7 @@ class Piece:
 
     @property
     def rank(self) -> Rank:
-        step = step_of(self.task.batch)
+        step = self.task.step
         return float("inf") if step is None else step, str(self.task.batch), self.task.number, self.runs[0]
 
 
@@ -93,11 +94,3 @@ class Attempt:
         if self.cancelled is not None:
             end = min(end, self.cancelled)
         return end + GRACE_S if self.piece.task.is_async else end
-
-
-def step_of(batch: BatchId) -> int | None:
-    """The number that a batch id is or starts with: 3 for "3/eval"."""
-    if isinstance(batch, int):
-        return batch
-    match = re.match(r"-?\d+", str(batch))
-    return int(match[0]) if match else None
