@@ -4,11 +4,10 @@
     .venv/bin/python benchmarks/agreement.py [--cases grpo gspo ...] [--json]
 
 TRL samples the batch, and each side works out its own advantages and loss from the token ids and the rewards. The
-weights are nudged before the sampling and again after it, so the KL is not 0 and some ratios are clipped. The figure
+weights are perturbed before the sampling and again after it, so the KL is not 0 and some ratios are clipped. The figure
 is the norm of the difference over the norm of TRL's gradient. The command fails if one is above 1e-4.
 """
 
-import argparse
 import json
 import os
 import sys
@@ -21,6 +20,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from parts.harness import MODEL, PEER_PYTHON, Figures, new_parser, show
 
 from tidemill.model.config import LoraConfig, ModelConfig
 from tidemill.model.language_model import load_model, load_module
@@ -31,8 +31,6 @@ from tidemill.trainer.logprobs import sequence_logprobs
 from tidemill.trainer.samples import Sample
 from tidemill.trainer.trainer import Trainer
 
-PEER_PYTHON = Path(__file__).absolute().parents[1] / ".venv-bench/bin/python"
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["Name a colour. One word.", "What is the capital of France?"]
 REWARDS = [1.0, 0.0, 0.3, 0.0, 0.5, 2.0, -1.0, 0.5]
 GROUP, LIMIT, TEMPERATURE, RANK, TOLERANCE = 4, 15, 0.8, 8, 1e-4
@@ -62,8 +60,8 @@ def trained(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 @torch.no_grad()
-def nudge(module: torch.nn.Module, number: int) -> None:
-    """By the same noise on both sides. The first nudge also gives both the same adapter."""
+def perturb(module: torch.nn.Module, number: int) -> None:
+    """By the same noise on both sides. The first call also gives both the same adapter."""
     for name, weight in trained(module).items():
         noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode()) + number))
         if "lora_" in name:
@@ -92,11 +90,11 @@ def through_trl(case: str, folder: Path, scratch: str) -> tuple[Sequences, dict[
         peft_config=adapter if case == "lora_kl" else None,
     )
     model, trainer.current_gradient_accumulation_steps = trainer.model.train(), 1
-    nudge(model, 0)
+    perturb(model, 0)
     batch = trainer._generate_and_score_completions(rows)
     sides = [zip(batch[f"{part}_ids"], batch[f"{part}_mask"], strict=True) for part in ("prompt", "completion")]
     sequences = list(zip(*([ids[mask.bool()].tolist() for ids, mask in side] for side in sides), strict=True))
-    nudge(model, 1)
+    perturb(model, 1)
     if case == "sft":
         rows = [{"input_ids": p + a, "completion_mask": [0] * len(p) + [1] * len(a)} for p, a in sequences]
         options = trl.SFTConfig(**common, completion_only_loss=True)
@@ -106,7 +104,7 @@ def through_trl(case: str, folder: Path, scratch: str) -> tuple[Sequences, dict[
     return sequences, {name: each.grad for name, each in trained(model).items()}
 
 
-def through_tidemill(case: str, folder: Path, sequences: Sequences) -> tuple[dict[str, float], dict[str, torch.Tensor]]:
+def through_tidemill(case: str, folder: Path, sequences: Sequences) -> tuple[Figures, dict[str, torch.Tensor]]:
     lora, config = LoraConfig(rank=RANK * (case == "lora_kl")), TrainerConfig(**CASES[case][0])
     model = load_model(folder, ModelConfig(name=MODEL, device="cpu", lora=lora))
     trainer, temperature = Trainer(model, config, LIMIT), 1.0 if case == "sft" else TEMPERATURE
@@ -114,18 +112,18 @@ def through_tidemill(case: str, folder: Path, sequences: Sequences) -> tuple[dic
     groups = (np.array(REWARDS) - penalties).reshape(-1, GROUP).tolist()
     advantages = [each for group in groups for each in trainer.algorithm.group_advantages(group)]
     samples = [
-        Sample(np.array(p + a), np.arange(len(p), len(p + a)), temperature, np.zeros(0), advantages[run], run)
-        for run, (p, a) in enumerate(sequences)
+        Sample(np.array(p + a), np.arange(len(p), len(p + a)), temperature, np.zeros(0), advantages[number], number)
+        for number, (p, a) in enumerate(sequences)
     ]
     for number, fields in enumerate([["reference_logprobs"], ["sampling_logprobs", "old_logprobs"]]):
         samples = [
             replace(each, **dict.fromkeys(fields, sequence_logprobs(model, [each])[0].numpy())) for each in samples
         ]
-        nudge(model.module, number)
+        perturb(model.module, number)
     return trainer.backward(samples), {name: each.grad for name, each in trained(model.module).items()}
 
 
-def compare(case: str, folder: Path) -> dict[str, float]:
+def compare(case: str, folder: Path) -> Figures:
     with tempfile.TemporaryDirectory() as scratch:
         sequences, theirs = through_trl(case, folder, scratch)
     metrics, ours = through_tidemill(case, folder, sequences)
@@ -140,9 +138,7 @@ def compare(case: str, folder: Path) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--json", action="store_true", help="end with the figures as one JSON object")
+    parser = new_parser(__doc__, cases=CASES)
     arguments = parser.parse_args()
     if not find_spec("trl"):
         if not PEER_PYTHON.exists() or sys.executable == str(PEER_PYTHON):
@@ -152,11 +148,11 @@ def main() -> None:
     folder, results = find_model(MODEL, weights=True), {}
     for case in arguments.cases:
         results[case] = figures = compare(case, folder)
-        print(f"{case}:", ", ".join(f"{name} {value:.3g}" for name, value in figures.items()), flush=True)
+        show(case, figures, ".3g")
     if arguments.json:
         print(json.dumps(results))
-    if apart := [case for case, figures in results.items() if not figures["difference"] <= TOLERANCE]:
-        sys.exit(f"Further apart than {TOLERANCE:g}: {', '.join(apart)}")
+    if differing := [case for case, figures in results.items() if not figures["difference"] <= TOLERANCE]:
+        sys.exit(f"Further apart than {TOLERANCE:g}: {', '.join(differing)}")
 
 
 if __name__ == "__main__":

@@ -6,12 +6,11 @@ Teacher and student both start as the `environment` recipe's model, and the teac
 reward reaches the student. It reports held-out success and the tokens that were trained, and times nothing.
 """
 
-import argparse
 import json
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
+
+from parts.harness import Figures, new_parser, show, train
 
 from tidemill import recipes
 
@@ -20,28 +19,24 @@ TEACHING = ["train.algorithm=sft", "train.steps=20", "train.tasks_per_step=8", "
 LEARNING = ["train.algorithm=distill", "train.tasks_per_step=8", "rollout.group_size=1", "workflow.stage_steps=2"]
 
 
-def train(folder: Path, settings: list[str]) -> dict[str, float]:
-    options = [f"--set={each}" for each in [*COMMON, *settings]]
-    command = [sys.executable, "-m", "tidemill", "train", recipes.folder("environment"), "--out", folder, *options]
-    subprocess.run(command, stdout=sys.stderr, check=True)
-    metrics = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+def train_and_evaluate(folder: Path, settings: list[str]) -> Figures:
+    metrics = train(["train", recipes.folder("environment")], folder, [*COMMON, *settings])
     figures = {"before": metrics[0]["eval/reward"], "after": metrics[-1]["eval/reward"]}
     figures |= {"kl_after": metrics[-1]["eval/kl"]} if "eval/kl" in metrics[-1] else {}
     return figures | {"trained_tokens": sum(line.get("train/tokens", 0) for line in metrics)}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("--teacher", type=Path, help="a run's folder, to keep the teacher in or take it from")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=9)
     parser.add_argument("--set", action="append", default=[], help="for every run, such as model.threads=1")
-    parser.add_argument("--json", action="store_true", help="end with the figures as one JSON object")
     arguments, results = parser.parse_args(), {}
 
     def measure(case: str, folder: Path, settings: list[str]) -> None:
-        results[case] = figures = train(folder, settings + arguments.set)
-        print(f"{case}:", ", ".join(f"{name} {value:.3g}" for name, value in figures.items()), flush=True)
+        results[case] = figures = train_and_evaluate(folder, settings + arguments.set)
+        show(case, figures, ".3g")
 
     with tempfile.TemporaryDirectory() as scratch:
         measure("teacher", teacher := (arguments.teacher or Path(scratch)).absolute(), TEACHING)

@@ -6,15 +6,12 @@ A step has so many tasks of 8 answers. Each view is asked for as the page asks, 
 there are no more, first of a server that has just started and then once more.
 """
 
-import argparse
 import json
 import random
 import re
 import subprocess
-import sys
 import tempfile
 import time
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +19,11 @@ import httpx2
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
+from parts.harness import BENCHMARKS, TIDEMILL, new_parser, require
 
-from tidemill.data.config import DataConfig
-from tidemill.model.config import ModelConfig
-from tidemill.run.config import RunConfig, TrainConfig
 from tidemill.run.folder.record import ROLLOUTS
-from tidemill.run.folder.run_folder import RunFolder
 
+MANIFEST = BENCHMARKS.parent / "tests/run/stored/format-1/run/run.json"
 GROUP_SIZE, ROWS, METRICS = 8, 10_000, 40
 VIEWS = {
     "runs": ("runs", {}),
@@ -42,25 +37,34 @@ VIEWS = {
 }
 
 
-def write_run(folder: RunFolder, steps: int, tasks: int) -> None:
+def write_run(folder: Path, steps: int, tasks: int) -> None:
     chance = random.Random(0)
     texts = [" ".join(f"w{chance.randrange(5000)}" for _ in range(80)) for _ in range(ROWS)]
-    config = RunConfig(model=ModelConfig(name="a/model"), data=DataConfig(), train=TrainConfig(steps=steps))
-    (folder.path / "rollouts").mkdir()
-    (folder.path / "run.json").write_text(json.dumps({"format_version": 1, "config": asdict(config)}))
+    manifest = json.loads(MANIFEST.read_text())
+    manifest["config"]["train"]["steps"] = steps
+    (folder / "rollouts").mkdir()
+    (folder / "run.json").write_text(json.dumps(manifest))
     for step in range(1, steps + 1):
         numbers = range((step - 1) * tasks, step * tasks)
         entries = [{"task": f"train/{number}", "row": number % ROWS, "step": step} for number in numbers]
         turns = [
             entry
-            | {"split": "train", "source": "", "run": run, "turn": 0, "reward": chance.random(), "response_tokens": 80}
+            | {"split": "train", "source": "", "run": rollout, "turn": 0, "reward": chance.random()}
             | {"prompt": texts[entry["row"]], "response": chance.choice(texts) + " needle" * (step == 1)}
+            | {"response_tokens": 80}
             for entry in entries
-            for run in range(GROUP_SIZE)
+            for rollout in range(GROUP_SIZE)
         ]
-        pq.write_table(pa.Table.from_pylist(turns, ROLLOUTS), folder.rollouts(step, "train"), compression="zstd")
-        folder.ledger.append(entry | {"outcome": "trained", "attempts": 1} for entry in entries)
-        folder.metrics.append([{"step": step} | {f"metric/{name}": chance.random() for name in range(METRICS)}])
+        table = pa.Table.from_pylist(turns, ROLLOUTS)
+        pq.write_table(table, folder / f"rollouts/{step:06}-train.parquet", compression="zstd")
+        append_lines(folder / "ledger.jsonl", [entry | {"outcome": "trained", "attempts": 1} for entry in entries])
+        metrics = {f"metric/{name}": chance.random() for name in range(METRICS)}
+        append_lines(folder / "metrics.jsonl", [{"step": step} | metrics])
+
+
+def append_lines(path: Path, records: list[dict[str, Any]]) -> None:
+    with path.open("a") as file:
+        file.writelines(json.dumps(record) + "\n" for record in records)
 
 
 def view(client: httpx2.Client, path: str, query: dict[str, Any]) -> tuple[float, float]:
@@ -71,20 +75,18 @@ def view(client: httpx2.Client, path: str, query: dict[str, Any]) -> tuple[float
         answer = client.get(path, params=query | cursor).raise_for_status().json()
         waits.append(time.monotonic() - started)
         found, cursor = (found + len(answer["groups"]), answer["next"]) if path == "groups" else (10, None)
-    if not found:
-        sys.exit(f"No result: nothing was found for {query}.")
+    require(found, f"nothing was found for {query}.")
     return sum(waits), max(waits)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--tasks", type=int, default=64)
-    parser.add_argument("--json", action="store_true", help="end with the figures as one JSON object")
     arguments, results = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as scratch:
-        write_run(RunFolder(folder := Path(scratch)), arguments.steps, arguments.tasks)
-        command = [sys.executable, "-m", "tidemill", "dashboard", scratch, "--port", "0"]
+        write_run(folder := Path(scratch), arguments.steps, arguments.tasks)
+        command = [*TIDEMILL, "dashboard", scratch, "--port", "0"]
         with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as server:
             try:
                 url = re.search(r"http\S+", server.stdout.readline())[0]

@@ -18,7 +18,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from step_loops import Loop, PlainLoop, Step, TidemillLoop, Work
+from parts.harness import Figures, comparison, means, new_parser, require, show
+from parts.step.loops import Loop, PlainLoop, TidemillLoop, Work
 from transformers import AutoModelForCausalLM, Qwen2Config
 
 from tidemill.engine.config import EngineConfig
@@ -50,14 +51,14 @@ def random_module(shape: dict[str, Any], device: torch.device) -> Any:
         return AutoModelForCausalLM.from_config(Qwen2Config(**shape, tie_word_embeddings=True), dtype=torch.float32)
 
 
-def measure(loop: Loop, timed_steps: int) -> Step:
+def measure(loop: Loop, timed_steps: int) -> Figures:
     steps = [loop.step() for _ in range(WARM_UP_STEPS + timed_steps)][WARM_UP_STEPS:]
-    if not all(0 < step["grad_norm"] < 1e6 and step.get("logprob_gap", 0) < LARGEST_GAP for step in steps):
-        sys.exit(f"No result: there is no gradient, or sampler and trainer disagree: {steps}")
-    return {key: statistics.fmean(step[key] for step in steps) for key in steps[0]}
+    is_sound = all(0 < step["grad_norm"] < 1e6 and step.get("logprob_gap", 0) < LARGEST_GAP for step in steps)
+    require(is_sound, f"there is no gradient, or sampler and trainer disagree: {steps}")
+    return means(steps)
 
 
-def compare(name: str, case: tuple[int, int, int, int], options: argparse.Namespace) -> dict[str, float]:
+def compare(name: str, case: tuple[int, int, int, int], options: argparse.Namespace) -> Figures:
     shape, device = TINY_SHAPE if options.tiny else SHAPE, torch.device(options.device)
 
     def ours(work: Work) -> Loop:
@@ -74,27 +75,23 @@ def compare(name: str, case: tuple[int, int, int, int], options: argparse.Namesp
         work, tokens = work_for(case, shape["vocab_size"], seed), []
         for side, build in sides.items():
             mean = measure(build(work), options.steps)
-            print(f"{name} {side}:", ", ".join(f"{key} {value:.4g}" for key, value in mean.items()), flush=True)
+            show(f"{name} {side}", mean)
             seconds[side].append(mean["seconds"])
             tokens.append(mean["response_tokens"])
             gc.collect()
             torch.cuda.empty_cache()
-        if min(tokens) < 0.9 * max(tokens):
-            sys.exit("No result: the sides' answers differ in length")
-    medians = {side: statistics.median(each) for side, each in seconds.items()}
-    return medians | {"ratio": medians["peer"] / medians["ours"]}
+        require(min(tokens) >= 0.9 * max(tokens), "the sides' answers differ in length")
+    return comparison(statistics.median(seconds["ours"]), statistics.median(seconds["peer"]))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__, runs=3)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tiny", action="store_true", help="a tiny model, and one tiny case")
-    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--steps", type=int, default=2, help="timed steps in each run")
     parser.add_argument("--micro-batch", type=int, default=16, help="sequences in a pass of the plain loop")
     parser.add_argument("--cuda-graphs", action="store_true")
     parser.add_argument("--flex-attention", action="store_true")
-    parser.add_argument("--json", action="store_true", help="end with the figures as one JSON object")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         sys.exit("No result: there is no GPU. `--tiny --device cpu` checks the script without one.")

@@ -5,15 +5,11 @@
 It reports held-out accuracy before and after, and times nothing. Each case changes only the keys that are listed here.
 """
 
-import argparse
 import json
-import random
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from tidemill.trainer.algorithms import standardised
+from parts.harness import BENCHMARKS, Figures, new_parser, train
 
 CASES = {
     "grpo": [],
@@ -25,31 +21,20 @@ CASES = {
     "updates": ["train.mini_batches=2", "train.epochs=2"],
     "lora": ["model.lora.rank=16", "train.learning_rate=3e-4"],
     "sft": ["train.algorithm=sft"],
-    "shuffled": [f"train.advantage={Path(__file__).absolute()}:shuffled"],
+    "shuffled": [f"train.advantage={BENCHMARKS}/parts/methods/shuffled.py:shuffled"],
 }
-_SHUFFLER = random.Random(0)
 
 
-def shuffled(rewards: list[float]) -> list[float]:
-    """GRPO's advantages, but for rewards that have been dealt to the group's answers at random."""
-    return standardised(_SHUFFLER.sample(rewards, len(rewards)))
-
-
-def measure(settings: list[str]) -> dict[str, float]:
+def measure(settings: list[str]) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
-        options = [f"--set={each}" for each in ["train.eval_every=0", "train.checkpoint_every=0", *settings]]
-        command = [sys.executable, "-m", "tidemill", "quickstart", "--out", folder, *options]
-        subprocess.run(command, stdout=sys.stderr, check=True)
-        metrics = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+        metrics = train(["quickstart"], Path(folder), ["train.eval_every=0", "train.checkpoint_every=0", *settings])
     return {"before": metrics[0]["eval/reward"], "after": metrics[-1]["eval/reward"]}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser = new_parser(__doc__, cases=CASES)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--set", action="append", default=[], help="for every case, such as model.threads=1")
-    parser.add_argument("--json", action="store_true", help="end with the figures as one JSON object")
     arguments = parser.parse_args()
     results = {}
     for seed in arguments.seeds:

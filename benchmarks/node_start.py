@@ -20,6 +20,7 @@ from typing import Any
 
 import ray
 import torch
+from parts.harness import comparison, new_parser, run_part, send_result
 
 from tidemill import Experience, InferenceModel, Scheduler, SchedulerConfig, Task, Workflow
 from tidemill.cluster.runtime.environment import LEAN, OBJECT_STORE_BYTES, new_scratch
@@ -54,7 +55,7 @@ class Locates(Workflow):
 
 
 async def first_result(scheduler: Scheduler) -> float:
-    """When it came."""
+    """Run one task. Returns the time at which its result arrived."""
     scheduler.schedule([Task(Locates)], 0)
     _, (experience,) = await scheduler.get_results(0)
     came = time.perf_counter()
@@ -96,22 +97,17 @@ def measure(side: str) -> None:
     with private_ray(), tempfile.TemporaryDirectory() as folder:
         model = ray.remote(num_cpus=0)(InferenceModel).remote()
         ray.get(model.__ray_ready__.remote())
-        print("seconds:", asyncio.run(SIDES[side](model, Path(folder))))
+        send_result(asyncio.run(SIDES[side](model, Path(folder))))
 
 
 def run(side: str) -> float:
-    finished = subprocess.run([sys.executable, __file__, "--side", side], capture_output=True, text=True)
-    if finished.returncode:
-        sys.exit(f"No result: {side} failed:\n{finished.stderr[-3000:]}")
-    seconds = float(finished.stdout.partition("seconds:")[2].split()[0])
+    seconds = run_part("node_start", "--side", side)
     print(f"{side}: {seconds:.2f} s", flush=True)
     return seconds
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--json", action="store_true", help="end with the figures as one JSON object")
+    parser = new_parser(__doc__, runs=5)
     parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.side:
@@ -121,7 +117,7 @@ def main() -> None:
     ours, peer = map(statistics.median, zip(*rounds, strict=True))
     print(f"The fleet takes {ours:.2f} s, and by hand it takes {peer:.2f} s: {ours - peer:+.2f} s.")
     if arguments.json:
-        print(json.dumps({"first_result": {"ours": ours, "peer": peer, "ratio": peer / ours}}))
+        print(json.dumps({"first_result": comparison(ours, peer)}))
 
 
 if __name__ == "__main__":

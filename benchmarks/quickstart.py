@@ -6,7 +6,6 @@ Download the model first, by running the quickstart once. Memory is the peak of 
 every process of the run, so that shared libraries count once.
 """
 
-import argparse
 import contextlib
 import json
 import re
@@ -19,6 +18,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import psutil
+from parts.harness import TIDEMILL, Figures, new_parser, read_lines, show
 
 
 def memory_of(root: psutil.Process) -> int:
@@ -37,9 +37,9 @@ def note_first_step(output: Iterable[str], began: list[float]) -> None:
         print(line, end="", file=sys.stderr)
 
 
-def measure(seed: int) -> dict[str, float]:
+def measure(seed: int) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "tidemill", "quickstart", "--out", folder, "--set", f"train.seed={seed}"]
+        command = [*TIDEMILL, "quickstart", "--out", folder, "--set", f"train.seed={seed}"]
         started, peak, began = time.monotonic(), 0, []
         process = psutil.Popen(command, stdout=subprocess.PIPE, text=True)
         threading.Thread(target=note_first_step, args=(process.stdout, began), daemon=True).start()
@@ -50,7 +50,7 @@ def measure(seed: int) -> dict[str, float]:
                     raise subprocess.CalledProcessError(status, command)
                 break
         seconds = time.monotonic() - started
-        metrics = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+        metrics = read_lines(Path(folder, "metrics.jsonl"))
     return {
         "before": metrics[0]["eval/reward"],
         "after": metrics[-1]["eval/reward"],
@@ -64,14 +64,13 @@ def measure(seed: int) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--json", action="store_true", help="end with the figures as one JSON object")
     arguments = parser.parse_args()
     results = {}
     for seed in arguments.seeds:
         results[f"seed {seed}"] = figures = measure(seed)
-        print(f"seed {seed}:", ", ".join(f"{name} {value:g}" for name, value in figures.items()), flush=True)
+        show(f"seed {seed}", figures, "g")
     if arguments.json:
         print(json.dumps(results))
 

@@ -6,7 +6,6 @@ The peer is one process that imports Ray, torch and the model's class and calls 
 before it exits. The sides alternate, after one run of each that fills the caches.
 """
 
-import argparse
 import contextlib
 import json
 import os
@@ -22,6 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from parts.harness import TIDEMILL, comparison, new_parser, read_lines, require
 
 from tidemill.cluster.runtime.environment import QUIET, new_scratch
 
@@ -33,22 +33,21 @@ ray.init("local", include_dashboard=False)
 print("ready", flush=True)
 """
 TARGET_S, TARGET_TIMES_PEER = 10, 1.5
-LOOK_S = 0.1
+POLL_S = 0.1
 MILESTONES = ("Training", "The model", "step")
 
 
 @contextlib.contextmanager
 def tiny_run() -> Iterator[psutil.Popen]:
-    """The block must wait for its end."""
+    """Start the run, and check its output after the block, which must wait for it to exit."""
     with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "-m", "tidemill", "train", STORED / "format-1/config.toml", "--out", out]
+        command = [*TIDEMILL, "train", STORED / "format-1/config.toml", "--out", out]
         settings = [f"--set=model.name={STORED / 'base'}", "--set=model.device=auto", "--set=train.steps=1"]
         with psutil.Popen([*command, *settings], stdout=subprocess.PIPE, text=True) as process:
             yield process
         if process.returncode or not Path(out, "model/model.safetensors").exists():
             sys.exit("No result: the run has failed.")
-        if not json.loads(Path(out, "metrics.jsonl").read_text().splitlines()[-1])["train/grad_norm"] > 0:
-            sys.exit("No result: the run has trained nothing.")
+        require(read_lines(Path(out, "metrics.jsonl"))[-1]["train/grad_norm"] > 0, "the run has trained nothing.")
 
 
 def ours() -> float:
@@ -68,13 +67,12 @@ def peer() -> float:
         is_ready, seconds = "ready\n" in process.stdout, time.perf_counter() - started
         process.communicate()
     shutil.rmtree(home, ignore_errors=True)
-    if not is_ready:
-        sys.exit("No result: the peer has failed.")
+    require(is_ready, "the peer has failed.")
     return seconds
 
 
 @dataclass
-class Life:
+class SeenProcess:
     first_seen: float
     name: str = ""
     cpu_s: float = 0.0
@@ -91,29 +89,27 @@ def name_of(process: psutil.Process) -> str:
 
 def timeline() -> None:
     """When each process of one run starts, with all the CPU time that it takes, and when each line is printed."""
-    lives: dict[int, Life] = {}
-    said: list[tuple[float, str]] = []
+    seen: dict[int, SeenProcess] = {}
+    printed: list[tuple[float, str]] = []
     started = time.perf_counter()
     with tiny_run() as driver:
         lines = ((time.perf_counter() - started, line.strip()) for line in driver.stdout)
-        (reader := threading.Thread(target=said.extend, args=[lines])).start()
+        (reader := threading.Thread(target=printed.extend, args=[lines])).start()
         while reader.is_alive():
             with contextlib.suppress(psutil.Error):
                 for process in [driver, *driver.children(recursive=True)]:
-                    life = lives.setdefault(process.pid, Life(time.perf_counter() - started))
-                    life.name, life.cpu_s = name_of(process) or life.name, sum(process.cpu_times()[:2])
-            reader.join(LOOK_S)
-    events = [(life.first_seen, f"starts: {life.name}, {life.cpu_s:.1f} s of CPU") for life in lives.values()]
-    events += [(when, f"prints: {line:.60}") for when, line in said if line.startswith(MILESTONES)]
+                    record = seen.setdefault(process.pid, SeenProcess(time.perf_counter() - started))
+                    record.name, record.cpu_s = name_of(process) or record.name, sum(process.cpu_times()[:2])
+            reader.join(POLL_S)
+    events = [(record.first_seen, f"starts: {record.name}, {record.cpu_s:.1f} s of CPU") for record in seen.values()]
+    events += [(when, f"prints: {line:.60}") for when, line in printed if line.startswith(MILESTONES)]
     for when, event in sorted([*events, (time.perf_counter() - started, "exits")]):
         print(f"{when:5.1f} s  {event}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--runs", type=int, default=5)
+    parser = new_parser(__doc__, runs=5)
     parser.add_argument("--timeline", action="store_true", help="also show where the time of one run goes")
-    parser.add_argument("--json", action="store_true", help="end with the figures as one JSON object")
     arguments = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or both sides might be timed compiling
 
@@ -127,7 +123,7 @@ def main() -> None:
     target = max(TARGET_S, TARGET_TIMES_PEER * theirs)
     print(f"The run takes {own:.1f} s, and the peer {theirs:.1f} s. The target is {target:.1f} s.")
     if arguments.json:
-        print(json.dumps({"tiny_run": {"ours": own, "peer": theirs, "ratio": theirs / own}}))
+        print(json.dumps({"tiny_run": comparison(own, theirs)}))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
     make bench-env
     .venv/bin/python benchmarks/step.py [--cases short long] [--runs 3] [--also plain busy] [--json]
+    .venv/bin/python benchmarks/step.py --profile [--cases short long]
 
 Each run is a fresh process: one step to warm up, then the timed ones. The sides alternate, and the figure is the
 median over the runs. All answer the same prompts in every step. The learning rate is 0, so the optimiser does all
@@ -10,81 +11,48 @@ the same allocator settings.
 
 `plain` is a transformers loop that makes logits for the answers alone. `busy` is Tidemill beside a process that
 keeps one core busy. The floor is the time that Tidemill's matrix products would take at this machine's best speed.
+
+`--profile` needs no peer. It shows where the engine's and the trainer's time goes, without Ray.
 """
 
-import argparse
 import json
 import os
-import random
 import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from step_floor import operations, peak_speed
+from parts.harness import (
+    KEEP_PAGES,
+    MODEL,
+    TIDEMILL,
+    Figures,
+    means,
+    medians,
+    new_parser,
+    read_lines,
+    require,
+    require_peers,
+    run_part,
+    show,
+)
+from parts.step.cases import CASES, GROUP_SIZE, Case, encode
+from parts.step.floor import operations, peak_speed
 
 from tidemill.model.source import find_model
 from tidemill.model.text import Tokenizer
-from tidemill.serving.actors.shell import MALLOC_TUNABLES
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GROUP_SIZE = 8
-HERE = Path(__file__).absolute().parent
-PEER_PYTHON = HERE.parent / ".venv-bench/bin/python"
+ENVIRONMENT = {"GLIBC_TUNABLES": KEEP_PAGES, "HF_HUB_DISABLE_TELEMETRY": "1", **os.environ}
 # With each case's batch size, the fastest found: docs/performance.md lists what was tried.
 PEER_SETTINGS = {
     "use_transformers_continuous_batching": True,
     "transformers_continuous_batching_config": {"num_blocks": 256, "block_size": 32, "max_batch_tokens": 512},
 }
 
-Chat = list[dict[str, str]]
-Step = dict[str, float]
 
-
-@dataclass(frozen=True)
-class Case:
-    chats: list[Chat]
-    max_new_tokens: int
-    peer_batch_size: int
-
-
-def short_case(tokenizer: Tokenizer) -> Case:
-    """The quickstart's shape: about 106 prompt tokens, of which 94 are common."""
-    system = "Reply with exactly one call of a tool: weather, hotel or flight, and then a city name."
-    shared = [{"role": "system", "content": system}]
-    examples = {"Is it foggy in Paris?": "weather(Paris)", "A hotel in London.": "hotel(London)"}
-    for request, call in (examples | {"A flight to Milan.": "flight(Milan)"}).items():
-        shared += [{"role": "user", "content": request}, {"role": "assistant", "content": call}]
-    requests = [
-        "I need a room in Rome.",
-        "Will it snow in Vienna?",
-        "Fly me to Denver.",
-        "Where can I sleep in Tokyo?",
-    ]
-    return Case([[*shared, {"role": "user", "content": each}] for each in requests], 10, peer_batch_size=16)
-
-
-def long_case(tokenizer: Tokenizer) -> Case:
-    """256 prompt tokens, with nothing in common but the chat template's first three."""
-    words = ["river", "mill", "stone", "boat", "rope", "wind", "salt", "grain", "wheel", "gate", "moon", "shore"]
-    chats = []
-    for number in range(2):
-        choose, text = random.Random(number).choice, words[number]
-        ask = {"role": "user", "content": "Write a long story with these words."}
-        while len(tokenizer.encode_chat(tokenizer.render(chat := [{"role": "system", "content": text}, ask]))) < 256:
-            text += f" {choose(words)}"
-        chats.append(chat)
-    return Case(chats, 32, peer_batch_size=4)
-
-
-CASES = {"short": short_case, "long": long_case}
-
-
-def run_ours(case: Case, steps: int, seed: int) -> list[Step]:
+def run_ours(case: Case, steps: int, seed: int) -> list[Figures]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "tasks.jsonl").write_text("".join(json.dumps({"prompt": chat}) + "\n" for chat in case.chats))
@@ -96,9 +64,9 @@ def run_ours(case: Case, steps: int, seed: int) -> list[Step]:
             rollout = {{ group_size = {GROUP_SIZE}, max_new_tokens = {case.max_new_tokens} }}
             train = {{ steps = {steps}, tasks_per_step = {len(case.chats)}, learning_rate = 0.0, seed = {seed} }}
         """)
-        command = [sys.executable, "-m", "tidemill", "train", folder, "--out", folder / "run"]
+        command = [*TIDEMILL, "train", folder, "--out", folder / "run"]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        lines = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
+        lines = read_lines(folder / "run/metrics.jsonl")
     for line in lines:
         require(line["train/tokens"] == line["rollout/response_tokens"], "Tidemill left tokens untrained")
         require(line["train/logprob_gap"] < 1e-3, "Tidemill's sampler and trainer disagree")
@@ -116,7 +84,7 @@ def run_ours(case: Case, steps: int, seed: int) -> list[Step]:
     return [{name: line[key] for name, key in names.items()} for line in lines]
 
 
-def run_busy(case: Case, steps: int, seed: int) -> list[Step]:
+def run_busy(case: Case, steps: int, seed: int) -> list[Figures]:
     spin = "import os, sys\nwhile os.getppid() == int(sys.argv[1]): sum(range(100_000))"
     with subprocess.Popen([sys.executable, "-c", spin, str(os.getpid())]) as neighbour:
         try:
@@ -125,20 +93,20 @@ def run_busy(case: Case, steps: int, seed: int) -> list[Step]:
             neighbour.kill()
 
 
-def run_plain(case: Case, steps: int, seed: int) -> list[Step]:
+def run_plain(case: Case, steps: int, seed: int) -> list[Figures]:
     tokenizer = Tokenizer(model := find_model(MODEL, weights=True))
     work = {
-        "prompts": [tokenizer.encode_chat(tokenizer.render(chat)) for chat in case.chats],
+        "prompts": [encode(tokenizer, chat) for chat in case.chats],
         "group_size": GROUP_SIZE,
         "max_new_tokens": case.max_new_tokens,
         "end_ids": sorted(tokenizer.end_ids),
         "seed": seed,
     }
     job = {"model": str(model), "work": work, "micro_batch": case.peer_batch_size, "steps": steps}
-    return run_script(Path(sys.executable), "step_loops.py", job)
+    return run_part("parts.step.loops", json.dumps(job), env=ENVIRONMENT)
 
 
-def run_peer(case: Case, steps: int, seed: int) -> list[Step]:
+def run_peer(case: Case, steps: int, seed: int) -> list[Figures]:
     job = {
         "model": str(find_model(MODEL, weights=True)),
         "chats": case.chats,
@@ -146,22 +114,10 @@ def run_peer(case: Case, steps: int, seed: int) -> list[Step]:
         | {"per_device_train_batch_size": case.peer_batch_size, "max_steps": steps, "seed": seed}
         | PEER_SETTINGS,
     }
-    return run_script(PEER_PYTHON, "step_trl.py", job)
+    return run_part("parts.step.peer", json.dumps(job), is_peer=True, env=ENVIRONMENT)
 
 
-def run_script(python: Path, script: str, job: dict[str, Any]) -> list[Step]:
-    finished = subprocess.run(
-        [python, HERE / script],
-        input=json.dumps(job),
-        env={"GLIBC_TUNABLES": MALLOC_TUNABLES, "HF_HUB_DISABLE_TELEMETRY": "1", **os.environ},
-        capture_output=True,
-        text=True,
-    )
-    require(finished.returncode == 0, f"{script} failed:\n{finished.stderr[-3000:]}")
-    return json.loads(finished.stdout.splitlines()[-1])
-
-
-SIDES: dict[str, tuple[str, Callable[[Case, int, int], list[Step]]]] = {
+SIDES: dict[str, tuple[str, Callable[[Case, int, int], list[Figures]]]] = {
     "ours": ("Tidemill", run_ours),
     "peer": ("TRL", run_peer),
     "plain": ("a plain loop", run_plain),
@@ -169,8 +125,8 @@ SIDES: dict[str, tuple[str, Callable[[Case, int, int], list[Step]]]] = {
 }
 
 
-def compare(name: str, case: Case, sides: list[str], runs: int, timed_steps: int) -> dict[str, float]:
-    measured: dict[str, list[Step]] = {side: [] for side in sides}
+def compare(name: str, case: Case, sides: list[str], runs: int, timed_steps: int) -> Figures:
+    measured: dict[str, list[Figures]] = {side: [] for side in sides}
     peak = 0.0
     for seed in range(runs):
         peak = max(peak, peak_speed())
@@ -178,12 +134,12 @@ def compare(name: str, case: Case, sides: list[str], runs: int, timed_steps: int
             steps = SIDES[side][1](case, 1 + timed_steps, seed)[1:]
             has_gradient = all(0 < step["grad_norm"] < 1e6 and not step.get("skipped_groups") for step in steps)
             require(has_gradient, f"{side}: no gradient")
-            measured[side].append(mean := {key: statistics.fmean(step[key] for step in steps) for key in steps[0]})
-            print(f"{name} {side}:", ", ".join(f"{key} {value:.4g}" for key, value in mean.items()), flush=True)
+            measured[side].append(mean := means(steps))
+            show(f"{name} {side}", mean)
 
-    medians = {side: {key: statistics.median(r[key] for r in own) for key in own[0]} for side, own in measured.items()}
-    ours = medians["ours"]
-    for side, median in medians.items():
+    typical = {side: medians(own) for side, own in measured.items()}
+    ours = typical["ours"]
+    for side, median in typical.items():
         require(median["prompt_tokens"] == ours["prompt_tokens"], f"{side} had other prompts")
         require(0.8 < median["response_tokens"] / ours["response_tokens"] < 1.25, f"{side}'s answers differ in length")
         seconds = [run["seconds"] for run in measured[side]]
@@ -195,29 +151,33 @@ def compare(name: str, case: Case, sides: list[str], runs: int, timed_steps: int
     floor = operations(find_model(MODEL, weights=True), *counts) / peak
     idle = statistics.median(1 - run["seconds_in_model"] / run["seconds"] for run in measured["ours"])
     print(f"{name}: the floor is {floor:.2f} s, at {peak / 1e9:.0f} GFLOP/s. The model waits for {idle:.1%} of a step")
-    seconds_of = {side: median["seconds"] for side, median in medians.items()}
+    seconds_of = {side: median["seconds"] for side, median in typical.items()}
     return seconds_of | {"ratio": seconds_of["peer"] / seconds_of["ours"], "floor": floor, "model_idle": idle}
 
 
-def require(condition: bool, fault: str) -> None:
-    if not condition:
-        sys.exit(f"No result: {fault}")
+def profile(cases: list[str], as_json: bool) -> None:
+    results = run_part("parts.step.breakdown", *cases)
+    for stage, seconds in results.items():
+        print(f"{stage}:", ", ".join(f"{kind} {each:.2f} s" for kind, each in seconds.items()))
+    if as_json:
+        print(json.dumps(results))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser = new_parser(__doc__, cases=CASES, runs=3)
     parser.add_argument("--also", nargs="*", choices=["plain", "busy"], default=["plain", "busy"])
-    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--steps", type=int, default=2, help="timed steps in each run")
-    parser.add_argument("--json", action="store_true", help="end with the figures as one JSON object")
+    parser.add_argument("--profile", action="store_true", help="only show where Tidemill's time goes")
     arguments = parser.parse_args()
-    require(PEER_PYTHON.exists(), "run `make bench-env` first")
+    if arguments.profile:
+        profile(arguments.cases, arguments.json)
+        return
+    require_peers()
 
     tokenizer, results = Tokenizer(find_model(MODEL, weights=True)), {}
     for name in arguments.cases:
         case = CASES[name](tokenizer)
-        prompts = [tokenizer.encode_chat(tokenizer.render(chat)) for chat in case.chats]
+        prompts = [encode(tokenizer, chat) for chat in case.chats]
         common = len(os.path.commonprefix(prompts))  # noqa: RUF071
         print(f"{name}: {GROUP_SIZE} answers to prompts of {list(map(len, prompts))} tokens, {common} in common")
         results[name] = compare(name, case, ["ours", "peer", *arguments.also], arguments.runs, arguments.steps)

@@ -6,14 +6,12 @@ That is all that a run does with the file before it starts: reading it, checking
 Download the quickstart's model first.
 """
 
-import argparse
 import csv
 import gzip
 import json
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from multiprocessing import Process
@@ -21,8 +19,9 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from parts.harness import MODEL, TIDEMILL, new_parser, require
 
-CONFIG = 'model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"\nreward.name = "exact_match"\n'
+CONFIG = f'model.name = "{MODEL}"\nreward.name = "exact_match"\n'
 FILES = ["tasks.jsonl", "tasks.jsonl.gz", "tasks.json", "tasks.csv", "tasks.parquet"]
 
 
@@ -40,22 +39,20 @@ def write_files(folder: Path, count: int) -> None:
 
 
 def check(file: Path, count: int) -> tuple[float, float]:
-    command = [sys.executable, "-m", "tidemill", "check", file.parent, "--set", f"data.train={file}"]
+    command = [*TIDEMILL, "check", file.parent, "--set", f"data.train={file}"]
     started = time.monotonic()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         shown, (_, _, usage) = process.stdout.read(), os.wait4(process.pid, 0)
-    if f"Tasks: {count:,} to train on" not in shown:
-        sys.exit(f"No result: {file.name} was not read whole.")
+    require(f"Tasks: {count:,} to train on" in shown, f"{file.name} was not read whole.")
     return time.monotonic() - started, usage.ru_maxrss / 1e6
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--json", action="store_true", help="end with the figures as one JSON object")
     arguments, results = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as scratch:
-        # Apart, since a child's peak memory counts what its parent held when it began.
+        # In another process, since a child's peak memory counts what its parent held when it began.
         (writer := Process(target=write_files, args=(Path(scratch), arguments.rows))).start()
         writer.join()
         for name in FILES:

@@ -255,7 +255,7 @@ async def test_a_dynamic_limit_cuts_a_hung_task_short_and_recovers_when_all_grow
 
 
 def test_a_small_soak():
-    soak = Path(__file__).parents[2] / "benchmarks/soak.py"
+    soak = Path(__file__).parents[2] / "tests/stress/soak.py"
     arguments = ["--tasks", "1000", "--runners", "2", "--kill-every", "3", "--json"]
     finished = subprocess.run([sys.executable, soak, *arguments], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr

@@ -23,7 +23,7 @@ from tidemill.serving import engine_pool
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
 
-CHAOS = Path(__file__).parents[2] / "benchmarks/chaos.py"
+ROOT = Path(__file__).parents[2]
 
 
 def last_rank(loop):
@@ -140,7 +140,8 @@ def test_a_full_disk_stops_the_run_and_leaves_its_checkpoint_whole(unbroken, tmp
 
 @pytest.mark.timeout(600)
 def test_a_short_chaos():
-    finished = subprocess.run([sys.executable, CHAOS, "--kills=6", "--json"], capture_output=True, text=True)
+    command = [sys.executable, "-m", "tests.stress.chaos", "--kills=6", "--json"]
+    finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     figures = json.loads(finished.stdout)
     assert [figures[kind] for kind in ("runner", "engine", "unit", "controller", "rank", "driver")] == [1] * 6

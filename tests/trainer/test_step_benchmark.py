@@ -59,3 +59,21 @@ def test_the_gpu_benchmarks_ratio_says_how_many_times_as_fast_tidemill_is(benchm
 def test_the_gpu_benchmark_gives_no_result_for_a_step_that_did_other_work(benchmark, wrong):
     with pytest.raises(SystemExit, match="No result"):
         benchmark(ours=wrong)
+
+
+def test_peers_get_the_allocator_settings_that_tidemill_has(gpu_step):
+    from parts.harness import KEEP_PAGES
+
+    from tidemill.serving.actors.shell import MALLOC_TUNABLES
+
+    assert KEEP_PAGES == MALLOC_TUNABLES
+
+
+def test_a_side_s_result_is_found_among_other_output(gpu_step, tmp_path):
+    from parts.harness import run_part
+
+    code = "import sys\nfrom parts.harness import send_result\nprint('{a')\nsend_result(sys.argv[1:])\nprint('[b')"
+    (tmp_path / "side.py").write_text(code)
+    assert run_part("side", "x", env={"PYTHONPATH": str(tmp_path)}) == ["x"]
+    with pytest.raises(SystemExit, match="No result: missing_side failed"):
+        run_part("missing_side")

@@ -1,7 +1,6 @@
 """The work of `store.py`, the same for both stores. Everything read back is compared, outside the timing."""
 
 import gc
-import json
 import statistics
 import sys
 import time
@@ -11,6 +10,7 @@ from itertools import count
 from typing import Any, Protocol
 
 import torch
+from parts.harness import send_result
 from tensordict import NonTensorStack, TensorDict
 
 BATCH_ROWS = 1024
@@ -65,7 +65,7 @@ def timed(times: list[float]) -> Iterator[None]:
     times.append(time.perf_counter() - started)
 
 
-def there_and_back(store: Store, rows: TensorDict, rounds: int) -> float:
+def round_trip(store: Store, rows: TensorDict, rounds: int) -> float:
     """Milliseconds to put, get, acknowledge and clear. Two more rounds come first, to warm up."""
     times: list[float] = []
     for _ in range(2 + rounds):
@@ -83,12 +83,12 @@ def there_and_back(store: Store, rows: TensorDict, rounds: int) -> float:
 
 
 def batch(store: Store, scale: float) -> float:
-    return there_and_back(store, rollouts(int(BATCH_ROWS * scale)), rounds=9 if scale <= 1 else 3)
+    return round_trip(store, rollouts(int(BATCH_ROWS * scale)), rounds=9 if scale <= 1 else 3)
 
 
 def bulk(store: Store, scale: float) -> float:
     rows = int(1024 * scale)
-    return there_and_back(store, TensorDict({"hidden": torch.rand(rows, BULK_BYTES // 1024 // 4)}, [rows]), rounds=5)
+    return round_trip(store, TensorDict({"hidden": torch.rand(rows, BULK_BYTES // 1024 // 4)}, [rows]), rounds=5)
 
 
 def stream(store: Store, scale: float) -> float:
@@ -157,7 +157,7 @@ CASES: dict[str, Callable[[Store, float], float]] = {
 
 
 def report(store_for: Callable[[str], Store]) -> None:
-    """Run the cases on the command line, each `NAME`, `NAME_tcp` or `NAME*SCALE`, and print their figures."""
+    """Run the cases on the command line, each `NAME`, `NAME_tcp` or `NAME*SCALE`, and send their figures."""
     import ray
 
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -165,4 +165,4 @@ def report(store_for: Callable[[str], Store]) -> None:
     for argument in sys.argv[1:]:
         name, _, scale = argument.partition("*")
         figures[argument] = CASES[name.removesuffix("_tcp")](store_for(name), float(scale or 1))
-    print(json.dumps(figures))
+    send_result(figures)

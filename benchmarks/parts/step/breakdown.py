@@ -1,11 +1,8 @@
 """Where the time of `step.py`'s cases goes: the engine and the trainer, without Ray, under torch's profiler.
 
-    python benchmarks/step_profile.py [--cases short long]
-
-Each figure is the mean of three steps, after one to warm up. The profiler's own cost is in the rest.
+Each figure is the mean of three steps, after one to warm up. The profiler's own cost counts as "the rest".
 """
 
-import argparse
 import os
 import re
 import sys
@@ -16,8 +13,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from step import CASES, GROUP_SIZE, MODEL
-from step_loops import TidemillLoop, Work
+from parts.harness import MODEL, send_result
+from parts.step.cases import CASES, GROUP_SIZE, encode
+from parts.step.loops import TidemillLoop, Work
 
 from tidemill.engine.config import EngineConfig
 from tidemill.model import attention
@@ -43,19 +41,17 @@ def profiled(work: Callable[[], Any], seconds: Counter[str]) -> Any:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    arguments = parser.parse_args()
-    if not cpu_environment().items() <= os.environ.items():  # which a run's model gets, and is read at the start
-        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | cpu_environment())
+    # A run's model process gets this environment, which is read only when a process starts.
+    if not cpu_environment().items() <= os.environ.items():
+        os.execve(sys.executable, sys.orig_argv, os.environ | cpu_environment())
     for module, name in ((kernels, "thin_product"), (attention, "path_attention")):  # which torch can't see
         setattr(module, name, torch.profiler.record_function(name)(getattr(module, name)))
 
     tokenizer = Tokenizer(folder := find_model(MODEL, weights=True))
-    model = LanguageModel(load_module(folder))
-    for name in arguments.cases:
+    model, results = LanguageModel(load_module(folder)), {}
+    for name in sys.argv[1:]:
         case = CASES[name](tokenizer)
-        prompts = [tokenizer.encode_chat(tokenizer.render(chat)) for chat in case.chats]
+        prompts = [encode(tokenizer, chat) for chat in case.chats]
         work = Work(prompts, GROUP_SIZE, case.max_new_tokens, tokenizer.end_ids)
         (loop := TidemillLoop(work, model, EngineConfig(), TrainerConfig())).step()
         sampling, training = Counter[str](), Counter[str]()
@@ -63,9 +59,8 @@ def main() -> None:
             answers = profiled(loop.sample, sampling)
             profiled(partial(loop.train, answers, loop.random.normal(size=len(answers)).tolist()), training)
         for stage, seconds in (("sampling", sampling), ("training", training)):
-            print(
-                f"{name}, {stage}:", ", ".join(f"{kind} {each / STEPS:.2f} s" for kind, each in seconds.most_common())
-            )
+            results[f"{name}, {stage}"] = {kind: each / STEPS for kind, each in seconds.most_common()}
+    send_result(results)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Kills a run's processes at random moments, and checks what the run has recorded. Linux only.
 
-    python benchmarks/chaos.py [--kills 50] [--seed 0] [--set KEY=VALUE] [--json]
+    python -m tests.stress.chaos [--kills 50] [--seed 0] [--set KEY=VALUE] [--json]
 
 The run is asynchronous, with a tiny model, two ranks, two engines and two storage units. The kinds of process take
 turns in a random order. A kill comes at any moment of a step, while a checkpoint is written, or while the run is still
@@ -25,17 +25,15 @@ from pathlib import Path
 import psutil
 import pyarrow.parquet as pq
 
-from tidemill.cluster.runtime.environment import adopt_orphans, kill_descendants
-from tidemill.run.folder.durable import Journal, is_partial
-
-sys.path.append(str(Path(__file__).parents[1]))
 from tests import project, tiny
+from tidemill.cluster.runtime.environment import adopt_orphans, kill_descendants
+from tidemill.run.folder.durable import is_partial
 
 TITLES = {"runner": "Runner", "engine": "Replica", "unit": "Unit", "controller": "Controller", "rank": "Learner"}
 KINDS = [*TITLES, "driver"]
 MOMENTS = ["in a step", "in a checkpoint", "in a recovery"]
 STEPS_PER_KILL, TASKS_PER_STEP, ROWS, GROUP_SIZE, MAX_STALENESS = 6, 3, 18, 4, 2
-PATIENCE_S = 300
+TIMEOUT_S = 300
 
 WORKFLOW = """
 import asyncio, pathlib, random
@@ -77,33 +75,33 @@ class Chaos:
         kinds = [kind for _ in range(self._kills) for kind in self._random.sample(KINDS, len(KINDS))]
         moments = [moment for _ in range(self._kills) for moment in self._random.sample(MOMENTS, len(MOMENTS))]
         for number, kind, moment in zip(range(1, self._kills + 1), kinds, moments, strict=False):
-            self._strike(kind, moment, gate=number * STEPS_PER_KILL)
+            self._kill(kind, moment, gate=number * STEPS_PER_KILL)
         self._open_gate_to(self._steps + 1)
-        if self._driver.wait(PATIENCE_S):
+        if self._driver.wait(TIMEOUT_S):
             raise RuntimeError(f"the run has exited with {self._driver.returncode}")
 
-    def complaints(self) -> Iterator[str]:
-        ledger, tasks = Journal(self._out / "ledger.jsonl").read(), self._steps * TASKS_PER_STEP
+    def failures(self) -> Iterator[str]:
+        ledger, tasks = project.lines(self._out / "ledger.jsonl"), self._steps * TASKS_PER_STEP
         if sorted(entry["task"] for entry in ledger) != sorted(f"train/{number}" for number in range(tasks)):
             yield "a task is lost or doubled in the ledger"
         if untrained := [entry for entry in ledger if entry["outcome"] != "trained"]:
             yield f"{len(untrained)} tasks were not trained on, such as {untrained[0]}"
         if Counter(entry["row"] for entry in ledger) != dict.fromkeys(range(ROWS), tasks // ROWS):
             yield "a row was skipped"
-        if [line["step"] for line in Journal(self._out / "metrics.jsonl").read()] != [*range(1, self._steps + 1)]:
+        if [line["step"] for line in project.lines(self._out / "metrics.jsonl")] != [*range(1, self._steps + 1)]:
             yield "a step is lost or doubled in the metrics"
         ends = [turn for turn in pq.read_table(self._out / "rollouts").to_pylist() if turn["turn"] == 1]
         if Counter(turn["task"] for turn in ends) != {entry["task"]: GROUP_SIZE for entry in ledger}:
-            yield "a run is lost or doubled in the rollouts"
+            yield "a rollout is lost or doubled in the rollouts"
         ages = Counter(turn["step"] - 1 - int(turn["reward"]) for turn in ends)
         if not 0 <= min(ages) <= max(ages) <= MAX_STALENESS:
-            yield f"runs by the age of their oldest token: {dict(ages)}"
+            yield f"rollouts by the age of their oldest token: {dict(ages)}"
         self.counts |= {"steps": self._steps, "tasks": len(ledger), "oldest token": max(ages)}
         # Orphans are our children too.
         if left := psutil.wait_procs(psutil.Process().children(recursive=True), timeout=30)[1]:
             yield f"processes are left: {left}"
 
-    def _strike(self, kind: str, moment: str, gate: int) -> None:
+    def _kill(self, kind: str, moment: str, gate: int) -> None:
         """Episodes wait at the gate's version, so that the run can't finish before the kills have."""
         self._open_gate_to(gate)
         if moment != "in a recovery":
@@ -116,7 +114,7 @@ class Chaos:
         try:
             self._random.choice(victims).kill()
         except psutil.NoSuchProcess:  # the recovery has ended it first
-            self._strike(kind, "in a step", gate)
+            self._kill(kind, "in a step", gate)
             return
         self.counts.update({"kills": 1, kind: 1, "during a checkpoint": was_saving})
         print(f"{self.counts['kills']}: {kind}, {moment}, after step {self._step()}", file=sys.stderr, flush=True)
@@ -149,12 +147,12 @@ class Chaos:
         return found
 
     def _until(self, condition: Callable[[], object], what: str, every_s: float = 0.05) -> object:
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + TIMEOUT_S
         while not (value := condition()):
             if self._driver.poll() is not None:
                 raise RuntimeError(f"the run has exited with {self._driver.returncode}")
             if time.monotonic() > deadline:
-                raise RuntimeError(f"{PATIENCE_S} s have passed without {what}")
+                raise RuntimeError(f"{TIMEOUT_S} s have passed without {what}")
             time.sleep(every_s)
         return value
 
@@ -172,13 +170,13 @@ def main() -> None:
         chaos, started = Chaos(Path(scratch), arguments.kills, arguments.seed, arguments.set), time.monotonic()
         try:
             chaos.run()
-            complaints = list(chaos.complaints())
+            failures = list(chaos.failures())
         except (RuntimeError, subprocess.TimeoutExpired) as error:
-            complaints = [str(error)]
+            failures = [str(error)]
         finally:
             kill_descendants()
-        if complaints:
-            sys.exit("\n".join([*chaos.log.read_text().splitlines()[-100:], "The chaos test has failed:", *complaints]))
+        if failures:
+            sys.exit("\n".join([*chaos.log.read_text().splitlines()[-100:], "The chaos test has failed:", *failures]))
     figures = dict(chaos.counts) | {"seconds": round(time.monotonic() - started)}
     print(json.dumps(figures) if arguments.json else "\n".join(f"{name}: {value}" for name, value in figures.items()))
 

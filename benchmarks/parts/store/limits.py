@@ -1,12 +1,12 @@
 """The limits for `store.py`: the same bytes as plain arrays, through Ray's object store, and copied once."""
 
-import json
 import statistics
 import sys
 from collections.abc import Callable
 
 import numpy as np
-from store_cases import BATCH_ROWS, BULK_BYTES, rollouts, timed
+from parts.harness import Figures, send_result
+from parts.store.cases import BATCH_ROWS, BULK_BYTES, rollouts, timed
 
 from tidemill.cluster.runtime.private import private_ray
 
@@ -19,7 +19,7 @@ def milliseconds(work: Callable[[], object], rounds: int) -> float:
     return 1000 * statistics.median(times[2:])
 
 
-def limits(case: str, arrays: list[np.ndarray], rounds: int) -> dict[str, float]:
+def limits(case: str, arrays: list[np.ndarray], rounds: int) -> Figures:
     import ray
 
     copies = [each.copy() for each in arrays]
@@ -30,7 +30,7 @@ def limits(case: str, arrays: list[np.ndarray], rounds: int) -> dict[str, float]
     }
 
 
-def main(cases: list[str]) -> dict[str, float]:
+def main(cases: list[str]) -> Figures:
     figures = {}
     if "batch" in cases:
         rows = rollouts(BATCH_ROWS).exclude("text")
@@ -44,4 +44,4 @@ def main(cases: list[str]) -> dict[str, float]:
 
 if __name__ == "__main__":
     with private_ray():
-        print(json.dumps(main(sys.argv[1:])))
+        send_result(main(sys.argv[1:]))

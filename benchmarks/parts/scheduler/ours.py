@@ -9,7 +9,7 @@ from itertools import count
 import psutil
 import ray
 import torch
-from scheduler_cases import RUNNERS, measure, report, timed
+from parts.scheduler.cases import RUNNERS, measure, report, timed
 
 from tidemill import Experience, InferenceModel, Scheduler, SchedulerConfig, Task, Workflow
 

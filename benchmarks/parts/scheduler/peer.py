@@ -8,7 +8,7 @@ from itertools import count
 
 import ray
 import torch
-from scheduler_cases import RUNNERS, measure, report
+from parts.scheduler.cases import RUNNERS, measure, report
 from trinity.common.config import Config
 from trinity.common.experience import Experience
 from trinity.common.models.allocator import Allocator

@@ -4,7 +4,7 @@ import os
 import time
 from typing import Any
 
-from store_cases import report
+from parts.store.cases import report
 
 from tidemill.cluster.runtime.private import private_ray
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Iterable
 from typing import Any
 
 import ray
-from scheduler_cases import LATENCY_TASKS, NOOP_TASKS, RUNNERS, WAITING, report
+from parts.scheduler.cases import LATENCY_TASKS, NOOP_TASKS, RUNNERS, WAITING, report
 
 BATCH = 64
 

@@ -1,7 +1,7 @@
 """The simulated cluster and loads of `fleet.py`. Nothing here is timed, and a seed fixes all of it.
 
-Every side has the same world: the same episodes, the same delay for its n-th job, and a look every `TICK_S`. An episode
-goes to a free slot chosen at random. A node is paid for from the end of its wait in the queue.
+Every side has the same inputs: the same episodes, the same delay for its n-th job, and a poll every `TICK_S`. An
+episode goes to a free slot chosen at random. A node is paid for from the end of its wait in the queue.
 """
 
 import heapq
@@ -24,7 +24,7 @@ class Case:
     queue_s: float
     """The median wait of a job. Like an episode's length, it is log-normal with a sigma of 0.5."""
     batches: list[int]
-    """Each is handed in `TRAINING_S` after the one before it has ended."""
+    """Each is submitted `TRAINING_S` after the one before it has ended."""
     in_flight: int | None = None
     """If given, there are always so many episodes outstanding, until the one batch's worth have ended."""
 
@@ -54,7 +54,7 @@ class Node:
     episodes: dict[int, float] = field(default_factory=dict)
 
 
-class World:
+class Simulation:
     def __init__(self, case: Case, seed: int) -> None:
         self.case, self.now = case, 0.0
         self.nodes: dict[str, Node] = {}
@@ -94,14 +94,14 @@ class World:
         node.is_draining = True
         self._at(self.now + (TIMEOUT_S if node.episodes else 0), lambda: self.cancel(name))
 
-    def run(self, steer: Callable[[], None]) -> dict[str, float]:
+    def run(self, scale: Callable[[], None]) -> dict[str, float]:
         """To the last episode's end, or until none has ended for `STALLED_S`, or for `LONGEST_S` in all."""
 
         def tick() -> None:
-            steer()
+            scale()
             self._at(self.now + TICK_S, tick)
 
-        self._hand_in(self.case.in_flight or self._batches.popleft())
+        self._add_episodes(self.case.in_flight or self._batches.popleft())
         tick()
         total = sum(self.case.batches)
         while len(self._ended) < total and self.now < min(self._last_end + STALLED_S, LONGEST_S):
@@ -118,7 +118,7 @@ class World:
             "run_again": self._run_again,
         }
 
-    def _hand_in(self, episodes: int) -> None:
+    def _add_episodes(self, episodes: int) -> None:
         self._waiting.extend((next(self._numbers), _around(EPISODE_S, self._lengths)) for _ in range(episodes))
         self.outstanding += episodes
         self.on_batch()
@@ -156,9 +156,9 @@ class World:
             if node.is_draining:
                 self.cancel(node.id)
         if self.case.in_flight:
-            self._hand_in(1)
+            self._add_episodes(1)
         elif not self.outstanding and self._batches:
-            self._at(self.now + TRAINING_S, lambda: self._hand_in(self._batches.popleft()))
+            self._at(self.now + TRAINING_S, lambda: self._add_episodes(self._batches.popleft()))
 
     def _at(self, when: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._events, (when, next(self._order), action))

@@ -1,4 +1,4 @@
-"""TRL's side of `step.py`. Reads the job as JSON, and prints each step's figures as its last line."""
+"""TRL's side of `step.py`. Its argument is the job as JSON, and its result each step's figures."""
 
 import json
 import random
@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from parts.harness import Figures, send_result
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 
 class Stopwatch(TrainerCallback):
     def __init__(self) -> None:
-        self.steps: list[dict[str, float]] = []
+        self.steps: list[Figures] = []
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         self.steps.append({})
@@ -24,13 +25,13 @@ class Stopwatch(TrainerCallback):
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self.steps[-1]["seconds"] = time.perf_counter() - self._started
 
-    def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
+    def on_log(self, *args: Any, logs: Figures, **kwargs: Any) -> None:
         if "grad_norm" in logs:
             self.steps[-1] |= {"grad_norm": logs["grad_norm"], "skipped_groups": logs["frac_reward_zero_std"]}
 
 
 def main() -> None:
-    job, stopwatch = json.load(sys.stdin), Stopwatch()
+    job, stopwatch = json.loads(sys.argv[1]), Stopwatch()
     settings, tokenizer = job["settings"], AutoTokenizer.from_pretrained(job["model"])
     answers = len(job["chats"]) * settings["num_generations"]
 
@@ -65,7 +66,7 @@ def main() -> None:
             train_dataset=Dataset.from_list([{"prompt": chat} for chat in job["chats"]]),
             callbacks=[stopwatch],
         ).train()
-    print(json.dumps(stopwatch.steps))
+    send_result(stopwatch.steps)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 """A soak test of the scheduler: many tasks, some of which misbehave, on runners that are killed at random.
 
-    python benchmarks/soak.py [--tasks 10000] [--seed 0] [--json]
+    python -m tests.stress.soak [--tasks 10000] [--seed 0] [--json]
 
-It fails unless every task gets exactly one status, the right one, with each of its runs once; the driver's memory
-stays flat; and no runner, nor any process that a workflow started, is left.
+It fails unless every task gets exactly one status, the right one, with each of its rollouts once; the driver's
+memory stays flat; and no runner, nor any process that a workflow started, is left.
 """
 
 import argparse
@@ -90,7 +90,7 @@ class Soak:
         config = SchedulerConfig(runner_per_model=runners, max_concurrent_tasks=16, max_timeout=LIMIT_S)
         self._scheduler = Scheduler(config, [ray.remote(num_cpus=0)(InferenceModel).remote()])
         self.counts: Counter[str] = Counter()
-        self.complaints: list[str] = []
+        self.failures: list[str] = []
         self.memory_mb: list[float] = []
 
     async def run(self) -> None:
@@ -105,7 +105,7 @@ class Soak:
         await asyncio.gather(*(feed() for _ in range(4)))
         killer.cancel()
         if self._scheduler.pending_tasks or self._scheduler.running_tasks:
-            self.complaints.append("work is left in the queue")
+            self.failures.append("work is left in the queue")
         self.counts["replaced runners"] = self._scheduler.replaced_runners
         await self._scheduler.stop()
 
@@ -118,20 +118,20 @@ class Soak:
         numbers = self._scheduler.schedule(tasks, rows.start)
         statuses, experiences = await self._scheduler.get_results(rows.start)
         if [status.task for status in statuses] != numbers or self._scheduler.has_step(rows.start):
-            self.complaints.append(f"rows {rows.start} on: a status is lost or doubled")
+            self.failures.append(f"rows {rows.start} on: a status is lost or doubled")
             return
         for row, (fault, always), status in zip(rows, faults, statuses, strict=True):
             if status.ok == always:
-                self.complaints.append(f"row {row}, whose fault is {fault}: ok is {status.ok}. {status.message}")
+                self.failures.append(f"row {row}, whose fault is {fault}: ok is {status.ok}. {status.message}")
             self.counts.update({"succeeded" if status.ok else "failed": 1, "retries": status.attempts - 1})
             self.counts.update({"timeouts": status.timeouts, "interruptions": status.interruptions})
         expected = [
             (row, run) for row, status in zip(rows, statuses, strict=True) if status.ok for run in range(REPEATS)
         ]
         if [(int(each.tokens[0]), each.eid.run) for each in experiences] != expected:
-            self.complaints.append(f"rows {rows.start} on: a run is lost or doubled")
+            self.failures.append(f"rows {rows.start} on: a rollout is lost or doubled")
         if any(each.info["is_late"] for each in experiences):
-            self.complaints.append(f"rows {rows.start} on: a late answer was accepted")
+            self.failures.append(f"rows {rows.start} on: a late answer was accepted")
         self.memory_mb.append(psutil.Process().memory_info().rss / 1e6)
 
     async def _kill_at_random(self) -> None:
@@ -150,7 +150,7 @@ class Soak:
 
 
 def survivors(folder: Path, since: float) -> list[int]:
-    """Of the processes that have signed the folder, after a few seconds to die in."""
+    """The processes with a pid file in the folder that are still alive after a few seconds."""
     alive = []
     for entry in folder.iterdir():
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -183,16 +183,16 @@ def main() -> None:
         seconds = time.monotonic() - started
         # While Ray is still up, since taking that down would hide what the scheduler has left.
         if left := survivors(processes, psutil.Process().create_time()):
-            soak.complaints.append(f"processes are left: {left}")
+            soak.failures.append(f"processes are left: {left}")
 
     early, late = soak.memory_mb[len(soak.memory_mb) // 5], soak.memory_mb[-1]
     if late - early > MOST_GROWTH_MB:
-        soak.complaints.append(f"the driver's memory has grown from {early:.0f} to {late:.0f} MB")
+        soak.failures.append(f"the driver's memory has grown from {early:.0f} to {late:.0f} MB")
     figures: dict[str, Any] = {"tasks": arguments.tasks, **soak.counts, "seconds": round(seconds)}
     figures |= {"driver MB after a fifth": round(early, 1), "driver MB at the end": round(late, 1)}
     print(json.dumps(figures) if arguments.json else "\n".join(f"{name}: {value}" for name, value in figures.items()))
-    if soak.complaints:
-        sys.exit("\n".join(["The soak has failed:", *soak.complaints]))
+    if soak.failures:
+        sys.exit("\n".join(["The soak has failed:", *soak.failures]))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
 """The cases of `scheduler.py`, written once for both schedulers."""
 
 import asyncio
-import json
 import statistics
 import sys
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
+
+from parts.harness import Figures, send_result
 
 from tidemill.cluster.runtime.private import private_ray
 
@@ -19,7 +20,7 @@ DEADLINE_S = 1.0
 
 class Side(Protocol):
     async def run(self, tasks: list[Any], timeout: float | None = None) -> Callable[[], list[tuple[int, int]]]:
-        """Schedule the tasks as a new batch, and wait. Returns a function that gives each result's row and run."""
+        """Schedule the tasks as a new batch, and wait. The function returned gives each result's row and rollout."""
 
     def task(self, row: int, *, repeats: int = 1, seconds: float = 0, hangs: bool = False) -> Any: ...
 
@@ -29,7 +30,7 @@ async def timed(side: Side, count: int, repeats: int = 1, seconds: float = 0) ->
     started = time.perf_counter()
     results = await side.run(tasks)
     elapsed = time.perf_counter() - started
-    if sorted(results()) != [(row, run) for row in range(count) for run in range(repeats)]:
+    if sorted(results()) != [(row, rollout) for row in range(count) for rollout in range(repeats)]:
         sys.exit("The results are not those of the tasks.")
     return elapsed
 
@@ -56,18 +57,18 @@ async def recovery(side: Side) -> float:
     return held
 
 
-async def measure(side: Side, cases: list[str]) -> dict[str, float]:
+async def measure(side: Side, cases: list[str]) -> Figures:
     await timed(side, 100)  # to warm up
     # Recovery is last, since the new runner that it starts would disturb the others.
     return {case.__name__: await case(side) for case in (noop, latency, waiting, recovery) if case.__name__ in cases}
 
 
-def report(work: Callable[[list[str]], Awaitable[dict[str, float]]]) -> None:
-    """Run `work` on the cases named in the arguments, on a private Ray, and print its figures as the last line."""
+def report(work: Callable[[list[str]], Awaitable[Figures]]) -> None:
+    """Run `work` on the cases named in the arguments, on a private Ray, and send its figures."""
 
-    async def run() -> dict[str, float]:
+    async def run() -> Figures:
         return await work(sys.argv[1:])
 
     with private_ray():
         figures = asyncio.run(run())
-    print(json.dumps(figures))
+    send_result(figures)

@@ -1,6 +1,6 @@
 """Two GRPO loops that need no Ray: Tidemill's engine and trainer, and the plain one that transformers' users write.
 
-As a script it is the plain side of `step.py`. It reads the job as JSON, and prints each step's figures.
+As a script it is the plain side of `step.py`. Its argument is the job as JSON, and its result each step's figures.
 """
 
 import json
@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from parts.harness import Figures, send_result
 from torch import Tensor
 
 from tidemill.engine.config import EngineConfig
@@ -22,8 +23,6 @@ from tidemill.model.language_model import LanguageModel, load_module
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.samples import Sample
 from tidemill.trainer.trainer import Trainer
-
-Step = dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Work:
         return max(map(len, self.prompts)) + self.max_new_tokens
 
     @property
-    def each_answers_prompt(self) -> list[list[int]]:
+    def repeated_prompts(self) -> list[list[int]]:
         return [prompt for prompt in self.prompts for _ in range(self.group_size)]
 
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
@@ -52,7 +51,7 @@ class Loop:
     def __init__(self, work: Work) -> None:
         self.work, self.random = work, np.random.default_rng(work.seed)
 
-    def step(self) -> Step:
+    def step(self) -> Figures:
         started = _now()
         answers = self.sample()
         sampled = _now()
@@ -60,12 +59,12 @@ class Loop:
         advantages = (rewards - rewards.mean(1, keepdims=True)) / rewards.std(1, ddof=1, keepdims=True)
         figures = self.train(answers, advantages.ravel().tolist())
         times = {"seconds": _now() - started, "seconds_sampling": sampled - started}
-        return times | figures | {"prompt_tokens": sum(map(len, self.work.each_answers_prompt))}
+        return times | figures | {"prompt_tokens": sum(map(len, self.work.repeated_prompts))}
 
     def sample(self) -> Any:
         raise NotImplementedError
 
-    def train(self, answers: Any, advantages: list[float]) -> Step:
+    def train(self, answers: Any, advantages: list[float]) -> Figures:
         raise NotImplementedError
 
 
@@ -77,7 +76,7 @@ class TidemillLoop(Loop):
     def sample(self) -> list[Request]:
         requests = [
             Request(prompt, Sampling(max_new_tokens=self.work.max_new_tokens, seed=int(self.random.integers(2**63))))
-            for prompt in self.work.each_answers_prompt
+            for prompt in self.work.repeated_prompts
         ]
         for request in requests:
             self._engine.add(request)
@@ -85,11 +84,11 @@ class TidemillLoop(Loop):
             self._engine.step()
         return requests
 
-    def train(self, answers: list[Request], advantages: list[float]) -> Step:
+    def train(self, answers: list[Request], advantages: list[float]) -> Figures:
         samples = []
-        for run, (answer, advantage) in enumerate(zip(answers, advantages, strict=True)):
+        for rollout, (answer, advantage) in enumerate(zip(answers, advantages, strict=True)):
             tokens, positions = np.array(answer.tokens), np.arange(answer.prompt_length, len(answer.tokens))
-            samples.append(Sample(tokens, positions, 1.0, np.array(answer.logprobs, np.float32), advantage, run))
+            samples.append(Sample(tokens, positions, 1.0, np.array(answer.logprobs, np.float32), advantage, rollout))
         self._engine.release_cache()
         report = self._trainer.step(samples, learning_rate=0.0)
         self._engine.publish(self._engine.version + 1)
@@ -105,7 +104,7 @@ class PlainLoop(Loop):
         self._module, self._micro_batch = module.to(dtype).eval(), micro_batch
         self._adam = torch.optim.AdamW(module.parameters(), lr=0.0, fused=True)
         self._width = width = max(map(len, work.prompts))
-        padded = [[-1] * (width - len(prompt)) + prompt for prompt in work.each_answers_prompt]
+        padded = [[-1] * (width - len(prompt)) + prompt for prompt in work.repeated_prompts]
         self._prompts = torch.tensor(padded, device=module.device)
         self._end_ids = torch.tensor(sorted(work.end_ids), device=module.device)
 
@@ -120,7 +119,7 @@ class PlainLoop(Loop):
             pad_token_id=0,
         )
 
-    def train(self, answers: Tensor, advantages: list[float]) -> Step:
+    def train(self, answers: Tensor, advantages: list[float]) -> Figures:
         ends = torch.isin(answers[:, self._width :], self._end_ids).long()
         trained = ends.cumsum(1) - ends == 0
         weights = trained * answers.new_tensor(advantages, dtype=torch.float32)[:, None] / trained.sum(1, keepdim=True)
@@ -148,10 +147,10 @@ def _now() -> float:
 
 
 def main() -> None:
-    job = json.load(sys.stdin)
+    job = json.loads(sys.argv[1])
     work = Work(**job["work"] | {"end_ids": frozenset(job["work"]["end_ids"])})
     loop = PlainLoop(work, load_module(Path(job["model"])), torch.float32, job["micro_batch"])
-    print(json.dumps([loop.step() for _ in range(job["steps"])]))
+    send_result([loop.step() for _ in range(job["steps"])])
 
 
 if __name__ == "__main__":

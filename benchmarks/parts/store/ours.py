@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from store_cases import report
+from parts.store.cases import report
 
 from tidemill import store
 
