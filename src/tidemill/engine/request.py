@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tidemill.core.errors import InputError, TaskDropped
-from tidemill.model.layout import Indices
 
 
 class Vocabulary(Protocol):
@@ -58,7 +58,7 @@ class Request:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     finish_reason: Literal["end", "stop", "length", "cancelled"] | None = None
-    path: Indices = field(default_factory=lambda: np.empty(0, dtype=np.int64), repr=False)
+    path: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, dtype=np.int64), repr=False)
     """The cache slots of those tokens that have one."""
 
     def __post_init__(self) -> None:

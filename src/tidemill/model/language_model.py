@@ -49,8 +49,6 @@ class LanguageModel:
         self.vocab_size: int = module.get_input_embeddings().num_embeddings
         self.uses_flex = False
         """Whether passes that have no cache go through FlexAttention."""
-        self.has_kernels = False
-        """Whether it computes with those of `cpu`."""
 
         self.slot_shapes: list[tuple[int, ...]] = []
         """What a cache holds for one token: each layer's key and value, and then the final hidden state."""
@@ -60,6 +58,9 @@ class LanguageModel:
         self.full_precision: dict[str, Tensor] = {}
         """The trained weights in float32, if the model computes in another type."""
         self.is_sharded, self.device = sharded_on is not None, sharded_on or self.device
+        self.kernel_fallback_reason = self._why_no_kernels() if self.device.type == "cpu" else None
+        """Completes "The CPU kernels are not in use, because ...". None if they are in use, and on a GPU."""
+        self.has_kernels = self.device.type == "cpu" and self.kernel_fallback_reason is None
         if dtype != torch.float32 and not self.is_sharded:
             # Buffers, such as rotary frequencies, stay in float32.
             for name, parameter in module.named_parameters():
@@ -88,9 +89,15 @@ class LanguageModel:
             logits = torch.tanh(logits / cap) * cap
         return logits
 
+    def _why_no_kernels(self) -> str | None:
+        if self.dtype != torch.float32:
+            return f"they compute only in float32, and the model is in {str(self.dtype).removeprefix('torch.')}"
+        if (width := self.module.get_input_embeddings().weight.shape[1]) < _KERNEL_WIDTH:
+            return f"a model of hidden size {width} is too small to gain from them"
+        return kernels.unavailable_reason()
+
     def _speed_up_on_cpu(self) -> None:
         embedding, head = self.module.get_input_embeddings(), self.module.get_output_embeddings()
-        self.has_kernels = embedding.weight.shape[1] >= _KERNEL_WIDTH and kernels.are_available()
         speed_up_linear_layers(self.module, with_kernel=self.has_kernels)
         if self.has_kernels:
             speed_up_norms(self.module)

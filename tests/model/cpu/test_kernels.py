@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,8 +22,8 @@ WIDE = {"hidden_size": 256, "initializer_range": 0.05}
 
 @pytest.fixture(scope="module")
 def compiled():
-    if not kernels.are_available():
-        unavailable("the kernels need Linux, AVX2 and gcc")
+    if reason := kernels.unavailable_reason():
+        unavailable(f"the kernels are not in use, because {reason}")
 
 
 @given(st.integers(1, 70), st.integers(1, 40), st.integers(1, 70), st.booleans())
@@ -105,6 +106,54 @@ def test_a_norm_that_does_something_else_is_left_alone(compiled):
     LanguageModel(module)
     assert "forward" in vars(module.model.layers[0].input_layernorm)
     assert "forward" not in vars(module.model.norm)
+
+
+def test_there_is_no_fallback_reason_with_the_kernels_or_on_a_gpu(compiled, device):
+    model = LanguageModel(tiny.module(**WIDE).to(device))
+    assert model.kernel_fallback_reason is None
+    assert model.has_kernels == (device == "cpu")
+
+
+def fallback_reason(dtype=torch.float32, **options):
+    model = LanguageModel(tiny.module(**WIDE | options), dtype)
+    assert not model.has_kernels
+    return model.kernel_fallback_reason
+
+
+def test_a_model_that_the_kernels_do_not_suit_says_why():
+    assert fallback_reason(torch.bfloat16) == "they compute only in float32, and the model is in bfloat16"
+    assert fallback_reason(hidden_size=64) == "a model of hidden size 64 is too small to gain from them"
+
+
+@pytest.fixture
+def unbuilt(compiled, monkeypatch):
+    monkeypatch.setattr(kernels, "_build", kernels._build.__wrapped__)
+
+
+@pytest.mark.parametrize(
+    ("gcc", "reason"),
+    [
+        (None, "there is no gcc on the PATH to compile them"),
+        ("printf 'In a.c:\\na.c: error: no omp.h' >&2; exit 1", "gcc can't compile them (a.c: error: no omp.h)"),
+        ("exit 3", "gcc can't compile them (exit status 3)"),
+        ("exec /bin/sleep 60", "gcc has not compiled them within 1 s"),
+        ("exit 0", "they can't be built or loaded ("),
+    ],
+)
+def test_a_failed_build_says_why(unbuilt, monkeypatch, tmp_path, gcc, reason):
+    if gcc:
+        (tmp_path / "gcc").write_text(f"#!/bin/sh\n{gcc}\n")
+        (tmp_path / "gcc").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(kernels, "_COMPILE_S", 1)
+    assert fallback_reason().startswith(reason)
+
+
+def test_a_machine_that_the_kernels_do_not_suit_says_why(unbuilt, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    assert fallback_reason() == "torch finds neither AVX2 nor AVX-512 on this processor"
+    monkeypatch.setattr(kernels, "sys", SimpleNamespace(platform="darwin"))
+    assert fallback_reason() == "they need Linux"
 
 
 def has_kernels_with(**environment):

@@ -4,16 +4,19 @@ They take float32 tensors on the CPU, and track no gradient. C checks nothing, s
 """
 
 import ctypes
+import shutil
 import subprocess
 import sys
 import tempfile
 from ctypes import c_float, c_long, c_void_p
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from tidemill.core.errors import first_line
 
 _COMPILE = ["gcc", "-O2", "-fpeel-loops", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
 _INSTRUCTIONS = {"AVX2": ["-mfma", "-mavx2"], "AVX512": ["-mfma", "-mavx512f"]}
@@ -29,9 +32,9 @@ _WIDEST_PANEL = 32
 _NORM_PARTS = 16
 
 
-def are_available() -> bool:
-    """They take Linux, a processor with AVX2 or AVX-512, and gcc."""
-    return _library() is not None
+def unavailable_reason() -> str | None:
+    """Why the kernels can't run on this machine, as a clause, or None if they can."""
+    return _build().failure
 
 
 def thin_product(input: Tensor, weight: Tensor) -> Tensor:
@@ -41,7 +44,7 @@ def thin_product(input: Tensor, weight: Tensor) -> Tensor:
     input, weight, rows = _plain(input), _plain(weight), input.numel() // depth
     output, panels = input.new_empty((*leading, width)), input.new_empty((rows + _WIDEST_PANEL) * depth)
     addresses = output.data_ptr(), input.data_ptr(), weight.data_ptr(), panels.data_ptr()
-    _library().thin_product(*addresses, rows, depth, width, torch.get_num_threads())
+    _build().library.thin_product(*addresses, rows, depth, width, torch.get_num_threads())
     return output
 
 
@@ -60,7 +63,7 @@ def path_attention(
     tensors = [query.new_empty(query.shape), *map(_plain, (query, keys, values))]
     tensors += _plain(table, torch.int64), _plain(places, torch.int64)
     sizes = rows, width, kv_heads, heads // kv_heads, dim, window or width
-    _library().path_attention(*map(Tensor.data_ptr, tensors), *sizes, scale, cap or 0, torch.get_num_threads())
+    _build().library.path_attention(*map(Tensor.data_ptr, tensors), *sizes, scale, cap or 0, torch.get_num_threads())
     return tensors[0]
 
 
@@ -68,7 +71,8 @@ def rms_norm(input: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     (width,), shape = weight.shape, input.shape
     assert shape[-1] == width
     tensors = input.new_empty(shape), _plain(input), _plain(weight)
-    _library().rms_norm(*map(Tensor.data_ptr, tensors), input.numel() // width, width, epsilon, torch.get_num_threads())
+    sizes = input.numel() // width, width
+    _build().library.rms_norm(*map(Tensor.data_ptr, tensors), *sizes, epsilon, torch.get_num_threads())
     return tensors[0]
 
 
@@ -78,7 +82,7 @@ def rms_norm_backward(gradient: Tensor, input: Tensor, weight: Tensor, epsilon: 
     assert shape[-1] == width and gradient.shape == shape
     tensors = input.new_empty(shape), input.new_zeros(_NORM_PARTS, width), *map(_plain, (gradient, input, weight))
     sizes = input.numel() // width, width, _NORM_PARTS
-    _library().rms_norm_backward(*map(Tensor.data_ptr, tensors), *sizes, epsilon, torch.get_num_threads())
+    _build().library.rms_norm_backward(*map(Tensor.data_ptr, tensors), *sizes, epsilon, torch.get_num_threads())
     return tensors[0], tensors[1].sum(0)
 
 
@@ -87,23 +91,40 @@ def _plain(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     return tensor.contiguous()
 
 
+class _Build(NamedTuple):
+    library: Any = None
+    failure: str | None = None
+
+
 @cache
-def _library() -> Any:
+def _build() -> _Build:
     instructions = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
-    if sys.platform != "linux" or instructions is None:
-        return None
+    if sys.platform != "linux":
+        return _Build(failure="they need Linux")
+    if instructions is None:
+        return _Build(failure="torch finds neither AVX2 nor AVX-512 on this processor")
+    if shutil.which(_COMPILE[0]) is None:
+        return _Build(failure="there is no gcc on the PATH to compile them")
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            sources, built = sorted(Path(__file__).parent.glob("*.c")), f"{folder}/kernels.so"
-            command: list[Any] = [*_COMPILE, *instructions, *sources, "-o", built, "-lm"]
-            subprocess.run(command, check=True, capture_output=True, timeout=_COMPILE_S)
-            library = ctypes.CDLL(built)  # it finds torch's OpenMP loaded, and so shares its threads
-    except (OSError, subprocess.SubprocessError):
-        return None
+        return _Build(_compile_and_load(instructions))
+    except subprocess.TimeoutExpired:
+        return _Build(failure=f"gcc has not compiled them within {_COMPILE_S} s")
+    except subprocess.CalledProcessError as error:
+        lines = error.stderr.decode(errors="replace").splitlines() or [f"exit status {error.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[0])
+        return _Build(failure=f"gcc can't compile them ({cause})")
+    except OSError as error:  # such as a temporary folder that is full, or mounted noexec
+        return _Build(failure=f"they can't be built or loaded ({first_line(error)})")
+
+
+def _compile_and_load(instructions: list[str]) -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        sources, built = sorted(Path(__file__).parent.glob("*.c")), f"{folder}/kernels.so"
+        command: list[Any] = [*_COMPILE, *instructions, *sources, "-o", built, "-lm"]
+        subprocess.run(command, check=True, capture_output=True, timeout=_COMPILE_S)
+        library = ctypes.CDLL(built)  # it finds torch's OpenMP loaded, and so shares its threads
     for name, (addresses, sizes, floats) in _SIGNATURES.items():
         kernel = getattr(library, name)
-        kernel.argtypes, kernel.restype = (
-            [c_void_p] * addresses + [c_long] * sizes + [c_float] * floats + [c_long],
-            None,
-        )
+        kernel.argtypes = [c_void_p] * addresses + [c_long] * sizes + [c_float] * floats + [c_long]
+        kernel.restype = None
     return library
