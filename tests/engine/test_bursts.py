@@ -7,11 +7,11 @@ from tests import tiny
 from tests.engine.test_embedded import COMMON, PROMPTS, assert_exact
 from tests.tiny import engine, generate, request
 from tidemill.core.errors import RunError
-from tidemill.engine import bursts, decoders, graphs
+from tidemill.engine import bursts, decoders
 from tidemill.model import attention
 from tidemill.model.language_model import LanguageModel
 
-# The others' own code reads tensors on the host.
+# GPT-2 and mixtures of experts read tensors on the host.
 CAPTURABLE = [kind for kind in tiny.FAST if kind not in ("gpt2", "qwen3_moe")]
 SAMPLINGS = [{}, {"temperature": 0}, {"top_k": 3}, {"top_p": 0.6, "temperature": 0.7}, {"top_k": 9, "top_p": 0.8}]
 
@@ -42,11 +42,13 @@ class Recording(TorchDispatchMode):
 
 @pytest.fixture
 def captures(monkeypatch, device):
-    """The graphs that are made: real ones on CUDA."""
-    made, capture = [], graphs.run_and_capture if device == "cuda" else lambda function: Recording(function).replay
-    monkeypatch.setattr(graphs, "run_and_capture", lambda function: made.append(capture(function)) or made[-1])
+    """The graphs that get captured: real ones on CUDA, and recordings on the CPU."""
+    made, capture = [], bursts.run_and_capture if device == "cuda" else lambda function: Recording(function).replay
+    monkeypatch.setattr(bursts, "run_and_capture", lambda function: made.append(capture(function)) or made[-1])
     if device == "cpu":
-        monkeypatch.setattr(decoders, "Bursts", lambda *arguments: bursts.Bursts(*arguments[:-1], as_graph=True))
+        monkeypatch.setattr(
+            decoders, "BurstSampler", lambda *arguments: bursts.BurstSampler(*arguments[:-1], as_graph=True)
+        )
     return made
 
 
@@ -74,17 +76,17 @@ def test_bursts_give_the_answers_of_single_tokens(kind, device):
 
 
 @pytest.mark.parametrize("options", [{"cache_tokens": 40}, {"max_sequences": 2}, {"max_step_tokens": 3}])
-def test_bursts_give_them_under_any_limit(options):
+def test_bursts_give_the_same_answers_under_any_limit(options):
     assert_as_one_by_one(mixed, **options)
 
 
 def test_keys_may_be_gathered_a_few_rows_at_a_time(monkeypatch):
-    monkeypatch.setattr(attention, "_GATHERED", 1000)
+    monkeypatch.setattr(attention, "_MAX_GATHERED", 1000)
     assert_as_one_by_one(mixed)
 
 
 @pytest.mark.parametrize("kind", CAPTURABLE)
-def test_a_turn_never_waits_for_the_device_and_can_be_replayed(kind, device, captures):
+def test_an_iteration_never_waits_for_the_device_and_can_be_replayed(kind, device, captures):
     assert_as_one_by_one(mixed, kind, device, cuda_graphs=True)
     assert 1 <= len(captures) <= 2
 
@@ -98,7 +100,7 @@ def test_a_graph_is_made_again_when_it_no_longer_fits(device, captures):
         ([request(COMMON, seed=seed) for seed in range(3)], 2),  # more rows
         ([request(COMMON, seed=seed, top_k=1) for seed in range(3)], 3),  # a filter
         ([request(long, seed=seed, max_new_tokens=4) for seed in range(3)], 4),  # longer paths
-        ([request(long[::-1], seed=seed, max_new_tokens=4) for seed in range(3)], 5),  # the pools have moved
+        ([request(long[::-1], seed=seed, max_new_tokens=4) for seed in range(3)], 5),  # the cache has moved
         ([request(COMMON)], 6),  # far fewer rows
     ]
     for requests, graphs_so_far in batches:

@@ -79,7 +79,7 @@ def test_requests_join_and_leave_a_running_batch():
     assert len(long.answer) == 4
 
 
-def test_a_cancelled_request_stops_and_frees_its_room():
+def test_a_cancelled_request_stops_and_frees_its_slots():
     serving, first, second = engine(cache_tokens=16), request(COMMON), request(COMMON[::-1])
     serving.add(first)
     serving.add(second)

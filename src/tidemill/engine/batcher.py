@@ -1,7 +1,7 @@
-"""Which tokens the next forward pass computes. No tensors.
+"""Continuous batching: which tokens the next forward pass computes. No tensors.
 
 Every request is either waiting, with no slots, or running. Requests run in the order they came. When the cache is
-full, the newest running one gives its slots back and waits again, so the oldest always advances.
+full, the newest running one is preempted (it releases its slots and waits again), so the oldest always advances.
 """
 
 from collections import deque
@@ -13,7 +13,9 @@ from tidemill.model.layout import Span
 
 
 @dataclass
-class Plan:
+class ScheduledBatch:
+    """The work of one forward pass."""
+
     tokens: list[int] = field(default_factory=list)
     """The rows of the pass, span after span."""
     spans: list[Span] = field(default_factory=list)
@@ -22,13 +24,13 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Loan:
-    """Slots for tokens that are yet to be sampled."""
+class SlotReservation:
+    """Slots for the tokens of a burst, which are yet to be sampled."""
 
     slots: dict[Request, list[int]]
-    """As many for each request."""
-    spare: int
-    """One that nobody will read."""
+    """Every request has the same number."""
+    padding_slot: int
+    """A slot that a CUDA graph's padding rows write to, and that nothing reads."""
 
 
 class Batcher:
@@ -48,67 +50,68 @@ class Batcher:
         (self._running if request in self._running else self._waiting).remove(request)
         self._release(request)
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         """Empty the cache. Running requests will compute their tokens again."""
         while self._running:
             self._preempt_newest()
         self._cache = PrefixCache(self._cache.capacity)
 
-    def plan(self) -> Plan:
-        plan = Plan()
+    def schedule(self) -> ScheduledBatch:
+        batch = ScheduledBatch()
         index = 0
-        while index < len(self._running) or self._admit(plan):
-            if not self._advance(self._running[index], plan):
+        while index < len(self._running) or self._admit(batch):
+            if not self._advance(self._running[index], batch):
                 break
             index += 1
-        return plan
+        return batch
 
-    def lend(self, plan: Plan, most: int) -> Loan | None:
-        """Slots for up to `most` more tokens of each request, if there is room for several and no prompt is due."""
-        if not plan.ready or len(plan.ready) < len(self._running) or (self._waiting and not self._budget(plan)):
+    def reserve(self, batch: ScheduledBatch, most: int) -> SlotReservation | None:
+        """Reserve up to `most` slots for each request. None if fewer than two fit, or a prefill is pending."""
+        if not batch.ready or len(batch.ready) < len(self._running) or (self._waiting and not self._budget(batch)):
             return None
-        if (count := min(most, (self._cache.room - 1) // len(plan.ready))) < 2:
+        if (count := min(most, (self._cache.available - 1) // len(batch.ready))) < 2:
             return None
-        return Loan({request: self._cache.lend(count) for request in plan.ready}, *self._cache.lend(1))
+        slots = {request: self._cache.allocate(count) for request in batch.ready}
+        return SlotReservation(slots, *self._cache.allocate(1))
 
-    def settle(self, loan: Loan, tokens: list[list[int]]) -> None:
-        """The loan's slots now hold these tokens. A request must take all of its own, or be removed."""
-        for (request, slots), own in zip(loan.slots.items(), tokens, strict=True):
-            request.path = self._cache.adopt(request.path, own, slots)
-        self._cache.give_back(loan.spare)
+    def commit(self, reservation: SlotReservation, tokens: list[list[int]]) -> None:
+        """Record the tokens that the reserved slots hold. A request must take all of its own, or be removed."""
+        for (request, slots), own in zip(reservation.slots.items(), tokens, strict=True):
+            request.path = self._cache.insert(request.path, own, slots)
+        self._cache.free(reservation.padding_slot)
 
-    def _admit(self, plan: Plan) -> bool:
+    def _admit(self, batch: ScheduledBatch) -> bool:
         if not self._waiting or len(self._running) >= self._max_sequences:
             return False
         request = self._waiting[0]
-        request.path = self._cache.follow(request.path, request.tokens)
+        request.path = self._cache.match(request.path, request.tokens)
         missing = len(request.tokens) - len(request.path)
-        # Those already running each need a slot for their next token.
-        if missing + len(self._running) > self._cache.room or (missing and not self._budget(plan)):
+        # The running requests each need a slot for their next token.
+        if missing + len(self._running) > self._cache.available or (missing and not self._budget(batch)):
             self._release(request)
             return False
         self._running.append(self._waiting.popleft())
         return True
 
-    def _advance(self, request: Request, plan: Plan) -> bool:
-        """Put what `request` lacks into the plan, as far as the budget goes. False if it had to give way."""
-        # This also finds slots given out earlier in this plan: every layer writes all its rows before it reads.
-        request.path = self._cache.follow(request.path, request.tokens)
+    def _advance(self, request: Request, batch: ScheduledBatch) -> bool:
+        """Add the request's uncached tokens to the batch, within the token budget. False if it was preempted."""
+        # This also finds slots given out earlier in this batch: every layer writes all its rows before it reads.
+        request.path = self._cache.match(request.path, request.tokens)
         start = len(request.path)
-        tokens = request.tokens[start : start + self._budget(plan)]
-        while len(tokens) > self._cache.room:
+        tokens = request.tokens[start : start + self._budget(batch)]
+        while len(tokens) > self._cache.available:
             if self._preempt_newest() is request:
                 return False
         if tokens:
-            request.path = self._cache.grow(request.path, tokens)
-            plan.tokens += tokens
-            plan.spans.append(Span(request.path, len(tokens)))
+            request.path = self._cache.extend(request.path, tokens)
+            batch.tokens += tokens
+            batch.spans.append(Span(request.path, len(tokens)))
         if len(request.path) == len(request.tokens):
-            plan.ready.append(request)
+            batch.ready.append(request)
         return True
 
-    def _budget(self, plan: Plan) -> int:
-        return self._max_step_tokens - len(plan.tokens)
+    def _budget(self, batch: ScheduledBatch) -> int:
+        return self._max_step_tokens - len(batch.tokens)
 
     def _preempt_newest(self) -> Request:
         request = self._running.pop()

@@ -11,7 +11,7 @@ class EngineConfig(Options):
     """What samples the answers, and how much at once. See [scaling up](scaling.md)."""
 
     replicas: int = option(
-        0, "Engines apart from the trainer. With none, the trainer's process samples too.", resumable=True, ge=0
+        0, "Engines separate from the trainer. With none, the trainer's process samples too.", resumable=True, ge=0
     )
     kind: Literal["embedded", "vllm", "sglang"] = option(
         "embedded", "What runs in each replica, and in the engines of a fleet's blocks.", resumable=True
@@ -47,5 +47,5 @@ class EngineConfig(Options):
 
     @property
     def apart(self) -> int:
-        """How many engines there are beside the trainer's own and those of a fleet."""
+        """The number of separate engines, not counting those on a fleet's nodes."""
         return self.replicas + len(self.urls)

@@ -10,7 +10,7 @@ import torch
 
 from tidemill.core.errors import InputError, RunError
 from tidemill.engine.config import EngineConfig
-from tidemill.engine.decoders import Decoder, PlainDecoder, SharedDecoder
+from tidemill.engine.decoders import PackedDecoder, PlainDecoder
 from tidemill.engine.request import Request, Vocabulary
 from tidemill.model.language_model import LanguageModel
 
@@ -20,10 +20,10 @@ class Engine:
         self.version = 0
         self._model = model
         self._vocabulary = vocabulary
-        self._decoder: Decoder = (
+        self._decoder = (
             PlainDecoder(model, config)
             if model.plain_reason
-            else SharedDecoder(model, config, vocabulary.context_length)
+            else PackedDecoder(model, config, vocabulary.context_length)
         )
         self._unfinished: set[Request] = set()
 
@@ -55,8 +55,8 @@ class Engine:
             self._remove(request)
 
     def release_cache(self) -> None:
-        """Give the cache's memory back. Answers in progress rebuild their part."""
-        self._decoder.forget()
+        """Free the KV cache. Requests in progress recompute their tokens."""
+        self._decoder.clear_cache()
 
     def publish(self, version: int) -> None:
         """The weights have changed: tokens sampled from now on have this version."""

@@ -1,8 +1,8 @@
 """Which cache slot holds which prefix. No tensors.
 
-Slots form a tree with one token to a node. A slot is held by every path through it. One that nobody holds stays
-until its room is needed, and the least recently used goes first, which is always a leaf. A slot can also be lent
-before its token is known, and is outside the tree until it is adopted or given back.
+Slots form a prefix tree with one token to a node. A slot's reference count is the number of paths through it. One with
+no references stays cached until it is evicted, least recently used first, which is always a leaf. A slot can also be
+allocated before its token is known, and is outside the tree until it is inserted or freed.
 """
 
 from collections import OrderedDict
@@ -18,70 +18,70 @@ _ROOT = -1
 class PrefixCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._slots: dict[tuple[int, int], int] = {}  # by parent and token
-        self._edges: list[tuple[int, int]] = []  # the reverse, for every slot used so far
-        self._holders: list[int] = []
-        self._unheld: OrderedDict[int, None] = OrderedDict()
-        self._given_back: list[int] = []
+        self._slots: dict[tuple[int, int], int] = {}  # by parent slot and token
+        self._edges: list[tuple[int, int]] = []  # the parent and token of every slot used so far
+        self._ref_counts: list[int] = []
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._free: list[int] = []
 
     @property
-    def room(self) -> int:
-        """How many slots `grow` and `lend` can give out."""
-        return self.capacity - len(self._edges) + len(self._unheld) + len(self._given_back)
+    def available(self) -> int:
+        """How many slots `extend` and `allocate` can give out, counting those that they would evict."""
+        return self.capacity - len(self._edges) + len(self._evictable) + len(self._free)
 
-    def follow(self, path: Indices, tokens: Sequence[int]) -> Indices:
-        """`path`, which covers the start of `tokens`, continued and held for as far as the cache has them."""
+    def match(self, path: Indices, tokens: Sequence[int]) -> Indices:
+        """Continue `path`, which covers the start of `tokens`, with their longest cached prefix, and reference it."""
         found = []
         slot = int(path[-1]) if len(path) else _ROOT
         for position in range(len(path), len(tokens)):
             if (slot := self._slots.get((slot, tokens[position]), _ROOT)) == _ROOT:
                 break
-            self._hold(slot)
+            self._reference(slot)
             found.append(slot)
         return np.append(path, found) if found else path
 
-    def grow(self, path: Indices, tokens: Sequence[int]) -> Indices:
-        """`path`, as `follow` left it, with a new slot for each of `tokens`. The caller computes what they hold."""
-        return self.adopt(path, tokens, self.lend(len(tokens)))
+    def extend(self, path: Indices, tokens: Sequence[int]) -> Indices:
+        """Continue a path from `match` with a new slot for each of `tokens`. The caller computes what they hold."""
+        return self.insert(path, tokens, self.allocate(len(tokens)))
 
-    def lend(self, count: int) -> list[int]:
-        return [self._take() for _ in range(count)]
+    def allocate(self, count: int) -> list[int]:
+        return [self._allocate_one() for _ in range(count)]
 
-    def adopt(self, path: Indices, tokens: Sequence[int], lent: Sequence[int]) -> Indices:
-        """`path` continued by `tokens`, each in its lent slot, unless the tree has that prefix already."""
+    def insert(self, path: Indices, tokens: Sequence[int], allocated: Sequence[int]) -> Indices:
+        """Continue `path` with `tokens`, each in its allocated slot. That is freed if the tree has the prefix."""
         added = []
         slot = int(path[-1]) if len(path) else _ROOT
-        for token, own in zip(tokens, lent, strict=True):
+        for token, own in zip(tokens, allocated, strict=True):
             edge = (slot, token)
             if (slot := self._slots.setdefault(edge, own)) == own:
                 self._edges[own] = edge
             else:
-                self.give_back(own)
-            self._hold(slot)
+                self.free(own)
+            self._reference(slot)
             added.append(slot)
         return np.append(path, added)
 
-    def give_back(self, slot: int) -> None:
-        self._given_back.append(slot)
+    def free(self, slot: int) -> None:
+        self._free.append(slot)
 
     def release(self, path: Indices) -> None:
         # From the leaf up, so that a child is always evicted before its parent.
         for slot in path[::-1].tolist():
-            self._holders[slot] -= 1
-            if not self._holders[slot]:
-                self._unheld[slot] = None
+            self._ref_counts[slot] -= 1
+            if not self._ref_counts[slot]:
+                self._evictable[slot] = None
 
-    def _hold(self, slot: int) -> None:
-        self._holders[slot] += 1
-        self._unheld.pop(slot, None)
+    def _reference(self, slot: int) -> None:
+        self._ref_counts[slot] += 1
+        self._evictable.pop(slot, None)
 
-    def _take(self) -> int:
-        if self._given_back:
-            return self._given_back.pop()
+    def _allocate_one(self) -> int:
+        if self._free:
+            return self._free.pop()
         if len(self._edges) < self.capacity:
             self._edges.append((_ROOT, _ROOT))
-            self._holders.append(0)
+            self._ref_counts.append(0)
             return len(self._edges) - 1
-        slot, _ = self._unheld.popitem(last=False)
+        slot, _ = self._evictable.popitem(last=False)
         del self._slots[self._edges[slot]]
         return slot

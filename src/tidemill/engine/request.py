@@ -1,4 +1,4 @@
-"""What an engine is asked, and what it answers."""
+"""A request to an engine, with its sampling options and the answer so far. Imports no torch."""
 
 import math
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ class Sampling:
 
 @dataclass(eq=False)
 class Request:
-    """One answer, from being asked until it is finished. The engine appends to it as it goes.
+    """The generation of one answer. The engine appends to it until it is finished.
 
     `logprobs` and `versions` have an entry for each sampled token. A log-probability is taken after temperature
     (1 when greedy) and before top-k or top-p.
@@ -59,7 +59,7 @@ class Request:
     versions: list[int] = field(default_factory=list)
     finish_reason: Literal["end", "stop", "length", "cancelled"] | None = None
     path: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, dtype=np.int64), repr=False)
-    """The cache slots of those tokens that have one."""
+    """The cache slots of the leading tokens that are cached."""
 
     def __post_init__(self) -> None:
         self.tokens = list(self.tokens)
@@ -77,7 +77,7 @@ class Request:
         return min(length + self.sampling.max_new_tokens, context)
 
     def add(self, token: int, logprob: float, version: int, vocabulary: Vocabulary) -> None:
-        """Take a sampled token, which may finish the answer."""
+        """Append a sampled token, which may finish the answer."""
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.versions.append(version)

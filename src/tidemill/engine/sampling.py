@@ -19,8 +19,8 @@ _LIKELY_NUCLEUS = 256
 
 
 @dataclass(frozen=True)
-class Settings:
-    """The sampling options of a batch."""
+class SamplingTensors:
+    """The sampling options of a batch, as tensors."""
 
     values: Tensor
     """Temperature, top-k and top-p: [3, requests, 1]."""
@@ -30,47 +30,49 @@ class Settings:
 
 def sample(logits: Tensor, requests: Sequence[Request]) -> tuple[list[int], list[float]]:
     """A token and its log-probability for each row of `logits`, [requests, vocabulary]."""
-    vocabulary, device = logits.shape[1], logits.device
-    delays = draw_delays(requests, 1, vocabulary)[0].to(device)
-    tokens, logprobs = choose(logits, settings_of(requests, vocabulary, device), delays, may_wait=True)
+    vocab_size, device = logits.shape[1], logits.device
+    noise = draw_noise(requests, 1, vocab_size)[0].to(device)
+    tokens, logprobs = sample_on_device(logits, sampling_tensors(requests, vocab_size, device), noise, may_sync=True)
     return tokens.tolist(), logprobs.tolist()
 
 
-def settings_of(requests: Sequence[Request], vocabulary: int, device: torch.device) -> Settings:
+def sampling_tensors(requests: Sequence[Request], vocab_size: int, device: torch.device) -> SamplingTensors:
     options = [request.sampling for request in requests]
-    rows = [(each.temperature, min(each.top_k, vocabulary), each.top_p) for each in options]
-    return Settings(
+    rows = [(each.temperature, min(each.top_k, vocab_size), each.top_p) for each in options]
+    return SamplingTensors(
         torch.tensor(rows, dtype=torch.float32, device=device).T[..., None],
         has_greedy=any(each.temperature == 0 for each in options),
         has_filter=any(each.top_k or each.top_p < 1 for each in options),
     )
 
 
-def draw_delays(requests: Sequence[Request], count: int, vocabulary: int) -> Tensor:
-    """The random numbers for each request's next `count` tokens, [count, requests, 2, blocks], on the CPU."""
-    shape = (count, 2, math.isqrt(vocabulary - 1) + 1)
-    delays = np.stack([request.random.standard_exponential(shape, dtype=np.float32) for request in requests], axis=1)
-    return torch.from_numpy(delays).clamp_(min=1e-20)
+def draw_noise(requests: Sequence[Request], count: int, vocab_size: int) -> Tensor:
+    """Exponential noise for each request's next `count` tokens, [count, requests, 2, blocks], on the CPU."""
+    shape = (count, 2, math.isqrt(vocab_size - 1) + 1)
+    noise = np.stack([request.random.standard_exponential(shape, dtype=np.float32) for request in requests], axis=1)
+    return torch.from_numpy(noise).clamp_(min=1e-20)
 
 
-def choose(logits: Tensor, settings: Settings, delays: Tensor, *, may_wait: bool) -> tuple[Tensor, Tensor]:
-    """Tokens and their log-probabilities, both [requests]. Unless it `may_wait`, the host reads no tensor."""
-    temperatures, top_k, top_p = settings.values
+def sample_on_device(
+    logits: Tensor, sampling: SamplingTensors, noise: Tensor, *, may_sync: bool
+) -> tuple[Tensor, Tensor]:
+    """Tokens and their log-probabilities, both [requests]. Only with `may_sync` does the host read a tensor."""
+    temperatures, top_k, top_p = sampling.values
     greedy = temperatures == 0
     logprobs = (logits / temperatures.masked_fill(greedy, 1)).log_softmax(-1)
     weights = logprobs.exp()
-    if settings.has_filter:
-        weights *= weights >= _least_kept(weights, top_k.long(), top_p, may_wait)
-    tokens = _race(weights, delays)
-    if settings.has_greedy:
+    if sampling.has_filter:
+        weights *= weights >= _cutoff(weights, top_k.long(), top_p, may_sync)
+    tokens = _gumbel_max(weights, noise)
+    if sampling.has_greedy:
         tokens = torch.where(greedy[:, 0], logits.argmax(-1), tokens)
     return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
 
 
-def _least_kept(probabilities: Tensor, top_k: Tensor, top_p: Tensor, may_wait: bool) -> Tensor:
+def _cutoff(probabilities: Tensor, top_k: Tensor, top_p: Tensor, may_sync: bool) -> Tensor:
     """The smallest probability [rows, 1] that survives top-k, and then top-p of what is left."""
     has_k, has_p, top = top_k > 0, top_p < 1, None
-    if may_wait:
+    if may_sync:
         top = probabilities.topk(min(max(int(top_k.max()), _LIKELY_NUCLEUS), probabilities.shape[1])).values
     if top is None or (has_p & ~has_k & (top.sum(-1, keepdim=True) < top_p)).any():
         top = probabilities.sort(descending=True).values
@@ -80,15 +82,16 @@ def _least_kept(probabilities: Tensor, top_k: Tensor, top_p: Tensor, may_wait: b
     return top.gather(1, last) * (has_k | has_p)
 
 
-def _race(weights: Tensor, delays: Tensor) -> Tensor:
-    """One index for each row, in proportion to its weights.
+def _gumbel_max(weights: Tensor, noise: Tensor) -> Tensor:
+    """Draw one index for each row, in proportion to its weights.
 
-    An exponential race, first between blocks of the vocabulary and then within the winner, so that it needs few
-    random numbers. Inverting the cumulative sum needs fewer, but there a rounding error in one logit moves every
-    later boundary, and a resumed run would soon sample other tokens. A race changes only on a near tie.
+    This is the Gumbel-max trick, as the argmax of weight over exponential noise. It picks a block of the vocabulary and
+    then a token within it, so that it needs few random numbers. Inverting the cumulative sum needs fewer, but there a
+    rounding error in one logit moves every later boundary, and a resumed run would soon sample other tokens. An argmax
+    changes only on a near tie.
     """
-    (count, vocabulary), side = weights.shape, delays.shape[-1]
-    blocks = F.pad(weights, (0, side * side - vocabulary)).view(count, side, side)
-    block = (blocks.sum(-1) / delays[:, 0]).argmax(-1)
-    within = (blocks[torch.arange(count, device=weights.device), block] / delays[:, 1]).argmax(-1)
+    (count, vocab_size), side = weights.shape, noise.shape[-1]
+    blocks = F.pad(weights, (0, side * side - vocab_size)).view(count, side, side)
+    block = (blocks.sum(-1) / noise[:, 0]).argmax(-1)
+    within = (blocks[torch.arange(count, device=weights.device), block] / noise[:, 1]).argmax(-1)
     return block * side + within

@@ -1,4 +1,4 @@
-"""How to start vLLM and SGLang, what to ask them, and how to read their replies. No I/O.
+"""The server backends: how to start vLLM and SGLang, what to send them, and how to read their replies. No I/O.
 
 Written from the source of vLLM 0.35 and SGLang 1.0.
 """
@@ -14,14 +14,14 @@ _VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 
 class Call(NamedTuple):
-    """A POST."""
+    """An HTTP POST request."""
 
     path: str
     body: dict[str, Any]
 
 
-class Stretch(NamedTuple):
-    """What one request has sampled of an answer."""
+class PartialAnswer(NamedTuple):
+    """The tokens that one HTTP request has sampled. An answer takes several if a weight update aborts one."""
 
     tokens: list[int]
     logprobs: list[float]
@@ -30,6 +30,8 @@ class Stretch(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
+    """The settings that a server is started with."""
+
     model: Path
     port: int
     dtype: str
@@ -38,12 +40,12 @@ class Launch:
     lora_rank: int
     key: str = field(repr=False)
     key_file: Path
-    """YAML with the key as `api-key`, since any user can read a command line."""
+    """A YAML file with the key as `api-key`, since any user can read a command line."""
 
 
 class Backend(Protocol):
     pause: Call
-    """Ends the requests in progress, which return what they have."""
+    """Aborts the requests in progress, which return their tokens so far."""
     resume: Call
 
     def flags(self, launch: Launch) -> list[object]: ...
@@ -52,22 +54,22 @@ class Backend(Protocol):
 
     def generate(self, model: str, adapter: str | None, tokens: Sequence[int], sampling: Sampling) -> Call: ...
 
-    def sampled(self, reply: Any) -> Stretch: ...
+    def sampled(self, reply: Any) -> PartialAnswer: ...
 
     def score(self, model: str, adapter: str | None, tokens: Sequence[int]) -> Call: ...
 
     def scores(self, reply: Any, tokens: Sequence[int]) -> list[float]:
-        """Of every token but the first, at temperature 1."""
+        """The log-probability of every token but the first, at temperature 1."""
 
     def load_weights(self, folder: Path) -> list[Call]:
-        """These empty the prefix cache too."""
+        """The calls that load the weights and flush the prefix cache."""
 
     def load_adapter(self, name: str, folder: Path) -> Call: ...
 
     def unload_adapter(self, name: str) -> Call: ...
 
     def refusal(self, sampling: Sampling) -> str | None:
-        """Why its log-probabilities would be wrong with these options."""
+        """Why the server's log-probabilities would be wrong with these options, or None if they are right."""
 
 
 class Vllm:
@@ -87,15 +89,15 @@ class Vllm:
     def generate(self, model: str, adapter: str | None, tokens: Sequence[int], sampling: Sampling) -> Call:
         body = {"model": adapter or model, "prompt": list(tokens), "max_tokens": sampling.max_new_tokens}
         body |= {"temperature": sampling.temperature, "top_p": 1.0, "top_k": 0, "seed": sampling.seed}
-        # It takes no more stop strings than this. The others are found in what it returns.
+        # vLLM takes at most four stop strings. `Request.add` finds the others in the returned tokens.
         return Call(
             "/v1/completions", body | {"stop": list(sampling.stop[:4]), "logprobs": 0, "return_token_ids": True}
         )
 
-    def sampled(self, reply: Any) -> Stretch:
+    def sampled(self, reply: Any) -> PartialAnswer:
         (choice,) = reply["choices"]
         logprobs = (choice.get("logprobs") or {}).get("token_logprobs", [])
-        return Stretch(choice.get("token_ids") or [], logprobs, choice["finish_reason"] == "abort")
+        return PartialAnswer(choice.get("token_ids") or [], logprobs, choice["finish_reason"] == "abort")
 
     def score(self, model: str, adapter: str | None, tokens: Sequence[int]) -> Call:
         body = {"model": adapter or model, "prompt": list(tokens), "max_tokens": 1, "prompt_logprobs": 0}
@@ -141,10 +143,10 @@ class Sglang:
         ends = {"sampling_seed": sampling.seed, "stop": list(sampling.stop[:32])}
         return self._call(adapter, tokens, sampling_params=options | filters | ends)
 
-    def sampled(self, reply: Any) -> Stretch:
-        about = reply["meta_info"]
-        logprobs = [entry[0] for entry in about.get("output_token_logprobs") or []]
-        return Stretch(reply.get("output_ids") or [], logprobs, about["finish_reason"]["type"] == "abort")
+    def sampled(self, reply: Any) -> PartialAnswer:
+        meta = reply["meta_info"]
+        logprobs = [entry[0] for entry in meta.get("output_token_logprobs") or []]
+        return PartialAnswer(reply.get("output_ids") or [], logprobs, meta["finish_reason"]["type"] == "abort")
 
     def score(self, model: str, adapter: str | None, tokens: Sequence[int]) -> Call:
         return self._call(adapter, tokens, sampling_params={"max_new_tokens": 0}, logprob_start_len=0)

@@ -17,11 +17,13 @@ from tidemill.model.config import LoraConfig
 
 
 class Adapter:
+    """A LoRA adapter that has been added to a module."""
+
     def __init__(self, wrapped: Any) -> None:
         self._wrapped = wrapped
 
     def disabled(self) -> AbstractContextManager[None]:
-        """Within the block, the model is its base."""
+        """Within the block, the model computes as its base model."""
         return self._wrapped.disable_adapter()
 
     def save(self, folder: Path, weights: Mapping[str, Tensor], base: str) -> None:
@@ -30,11 +32,11 @@ class Adapter:
         state = {f"base_model.model.{name}": weight.detach() for name, weight in weights.items()}
         # Left to decide about the embeddings, peft would ask the hub.
         self._wrapped.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
-        (folder / "README.md").unlink(missing_ok=True)  # an empty form
+        (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
 
 
 def add_adapter(module: Any, config: LoraConfig) -> Adapter | None:
-    """In place, freezing all else. It starts as no change to the model, and from the same numbers every time."""
+    """Add an adapter in place, and freeze all other weights. It is seeded, and starts as no change to the model."""
     if not config.rank:
         return None
     import peft
@@ -59,7 +61,7 @@ def merged(module: Any, adapter: Path) -> Any:
 
 
 def check_targets(module: nn.Module, targets: list[str]) -> None:
-    """peft is content if any one of them is found."""
+    """Check that every target exists. peft requires only one of them to."""
     layers = [name for name, layer in module.named_modules() if getattr(getattr(layer, "weight", None), "ndim", 0) == 2]
     for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in layers):

@@ -17,17 +17,17 @@ IMPLEMENTATION = "tidemill"
 
 KeyValueSink = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """Called by each layer in turn with its new keys and values, [rows, heads, dim]. Returns those of all slots."""
-_Piece = tuple[Tensor, Tensor, Tensor, Tensor]  # query, keys, values and mask
+_Chunk = tuple[Tensor, Tensor, Tensor, Tensor]  # query, keys, values and mask
 
 # What models pass to every attention function, whether or not it matters there.
 _WITHOUT_EFFECT = {"position_ids", "use_cache", "cache_position", "dropout", "is_causal", "output_router_logits"}
-# The most values that a table's keys are gathered into at once.
-_GATHERED = 2**28
+# The most elements of a `PathTable`'s keys that are gathered at once.
+_MAX_GATHERED = 2**28
 
 
 @dataclass
 class Pass:
-    """One forward pass, handed down through the model to its attention layers."""
+    """The context of one forward pass, handed down through the model to its attention layers."""
 
     layout: Layout | PathTable | FlexTree
     cache: KeyValueSink | None = None
@@ -61,22 +61,22 @@ def attend(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     if isinstance(layout, FlexTree):
         return layout.attend(query, key, value, sliding_window, scale, softcap).transpose(1, 2).contiguous(), None
-    if isinstance(layout, PathTable) and layout.through_kernel:
+    if isinstance(layout, PathTable) and layout.uses_kernel:
         rows = query[0].transpose(0, 1)
-        output = path_attention(rows, keys, values, layout.table, layout.places, sliding_window, scale, softcap)
+        output = path_attention(rows, keys, values, layout.table, layout.columns, sliding_window, scale, softcap)
         return output[None], None
     grouped = query[0].unflatten(0, (key.shape[1], -1))
     if isinstance(layout, PathTable):
-        pieces = _by_path(layout, grouped, keys, values, sliding_window)
-        output = torch.cat([_attend(*piece, scale, softcap) for piece in pieces])
+        chunks = _by_path(layout, grouped, keys, values, sliding_window)
+        output = torch.cat([_attend(*chunk, scale, softcap) for chunk in chunks])
     else:
-        pieces = _by_tile(layout, grouped, keys, values, sliding_window)
-        output = torch.cat([_attend(*piece, scale, softcap).permute(2, 0, 1, 3) for piece in pieces])
+        chunks = _by_tile(layout, grouped, keys, values, sliding_window)
+        output = torch.cat([_attend(*chunk, scale, softcap).permute(2, 0, 1, 3) for chunk in chunks])
     return output.flatten(1, 2)[None].contiguous(), None
 
 
-def _by_tile(layout: Layout, query: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Iterator[_Piece]:
-    """`query` and each piece's are [kv_heads, heads of each, rows, dim]; keys and values [slots, kv_heads, dim]."""
+def _by_tile(layout: Layout, query: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Iterator[_Chunk]:
+    """`query` and each chunk's query are [kv_heads, group, rows, dim]; keys and values [slots, kv_heads, dim]."""
 
     def tiles_of(states: Tensor) -> list[Tensor]:
         # One gather and one split: slicing tile by tile would cost a full-size gradient for every tile.
@@ -87,9 +87,9 @@ def _by_tile(layout: Layout, query: Tensor, keys: Tensor, values: Tensor, window
     return zip(query.split(layout.row_counts, dim=2), tiles_of(keys), tiles_of(values), masks, strict=True)
 
 
-def _by_path(layout: PathTable, query: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Iterator[_Piece]:
-    """Each piece's query is [rows, kv_heads, heads of each, dim], so heads that share their keys read them once."""
-    rows = max(1, _GATHERED // (layout.table.shape[1] * keys.shape[1] * keys.shape[2]))
+def _by_path(layout: PathTable, query: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Iterator[_Chunk]:
+    """Each chunk's query is [rows, kv_heads, group, dim], so heads that share their keys read them once."""
+    rows = max(1, _MAX_GATHERED // (layout.table.shape[1] * keys.shape[1] * keys.shape[2]))
     whole = query.permute(2, 0, 1, 3), layout.table, layout.mask(window, query.dtype)[:, None, None]
     for queries, table, mask in zip(*(each.split(rows) for each in whole), strict=True):
         yield queries, keys[table].transpose(1, 2), values[table].transpose(1, 2), mask

@@ -1,4 +1,4 @@
-"""What `model.device` and `model.dtype` come to on this machine."""
+"""Resolving `model.device` and `model.dtype` on this machine."""
 
 import torch
 

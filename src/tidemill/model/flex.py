@@ -1,7 +1,7 @@
 """A trainer's micro-batch as one FlexAttention call for each layer, which gathers no keys and builds no dense mask.
 
 The rows are a tree of prefixes in depth-first order. So a row is seen by itself and by those that follow it up to the
-end of its subtree, and one number for each row says all.
+end of its subtree, and that end alone defines its mask.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ class FlexTree:
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float, cap: float | None
     ) -> Tensor:
-        """All are [1, heads, rows, dim]."""
+        """Query, key, value and the result are [1, heads, rows, dim]."""
 
         def capped(score: Tensor, *_: Tensor) -> Tensor:
             assert cap is not None
@@ -57,14 +57,16 @@ class FlexTree:
         some = (starts <= starts[:, None]) & (starts[:, None] < by_block.amax(1))
         every = (starts < starts[:, None]) & (starts[:, None] + _BLOCK <= by_block.amin(1))
         if window is not None:
-            places = positions.view(-1, _BLOCK)
-            some &= places.amin(1)[:, None] - places.amax(1) < window
-            every &= places.amax(1)[:, None] - places.amin(1) < window
+            block_positions = positions.view(-1, _BLOCK)
+            some &= block_positions.amin(1)[:, None] - block_positions.amax(1) < window
+            every &= block_positions.amax(1)[:, None] - block_positions.amin(1) < window
         lengths = (self._rows, self._rows)
-        return BlockMask.from_kv_blocks(*_listed(some & ~every), *_listed(every), _BLOCK, is_visible, lengths)
+        return BlockMask.from_kv_blocks(
+            *_as_block_lists(some & ~every), *_as_block_lists(every), _BLOCK, is_visible, lengths
+        )
 
 
-def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
+def _as_block_lists(chosen: Tensor) -> tuple[Tensor, Tensor]:
     """For each block of rows, how many blocks of keys are chosen, and an order that has those first."""
     flags = chosen[None, None].int()
     return flags.sum(-1).int(), flags.argsort(dim=-1, descending=True, stable=True).int()

@@ -16,11 +16,11 @@ from huggingface_hub.errors import (
 )
 
 from tidemill.core.errors import InputError, first_line, quote
-from tidemill.model.files import CONFIG, INDEX, WEIGHTS, has_weights, shards_of
+from tidemill.model.files import CONFIG, INDEX, WEIGHTS, has_weights, shard_names
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 # Whatever else transformers may read for a causal language model and its tokenizer. A model has only some of them.
-_DESCRIPTION = [
+_OPTIONAL_FILES = [
     "generation_config.json",
     "chat_template.jinja",
     "tokenizer.json",
@@ -38,7 +38,7 @@ _DESCRIPTION = [
     "tiktoken.model",
     "tekken.json",
 ]
-_AT_ONCE = 8
+_DOWNLOAD_THREADS = 8
 
 
 def download(name: str, *, weights: bool) -> Path:
@@ -50,11 +50,11 @@ def download(name: str, *, weights: bool) -> Path:
     except HFValidationError:
         raise InputError(f'model.name: {quote(name)} is neither a folder nor a hub name like "owner/model".') from None
     except GatedRepoError:
-        mend = "Accept its licence on huggingface.co, then run `hf auth login`."
-        raise InputError(f"model.name: {quote(name)} is gated. {mend}") from None
+        fix = "Accept its licence on huggingface.co, then run `hf auth login`."
+        raise InputError(f"model.name: {quote(name)} is gated. {fix}") from None
+    except RemoteEntryNotFoundError:
+        raise InputError(f"model.name: {name} has no {CONFIG}. Name a model saved by transformers.") from None
     except Exception as error:  # the hub's client lets its HTTP library's errors through
-        if isinstance(error, RemoteEntryNotFoundError):
-            raise InputError(f"model.name: {name} has no {CONFIG}. Name a model saved by transformers.") from None
         if isinstance(error, RepositoryNotFoundError) or _is_404(error):
             raise InputError(
                 f"model.name: there is no folder or hub model {quote(name)}. "
@@ -66,37 +66,38 @@ def download(name: str, *, weights: bool) -> Path:
         ) from None
 
 
-def _cached_description(name: str) -> Path | None:
-    try:  # which knows what is lacking, if whoever filled the cache had a listing
-        folder = snapshot_download(name, allow_patterns=[*_DESCRIPTION, _TOKENIZER_CONFIG], local_files_only=True)
+def _cached_folder(name: str) -> Path | None:
+    """The cached folder, if it has all of the model's config and tokenizer files."""
+    try:  # snapshot_download knows which files are missing, if the cache was filled from a listing
+        folder = snapshot_download(name, allow_patterns=[*_OPTIONAL_FILES, _TOKENIZER_CONFIG], local_files_only=True)
     except OSError:
         return None
     return Path(folder) if try_to_load_from_cache(name, _TOKENIZER_CONFIG) else None  # there, or known not to exist
 
 
 def _download(name: str, weights: bool) -> Path:
-    if (described := _cached_description(name)) and has_weights(described) and (described / CONFIG).is_file():
-        return described
+    if (cached := _cached_folder(name)) and has_weights(cached) and (cached / CONFIG).is_file():
+        return cached
     folder = Path(hf_hub_download(name, CONFIG)).parent
 
     def fetch(file: str) -> bool:
-        """Whether the model has it. Only the hub's word counts for no: a lost chat template would go unnoticed."""
+        """Download a file. False only if the hub says that there is none: a lost chat template would go unnoticed."""
         try:
-            place = Path(hf_hub_download(name, file))
+            path = Path(hf_hub_download(name, file))
         except (RemoteEntryNotFoundError, LocalEntryNotFoundError) as error:
             if _is_404(error) or (is_offline_mode() and "safetensors" not in file):
                 return False
             raise
-        if place != folder / file:
+        if path != folder / file:
             raise InputError(f"model.name: {quote(name)} has changed on the hub during its download. Run this again.")
         return True
 
-    if folder != described:
-        with ThreadPoolExecutor(_AT_ONCE) as threads:
-            list(threads.map(fetch, _DESCRIPTION))
-        fetch(_TOKENIZER_CONFIG)  # last, so that it stands for all of them
+    if folder != cached:
+        with ThreadPoolExecutor(_DOWNLOAD_THREADS) as threads:
+            list(threads.map(fetch, _OPTIONAL_FILES))
+        fetch(_TOKENIZER_CONFIG)  # last, so that its presence marks the others as complete
     if weights and not has_weights(folder) and not fetch(WEIGHTS) and fetch(INDEX):
-        for shard in shards_of(folder):  # on this thread, where an interrupt has the client remove its partial file
+        for shard in shard_names(folder):  # on this thread, where an interrupt has the client remove its partial file
             fetch(shard)
     return folder
 

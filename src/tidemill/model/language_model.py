@@ -31,7 +31,7 @@ class LanguageModel:
     """Takes over `module`, which is in float32 and on its device, and has it compute in `dtype`.
 
     `adapter` is one that has been put into the module. With `sharded_on`, the module stays where and as it is, for FSDP
-    to move and to round.
+    to move and to cast.
     """
 
     def __init__(
@@ -101,11 +101,11 @@ class LanguageModel:
         speed_up_linear_layers(self.module, with_kernel=self.has_kernels)
         if self.has_kernels:
             speed_up_norms(self.module)
-        # Its few rows are then added to the output layer's gradient, and no second one of that size is made.
+        # A tied embedding's sparse gradient is added to the output layer's, so no second dense one is allocated.
         embedding.sparse = embedding.weight is getattr(head, "weight", None) and not self.is_sharded
 
     def _unsupported_feature(self) -> str | None:
-        """What the probe is too short to notice, or would only trip over."""
+        """A reason for the plain path that the probe is too short to find, or would report only as an error."""
         if not self.module.is_backend_compatible():
             return "its attention can't be replaced"
         if others := set(self._layer_types()) - {"full_attention", "sliding_attention"}:
@@ -130,18 +130,18 @@ class LanguageModel:
 
     @torch.no_grad()
     def _probe(self) -> str | None:
-        """Run two sequences that share a prefix as one packed batch, and compare with running them apart."""
+        """Run two sequences that share a prefix as one packed batch, and compare with running them separately."""
         tokens = torch.arange(1, 9, device=self.device) * self.vocab_size // 9
         first, second = np.array([0, 1, 2, 3, 4]), np.array([0, 1, 5, 6, 7])
         self.module.set_attn_implementation("eager")
         expected = self.module(input_ids=torch.stack([tokens[first], tokens[second]]), use_cache=False).logits
 
-        def note_shapes(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        def record_shapes(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
             self.slot_shapes += [keys.shape[1:], values.shape[1:]]
             return keys, values
 
         self.module.set_attn_implementation(IMPLEMENTATION)
-        forward = Pass(Layout([Span(first, 5), Span(second, 3)], self.device), note_shapes)
+        forward = Pass(Layout([Span(first, 5), Span(second, 3)], self.device), record_shapes)
         hidden = self.hidden(tokens, forward)
         self.slot_shapes.append(hidden.shape[1:])
 
@@ -166,13 +166,13 @@ def load_model(folder: Path, config: ModelConfig, *, to_shard: bool = False) -> 
 
 
 def load_frozen(folder: Path, config: ModelConfig) -> LanguageModel:
-    """One that is never trained, and so keeps no float32 copy."""
+    """Load a model that is never trained, and so keeps no float32 copy."""
     module, device = load_module(folder, find_adapter(config.name)), choose_device(config.device)
     return LanguageModel(module.requires_grad_(False).to(device), choose_dtype(config.dtype, device))
 
 
 def load_module(folder: Path, adapter: Path | None = None) -> Any:
-    """In float32 on the CPU, with the saved adapter merged in."""
+    """Load the module in float32 on the CPU, with the saved adapter merged in."""
     try:
         module = AutoModelForCausalLM.from_pretrained(
             folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False

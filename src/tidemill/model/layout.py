@@ -5,7 +5,8 @@ slots, so sequences that start alike share the start of their paths. The batch h
 yet to be computed. In the trainer a slot is simply that row; in the engine it is a place in the cache.
 
 A `Layout` cuts the rows into *tiles*, each a small masked attention over just the slots that its rows can see. The host
-works those out, and their shapes differ from pass to pass. A `PathTable` has neither fault, but shares no reading.
+works those out, and their shapes differ from pass to pass. A `PathTable` has one row for each path, and a fixed
+shape that needs no work on the host, but each row reads the keys of a shared prefix for itself.
 """
 
 from collections.abc import Iterator, Sequence
@@ -69,34 +70,37 @@ class Layout:
 
 
 class PathTable:
-    """One row for each path of `table`, [rows, width]: its slot at `places`, [rows, 1]. Later columns are masked."""
+    """A decode batch. Each row is the slot at `columns`, [rows, 1], of its path in `table`, [rows, width].
 
-    def __init__(self, table: torch.Tensor, places: torch.Tensor, context_length: int, through_kernel: bool) -> None:
-        self.table, self.places, self.through_kernel = table, places, through_kernel
-        self.row_slots = table.gather(1, places)[:, 0]
+    Later columns are masked.
+    """
+
+    def __init__(self, table: torch.Tensor, columns: torch.Tensor, context_length: int, uses_kernel: bool) -> None:
+        self.table, self.columns, self.uses_kernel = table, columns, uses_kernel
+        self.row_slots = table.gather(1, columns)[:, 0]
         # A row may run past the context, where a learnt embedding has no position. No prompt reaches such a slot.
-        self.positions = places[:, 0].clamp(max=context_length - 1)
-        self._distances = places - torch.arange(table.shape[1], device=table.device)
+        self.positions = columns[:, 0].clamp(max=context_length - 1)
+        self._distances = columns - torch.arange(table.shape[1], device=table.device)
         self._masks: dict[tuple[int | None, torch.dtype], torch.Tensor] = {}
 
     def mask(self, window: int | None, dtype: torch.dtype) -> torch.Tensor:
-        """Additive, [rows, width]."""
+        """The additive mask, [rows, width]."""
         if (window, dtype) not in self._masks:
-            hidden = (self._distances < 0) | (self._distances >= (window or self.table.shape[1]))
-            self._masks[window, dtype] = _additive(hidden, dtype)
+            masked = (self._distances < 0) | (self._distances >= (window or self.table.shape[1]))
+            self._masks[window, dtype] = _additive(masked, dtype)
         return self._masks[window, dtype]
 
 
-def table_of(paths: Sequence[Indices], width: int) -> torch.Tensor:
-    """[paths, width], on the CPU. Each path is padded with its first slot, since that one is filled."""
+def padded_paths(paths: Sequence[Indices], width: int) -> torch.Tensor:
+    """The paths as a [paths, width] tensor on the CPU. Each is padded with its first slot, which is always filled."""
     table = np.empty((len(paths), width), dtype=np.int64)
     for row, path in zip(table, paths, strict=True):
         row[: len(path)], row[len(path) :] = path, path[0]
     return torch.from_numpy(table)
 
 
-def _additive(hidden: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+def _additive(masked: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.zeros_like(masked, dtype=dtype).masked_fill_(masked, -torch.inf)
 
 
 def _split(spans: Sequence[Span], max_rows: int) -> list[Span]:
@@ -114,9 +118,9 @@ def _groups(spans: list[Span], max_rows: int, overhead: int) -> Iterator[list[Sp
     number = rows = keys = 0
     for span in spans:
         unseen = int(np.count_nonzero(last_group[span.path] != number))
-        together = (rows + span.new) * (keys + unseen)
-        apart = rows * keys + span.new * len(span.path) + overhead
-        if group and (rows + span.new > max_rows or together > apart):
+        merged = (rows + span.new) * (keys + unseen)
+        separate = rows * keys + span.new * len(span.path) + overhead
+        if group and (rows + span.new > max_rows or merged > separate):
             yield group
             group, number, rows, keys, unseen = [], number + 1, 0, 0, len(span.path)
         group.append(span)

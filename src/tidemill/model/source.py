@@ -14,10 +14,10 @@ _ADAPTER_CONFIG = "adapter_config.json"
 def find_model(name: str, *, weights: bool) -> Path:
     """The model's folder, with its config and tokenizer. Weights are downloaded only if asked for.
 
-    For an adapter, it is that of the base model.
+    For an adapter, this is the base model's folder.
     """
     if adapter := find_adapter(name):
-        name = _base_of(adapter)
+        name = _base_model_name(adapter)
     folder = Path(name)
     if not (local := folder.is_absolute() or folder.is_dir()):
         from tidemill.model.hub import download
@@ -27,8 +27,8 @@ def find_model(name: str, *, weights: bool) -> Path:
         raise InputError(f"model.name: no folder {folder}.")
     if not (folder / CONFIG).is_file():
         inner = folder / "model"
-        mend = f"Did you mean {inner}?" if inner.is_dir() else "Name a model saved by transformers."
-        raise InputError(f"model.name: {name} has no config.json. {mend}")
+        fix = f"Did you mean {inner}?" if inner.is_dir() else "Name a model saved by transformers."
+        raise InputError(f"model.name: {name} has no config.json. {fix}")
     if (weights or local) and not has_weights(folder):
         raise InputError(
             f"model.name: {name} lacks its weights in safetensors form. "
@@ -43,7 +43,7 @@ def find_adapter(name: str) -> Path | None:
     return folder if (folder / _ADAPTER_CONFIG).is_file() and not (folder / CONFIG).is_file() else None
 
 
-def _base_of(adapter: Path) -> str:
+def _base_model_name(adapter: Path) -> str:
     if not (adapter / "adapter_model.safetensors").is_file():
         raise InputError(f"model.name: the adapter in {adapter} lacks its weights in safetensors form.")
     try:
@@ -57,7 +57,7 @@ def _base_of(adapter: Path) -> str:
 
 @contextlib.contextmanager
 def as_fault_of(section: str) -> Iterator[None]:
-    """For a block that reads the model of another section than `[model]`."""
+    """Make the block's errors name `SECTION.name` in place of `model.name`."""
     try:
         yield
     except InputError as error:

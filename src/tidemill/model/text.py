@@ -17,7 +17,7 @@ from tidemill.model.tool_text import as_plain_chat
 
 # For models that state no limit, such as recurrent ones.
 _UNSTATED_CONTEXT = 32_768
-_MARK, _HELLO = "is_this_shown", {"role": "user", "content": "Hello."}
+_MARKER, _HELLO = "is_this_shown", {"role": "user", "content": "Hello."}
 
 
 class Tokenizer:
@@ -44,11 +44,10 @@ class Tokenizer:
         self.end_ids = frozenset(i for end in ends if end is not None for i in ([end] if isinstance(end, int) else end))
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] = (), *, closed: bool = False) -> str:
-        """The text that the model continues. With no chat template, that is the messages' text, a blank line apart."""
-        if (
-            tools or any(each["role"] == "tool" or each.get("tool_calls") for each in messages)
-        ) and not self._has_tools:
-            messages, tools = as_plain_chat(messages, tools, has_system=self._has_system), ()
+        """The text that the model continues. With no chat template, it is the messages joined by blank lines."""
+        uses_tools = tools or any(each["role"] == "tool" or each.get("tool_calls") for each in messages)
+        if uses_tools and not self._template_has_tools:
+            messages, tools = as_plain_chat(messages, tools, has_system=self._template_has_system), ()
         if not self._tokenizer.chat_template:
             return "\n\n".join(message["content"] for message in messages)
         try:
@@ -88,7 +87,7 @@ class Tokenizer:
         if self._tokenizer.chat_template and whole.startswith(prompt):
             text = whole[len(prompt) :]
         tokens = self._encode(text)
-        if ends := [place for place, token in enumerate(tokens) if token in self.end_ids]:
+        if ends := [index for index, token in enumerate(tokens) if token in self.end_ids]:
             return tokens[: ends[-1] + 1]
         own_end = self._tokenizer.eos_token_id
         return tokens + (sorted(self.end_ids)[:1] if own_end is None else [own_end])
@@ -109,20 +108,21 @@ class Tokenizer:
         return self._tokenizer.get_vocab()
 
     @cached_property
-    def _has_tools(self) -> bool:
-        function = {"name": _MARK, "description": "", "parameters": {"type": "object", "properties": {}}}
+    def _template_has_tools(self) -> bool:
+        function = {"name": _MARKER, "description": "", "parameters": {"type": "object", "properties": {}}}
         # Calls go back in as the text that was sampled, which some templates refuse.
         result = {"role": "tool", "content": "4", "name": "any", "tool_call_id": "c00000000"}
         chat = [_HELLO, *[{"role": "assistant", "content": "A call."}, result] * 2]
-        return self._shows_mark(chat, [{"type": "function", "function": function}])
+        return self._renders_marker(chat, [{"type": "function", "function": function}])
 
     @cached_property
-    def _has_system(self) -> bool:
-        return self._shows_mark([{"role": "system", "content": _MARK}, _HELLO], [])
+    def _template_has_system(self) -> bool:
+        return self._renders_marker([{"role": "system", "content": _MARKER}, _HELLO], [])
 
-    def _shows_mark(self, chat: list[Message], tools: list[Any]) -> bool:
+    def _renders_marker(self, chat: list[Message], tools: list[Any]) -> bool:
+        """Whether the template accepts this probe, and its output has the marker."""
         try:
-            return _MARK in self._apply(chat, tools, closed=False)
+            return _MARKER in self._apply(chat, tools, closed=False)
         except Exception:
             return False
 

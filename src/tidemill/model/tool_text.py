@@ -1,4 +1,4 @@
-"""Tools for a chat template that has none: all about them is written into ordinary messages."""
+"""Tool use for a chat template that has none: definitions, calls and results are written into ordinary messages."""
 
 import json
 from collections.abc import Sequence
@@ -6,13 +6,13 @@ from typing import Any
 
 from tidemill.core.experience import Message
 
-_OFFER = """You can use these tools:
+_TOOL_PROMPT = """You can use these tools:
 {tools}
 To use one, reply with <tool_call>{{"name": "its name", "arguments": {{...}}}}</tool_call>"""
 
 
 def as_plain_chat(messages: Sequence[Message], tools: Sequence[dict[str, Any]], *, has_system: bool) -> list[Message]:
-    """`tools` are in OpenAI's form. With no system role, the offer goes before the first user message."""
+    """`tools` are in OpenAI's form. With no system role, their prompt goes before the first user message."""
     chat: list[Message] = []
     for index, message in enumerate(messages):
         if message["role"] != "tool":
@@ -26,13 +26,13 @@ def as_plain_chat(messages: Sequence[Message], tools: Sequence[dict[str, Any]], 
             chat.append({"role": "user", "content": result})
     if not tools:
         return chat
-    offer = _OFFER.format(tools="\n".join(_json(tool["function"]) for tool in tools))
+    prompt = _TOOL_PROMPT.format(tools="\n".join(_json(tool["function"]) for tool in tools))
     if chat[0]["role"] == "system":
-        chat[0]["content"] += f"\n\n{offer}"
+        chat[0]["content"] += f"\n\n{prompt}"
     elif has_system:
-        chat.insert(0, {"role": "system", "content": offer})
+        chat.insert(0, {"role": "system", "content": prompt})
     else:
-        chat[0]["content"] = f"{offer}\n\n{chat[0]['content']}"
+        chat[0]["content"] = f"{prompt}\n\n{chat[0]['content']}"
     return chat
 
 

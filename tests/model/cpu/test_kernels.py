@@ -48,8 +48,8 @@ def test_attention_is_a_softmax_over_each_path(compiled, lengths, kv_heads, grou
     torch.manual_seed(0)
     query = torch.randint(-2, 3, (kv_heads * group, len(lengths), dim)).float().transpose(0, 1)
     keys, values = torch.randint(-2, 3, (2, 50, kv_heads, dim)).float()
-    table, places = torch.randint(50, (len(lengths), 100)), torch.tensor(lengths)[:, None] - 1
-    found = kernels.path_attention(query, keys, values, table, places, window, scale, cap)
+    table, columns = torch.randint(50, (len(lengths), 100)), torch.tensor(lengths)[:, None] - 1
+    found = kernels.path_attention(query, keys, values, table, columns, window, scale, cap)
     for row, length in enumerate(lengths):
         seen = table[row, :length][-(window or length) :]
         scores = torch.einsum("hd,khd->hk", query[row], keys[seen].repeat_interleave(group, 1)) * scale
@@ -92,7 +92,7 @@ def test_each_kind_of_model_samples_and_learns_as_in_transformers(compiled, kind
     assert samples_and_learns_as_transformers_does(kind)
 
 
-def test_so_does_one_with_a_tied_embedding_in_bursts(compiled):
+def test_a_model_with_a_tied_embedding_samples_in_bursts_and_learns_as_in_transformers(compiled):
     assert samples_and_learns_as_transformers_does(burst_tokens=3, tie_word_embeddings=True)
 
 
@@ -162,7 +162,7 @@ def has_kernels_with(**environment):
 
 
 @pytest.mark.slow
-def test_the_narrower_instructions_give_the_same(compiled):
+def test_avx2_kernels_give_the_same_results(compiled):
     assert has_kernels_with(ATEN_CPU_CAPABILITY="avx2") == "True"
 
 

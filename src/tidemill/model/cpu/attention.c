@@ -1,7 +1,7 @@
-/* Attention for one new token of each path, which reads the keys and values where they lie in the cache.
+/* Attention for one new token of each path, which reads the keys and values in place from the cache.
  *
- * A path is gone through a block at a time, by all the heads that share its keys, so a block comes from memory once.
- * Each head keeps its greatest score so far, and scales down what it has summed whenever that grows.
+ * A path is read a block at a time, by all the heads that share its keys, so a block comes from memory once.
+ * The softmax is online: each head keeps its maximum score so far, and rescales its sums whenever that grows.
  */
 
 #include "vector.h"
@@ -12,27 +12,27 @@ float tanhf(float);
 
 enum { BLOCK = 32, LINE = 16 };
 
-typedef struct { float greatest, weight; } Softmax;
+typedef struct { float maximum, weight; } Softmax;
 
 static inline __attribute__((always_inline)) void take_block(
     float *output, Softmax *softmax, const float *query, const float *keys, const float *values, const long *offsets,
     long count, long dim, float scale, float cap
 ) {
-    float scores[BLOCK], greatest = softmax->greatest;
+    float scores[BLOCK], maximum = softmax->maximum;
     for (long k = 0; k < count; k++) {
         float score = dot(query, keys + offsets[k], dim) * scale;
         scores[k] = cap ? tanhf(score / cap) * cap : score;
-        greatest = scores[k] > greatest ? scores[k] : greatest;
+        maximum = scores[k] > maximum ? scores[k] : maximum;
     }
-    for (long k = count; k < BLOCK; k++) scores[k] = greatest;
+    for (long k = count; k < BLOCK; k++) scores[k] = maximum;
     #pragma omp simd simdlen(LANES)
-    for (long k = 0; k < BLOCK; k++) scores[k] = expf(scores[k] - greatest);
+    for (long k = 0; k < BLOCK; k++) scores[k] = expf(scores[k] - maximum);
     for (long k = count; k < BLOCK; k++) scores[k] = 0;
 
-    float fading = expf(softmax->greatest - greatest);
+    float rescale = expf(softmax->maximum - maximum);
     vector weights = {0};
     for (long k = 0; k < BLOCK; k += LANES) weights += AT(scores + k);
-    *softmax = (Softmax){greatest, softmax->weight * fading + total(weights)};
+    *softmax = (Softmax){maximum, softmax->weight * rescale + total(weights)};
 
     long d = 0;
     for (; d + 4 * LANES <= dim; d += 4 * LANES) {
@@ -41,26 +41,26 @@ static inline __attribute__((always_inline)) void take_block(
             #pragma GCC unroll 4
             for (int v = 0; v < 4; v++) sums[v] += scores[k] * AT(values + offsets[k] + d + v * LANES);
         #pragma GCC unroll 4
-        for (int v = 0; v < 4; v++) AT(output + d + v * LANES) = AT(output + d + v * LANES) * fading + sums[v];
+        for (int v = 0; v < 4; v++) AT(output + d + v * LANES) = AT(output + d + v * LANES) * rescale + sums[v];
     }
-    for (long rest = d; rest < dim; rest++) output[rest] *= fading;
+    for (long rest = d; rest < dim; rest++) output[rest] *= rescale;
     for (long k = 0; d < dim && k < count; k++)
         #pragma omp simd
         for (long rest = d; rest < dim; rest++) output[rest] += scores[k] * values[offsets[k] + rest];
 }
 
 /* `output` and `query` are [rows, kv_heads, group, dim], and `keys` and `values` [slots, kv_heads, dim]. A row sees the
- * last `window` slots of its path in `table`, [rows, width], which ends at its entry of `places`. A `cap` of 0 is none.
+ * last `window` slots of its path in `table`, [rows, width], which ends at its entry of `columns`. A `cap` of 0 is none.
  */
 void path_attention(
-    float *output, const float *query, const float *keys, const float *values, const long *table, const long *places,
+    float *output, const float *query, const float *keys, const float *values, const long *table, const long *columns,
     long rows, long width, long kv_heads, long group, long dim, long window, float scale, float cap, long threads
 ) {
     /* Neighbouring rows share their prompt, which then stays in the core's cache. */
     #pragma omp parallel for collapse(2) schedule(guided) num_threads(threads)
     for (long kv_head = 0; kv_head < kv_heads; kv_head++) {
         for (long row = 0; row < rows; row++) {
-            long own = (row * kv_heads + kv_head) * group * dim, end = places[row] + 1;
+            long own = (row * kv_heads + kv_head) * group * dim, end = columns[row] + 1;
             const long *path = table + row * width;
             Softmax softmax[group];
             for (long head = 0; head < group; head++) softmax[head] = (Softmax){-__builtin_inff(), 0};

@@ -21,7 +21,7 @@ from tidemill.core.errors import first_line
 _COMPILE = ["gcc", "-O2", "-fpeel-loops", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
 _INSTRUCTIONS = {"AVX2": ["-mfma", "-mavx2"], "AVX512": ["-mfma", "-mavx512f"]}
 _COMPILE_S = 60
-# The addresses, sizes and floats that each takes, in that order. Last come the threads.
+# How many pointers, sizes and floats each kernel takes, in that order. Its last argument is the number of threads.
 _SIGNATURES = {
     "thin_product": (4, 3, 0),
     "path_attention": (6, 6, 2),
@@ -39,9 +39,9 @@ def unavailable_reason() -> str | None:
 
 def thin_product(input: Tensor, weight: Tensor) -> Tensor:
     """`input @ weight.T`."""
-    (width, depth), (*leading, its_depth) = weight.shape, input.shape
-    assert its_depth == depth
-    input, weight, rows = _plain(input), _plain(weight), input.numel() // depth
+    (width, depth), (*leading, input_depth) = weight.shape, input.shape
+    assert input_depth == depth
+    input, weight, rows = _contiguous(input), _contiguous(weight), input.numel() // depth
     output, panels = input.new_empty((*leading, width)), input.new_empty((rows + _WIDEST_PANEL) * depth)
     addresses = output.data_ptr(), input.data_ptr(), weight.data_ptr(), panels.data_ptr()
     _build().library.thin_product(*addresses, rows, depth, width, torch.get_num_threads())
@@ -52,16 +52,17 @@ def path_attention(
     query: Tensor,  # [rows, heads, dim], as is the result
     keys: Tensor,  # [slots, kv_heads, dim]
     values: Tensor,
-    table: Tensor,  # as in a `PathTable`, with only slots that there are
-    places: Tensor,
+    table: Tensor,  # as in a `PathTable`; every entry must be an index into `keys`
+    columns: Tensor,
     window: int | None,
     scale: float,
     cap: float | None,
 ) -> Tensor:
-    (rows, heads, dim), (_, kv_heads, its_dim), (its_rows, width) = query.shape, keys.shape, table.shape
-    assert its_dim == dim and values.shape == keys.shape and not heads % kv_heads and places.numel() == its_rows == rows
-    tensors = [query.new_empty(query.shape), *map(_plain, (query, keys, values))]
-    tensors += _plain(table, torch.int64), _plain(places, torch.int64)
+    (rows, heads, dim), (_, kv_heads, key_dim), (table_rows, width) = query.shape, keys.shape, table.shape
+    assert key_dim == dim and values.shape == keys.shape and not heads % kv_heads
+    assert columns.numel() == table_rows == rows
+    tensors = [query.new_empty(query.shape), *map(_contiguous, (query, keys, values))]
+    tensors += _contiguous(table, torch.int64), _contiguous(columns, torch.int64)
     sizes = rows, width, kv_heads, heads // kv_heads, dim, window or width
     _build().library.path_attention(*map(Tensor.data_ptr, tensors), *sizes, scale, cap or 0, torch.get_num_threads())
     return tensors[0]
@@ -70,7 +71,7 @@ def path_attention(
 def rms_norm(input: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     (width,), shape = weight.shape, input.shape
     assert shape[-1] == width
-    tensors = input.new_empty(shape), _plain(input), _plain(weight)
+    tensors = input.new_empty(shape), _contiguous(input), _contiguous(weight)
     sizes = input.numel() // width, width
     _build().library.rms_norm(*map(Tensor.data_ptr, tensors), *sizes, epsilon, torch.get_num_threads())
     return tensors[0]
@@ -80,13 +81,13 @@ def rms_norm_backward(gradient: Tensor, input: Tensor, weight: Tensor, epsilon: 
     """The gradients of the input and of the weight."""
     (width,), shape = weight.shape, input.shape
     assert shape[-1] == width and gradient.shape == shape
-    tensors = input.new_empty(shape), input.new_zeros(_NORM_PARTS, width), *map(_plain, (gradient, input, weight))
+    tensors = input.new_empty(shape), input.new_zeros(_NORM_PARTS, width), *map(_contiguous, (gradient, input, weight))
     sizes = input.numel() // width, width, _NORM_PARTS
     _build().library.rms_norm_backward(*map(Tensor.data_ptr, tensors), *sizes, epsilon, torch.get_num_threads())
     return tensors[0], tensors[1].sum(0)
 
 
-def _plain(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+def _contiguous(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     assert tensor.is_cpu and tensor.dtype is dtype
     return tensor.contiguous()
 

@@ -1,8 +1,8 @@
-"""Linear layers, each product through whatever is fastest for its number of rows.
+"""Linear layers that send each product to whatever is fastest for its number of rows.
 
 torch's BLAS library is slow for the few rows of a decode step, which therefore go through our own kernel. Without that,
 they go through `weight @ x.T`, which is up to twice as fast as the equal `x @ weight.T`. That library also uses AVX-512
-only on Intel's processors. On others that have it, torch's oneDNN takes the rest, but for the weights' gradient.
+only on Intel's processors. On others that have it, torch's oneDNN takes the rest, except the weights' gradient.
 """
 
 import contextlib
@@ -25,11 +25,11 @@ Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 def speed_up_linear_layers(module: nn.Module, *, with_kernel: bool) -> None:
-    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
     has_onednn = hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    forward: Forward = through_onednn if is_wide and has_onednn and not _is_intel() else through_blas
+    forward: Forward = through_onednn if has_avx512 and has_onednn and not _is_intel() else through_blas
     if with_kernel:
-        forward = partial(through_kernel, 32 if is_wide else 128, forward)
+        forward = partial(through_kernel, 32 if has_avx512 else 128, forward)
     for layer in module.modules():
         if type(layer) is nn.Linear:
             layer.forward = partial(forward, layer)  # type: ignore[method-assign]
@@ -41,9 +41,9 @@ def _is_intel() -> bool:
     return "GenuineIntel" in platform.processor()
 
 
-def through_kernel(most_rows: int, otherwise: Forward, layer: nn.Linear, input: Tensor) -> Tensor:
-    if torch.is_grad_enabled() or input.numel() > most_rows * layer.in_features:
-        return otherwise(layer, input)
+def through_kernel(max_rows: int, fallback: Forward, layer: nn.Linear, input: Tensor) -> Tensor:
+    if torch.is_grad_enabled() or input.numel() > max_rows * layer.in_features:
+        return fallback(layer, input)
     output, bias = kernels.thin_product(input, layer.weight), layer.bias
     return output if bias is None else output.add_(bias)
 
@@ -72,13 +72,13 @@ def _onednn_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
 
 
 class _Linear(torch.autograd.Function):
-    """Unlike torch's own, its weight's gradient is no view, so a tied embedding's is added to it without a copy."""
+    """Unlike torch's, the weight's gradient is not a view, so a tied embedding's is added to it without a copy."""
 
     @staticmethod
     def forward(context: Any, product: Product, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(input, weight)
         context.product = product
-        return product(input, weight, bias).detach()  # nor its output, which a model may then change in place
+        return product(input, weight, bias).detach()  # not a view either, so a model may change it in place
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

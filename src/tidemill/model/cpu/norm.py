@@ -1,4 +1,4 @@
-"""RMS normalisation through our kernel. Each model has a class of its own for it, so one is known by what it does."""
+"""RMS normalisation through our kernel. Each model has its own class for it, so a layer is probed first."""
 
 import inspect
 from functools import partial
@@ -18,7 +18,7 @@ def speed_up_norms(module: nn.Module) -> None:
             continue
         if weight.ndim != 1 or len(inspect.signature(layer.forward).parameters) != 1:
             continue
-        # Other weights than its own, which may all be 1. The second row is so small that the epsilon shows.
+        # The layer's own weights may all be 1, so use others. The second row is so small that the epsilon shows.
         other = torch.arange(len(weight)).sin() + 2
         probe = torch.stack([other.cos(), other.cos() * epsilon**0.5])
         expected = torch.func.functional_call(layer, {"weight": other}, probe)

@@ -1,0 +1,52 @@
+"""The KV cache's tensors: for each slot, every layer's key and value, and the final hidden state."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tidemill.model.attention import Pass
+from tidemill.model.language_model import LanguageModel
+from tidemill.model.layout import Layout, PathTable
+
+_CACHE_BYTES = 2**31
+_CACHE_SHARE_OF_GPU = 0.15
+
+
+class KVCache:
+    """It grows by doubling, so that a small job never pays for all of `capacity`. Growing moves its tensors."""
+
+    def __init__(self, model: LanguageModel, capacity: int) -> None:
+        self.size = 0
+        self._model, self._capacity = model, capacity
+        self._tensors = [torch.empty(0, *shape, dtype=model.dtype, device=model.device) for shape in model.slot_shapes]
+
+    def grow_to(self, slots: int) -> None:
+        if slots <= (old_size := self.size):
+            return
+        self.size = min(self._capacity, max(slots, 2 * old_size, 1024))
+        for index, tensor in enumerate(self._tensors):
+            self._tensors[index] = tensor.new_empty(self.size, *tensor.shape[1:])
+            self._tensors[index][:old_size] = tensor
+
+    def compute(self, tokens: Tensor, layout: Layout | PathTable) -> None:
+        """Run the model on these tokens, which are the layout's rows, and fill their slots."""
+        tensors = iter(self._tensors)
+
+        def write(rows: Tensor) -> Tensor:
+            tensor = next(tensors)
+            return tensor.index_copy_(0, layout.row_slots, rows.to(tensor.dtype))
+
+        write(self._model.hidden(tokens, Pass(layout, lambda keys, values: (write(keys), write(values)))))
+
+    def logits(self, slots: Tensor) -> Tensor:
+        """The logits of the token that follows each slot."""
+        return self._model.logits(self._tensors[-1].index_select(0, slots))
+
+
+def default_capacity(model: LanguageModel) -> int:
+    """How many tokens fit in the default memory budget."""
+    budget = _CACHE_BYTES
+    if model.device.type == "cuda":
+        budget = int(torch.cuda.get_device_properties(model.device).total_memory * _CACHE_SHARE_OF_GPU)
+    return budget // (sum(math.prod(shape) for shape in model.slot_shapes) * model.dtype.itemsize)
