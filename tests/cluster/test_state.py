@@ -60,13 +60,13 @@ def test_a_node_joins_fills_up_and_dies(nodes):
     with pytest.raises(dataclasses.FrozenInstanceError):
         state.total = {}
 
-    actor = holder(name="keeper", num_cpus=0.5, resources={"licence": 3})
+    actor = holder(name="licensee", num_cpus=0.5, resources={"licence": 3})
     pid = ray.get(actor.pid.remote())
     until(lambda: snapshot().available["licence"] == 0)
     state = snapshot()
     assert (state.total["licence"], state.available["CPU"]) == (3, 2.5)
     assert find(state.nodes, node).available["CPU"] == 1.5
-    (listed,) = [each for each in state.actors if each.name == "keeper"]
+    (listed,) = [each for each in state.actors if each.name == "licensee"]
     assert (listed.state, listed.pid, listed.node_id) == ("ALIVE", pid, node)
     assert listed.class_name.endswith("Holder")
     (worker,) = [each for each in state.workers if each.pid == pid]
@@ -159,7 +159,7 @@ def test_max_resources_has_the_blocks_of_a_fleet_while_it_is_there(address):
 )
 def test_a_block_that_a_cluster_can_never_grow_to_hold_is_refused(address, monkeypatch, options, message):
     with monkeypatch.context() as patch:
-        patch.setattr(ray_internals, "_OUR_GROUP", "workers")
+        patch.setattr(ray_internals, "_FLEET_GROUP", "workers")
         ray_internals.report_node_groups([({"CPU": 1}, 3)])
     try:
         with pytest.raises(TidemillError, match=message), open_provider(FleetConfig(provider="ray", **options), []):

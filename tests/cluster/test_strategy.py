@@ -47,9 +47,9 @@ def test_which_states_count(state):
 
 
 def test_init_blocks_is_only_where_it_starts():
-    made = strategy(init_blocks=3, min_blocks=1)
-    assert made.decide(0, [], 0).add == 3
-    assert len(made.decide(0, running(3), 1).remove) == 2
+    scaler = strategy(init_blocks=3, min_blocks=1)
+    assert scaler.decide(0, [], 0).add == 3
+    assert len(scaler.decide(0, running(3), 1).remove) == 2
 
 
 def test_the_newest_queued_jobs_go_first_then_the_longest_idle_then_the_least_busy():
@@ -72,16 +72,16 @@ def test_blocks_that_were_idle_before_the_first_decision_have_that_time_counted(
 @given(
     steps=st.lists(st.tuples(st.integers(0, 300), st.integers(1, 40)), max_size=40),
     max_idle_s=st.sampled_from([0, 30, 60]),
-    least=st.integers(0, 2),
+    min_blocks=st.integers(0, 2),
 )
-def test_it_holds_the_most_that_was_wanted_within_max_idle_s(steps, max_idle_s, least):
-    made, blocks, now, seen = strategy(max_blocks=5, min_blocks=least, max_idle_s=max_idle_s), [], 0, []
+def test_it_holds_the_most_that_was_wanted_within_max_idle_s(steps, max_idle_s, min_blocks):
+    scaler, blocks, now, seen = strategy(max_blocks=5, min_blocks=min_blocks, max_idle_s=max_idle_s), [], 0, []
     for outstanding, seconds in steps:
-        decision = made.decide(outstanding, blocks, now)
+        decision = scaler.decide(outstanding, blocks, now)
         assert not (decision.add and decision.remove)
         blocks = [block for block in blocks if block.id not in decision.remove]
         blocks += [Block(f"{now}/{each}", PENDING, now) for each in range(decision.add)]
-        wanted = min(max(math.ceil(outstanding / 48), least), 5)
+        wanted = min(max(math.ceil(outstanding / 48), min_blocks), 5)
         # A load is taken to have lasted until the next one was seen.
         assert len(blocks) == max([wanted, *(earlier for earlier, until in seen if now - until < max_idle_s)])
         now += seconds
@@ -90,14 +90,14 @@ def test_it_holds_the_most_that_was_wanted_within_max_idle_s(steps, max_idle_s, 
 
 @pytest.mark.parametrize("ending", ["fails", "vanishes"])
 def test_jobs_that_end_badly_are_replaced_after_ever_longer_waits_until_one_works(ending):
-    made, blocks, submitted = strategy(), [], []
+    scaler, blocks, submitted = strategy(), [], []
     for now in range(1500):
         blocks = [
             replace(block, state=FAILED) for block in blocks if ending == "fails" or now == block.submitted_at + 1
         ]
         if ending == "vanishes":
             blocks = [replace(block, state=PENDING) for block in blocks]
-        if add := made.decide(100, blocks, now).add:
+        if add := scaler.decide(100, blocks, now).add:
             assert add == 3
             blocks += [Block(f"{now}/{each}", PENDING, now) for each in range(add)]
             submitted.append(now)
@@ -105,16 +105,16 @@ def test_jobs_that_end_badly_are_replaced_after_ever_longer_waits_until_one_work
     waits = [later - earlier - noticed for earlier, later in pairwise(submitted)]
     assert waits == [0, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300, 300]
 
-    assert made.decide(100, [Block("good", RUNNING, 1500, running_tasks=1)], 1501).add == 2
-    assert failed_rounds(made) == 0
+    assert scaler.decide(100, [Block("good", RUNNING, 1500, running_tasks=1)], 1501).add == 2
+    assert failed_rounds(scaler) == 0
 
 
-def test_jobs_that_were_out_together_fail_as_one_round_however_the_news_trickles_in():
-    made, blocks = strategy(), [Block(str(number), PENDING, 0) for number in range(5)]
+def test_jobs_that_were_in_flight_together_fail_as_one_round_even_if_reported_one_by_one():
+    scaler, blocks = strategy(), [Block(str(number), PENDING, 0) for number in range(5)]
     for now in range(5):
         blocks[now] = replace(blocks[now], state=FAILED)
-        made.decide(240, blocks, now + 1)
-    assert failed_rounds(made) == 1
+        scaler.decide(240, blocks, now + 1)
+    assert failed_rounds(scaler) == 1
 
 
 @pytest.mark.parametrize(

@@ -7,53 +7,51 @@ from typing import Any
 from tidemill.core.errors import InputError, quote
 from tidemill.core.options import Options, option
 
-_DRAIN_S = 120.0
-# Slurm looks at time limits twice a minute, so its warning may come this much early.
-_EARLY_S = 30.0
+_DEFAULT_DRAIN_S = 120.0
+# Slurm checks time limits twice a minute, so its warning signal may come this much early.
+_SIGNAL_SLACK_S = 30.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterConfig(Options):
-    """The Ray that the run uses. By default it starts one of its own, and takes it down again."""
+    """The Ray cluster that the run uses. By default the run starts a private one, and stops it at the end."""
 
     address: str | None = option(
-        None, "An existing Ray to join, as `host:port` or `auto`. This machine must be a node of it.", resumable=True
+        None, "A Ray cluster to join, as `host:port` or `auto`. This machine must be a node of it.", resumable=True
     )
     host: str | None = option(
         None,
-        "Where the run's own Ray listens, if blocks come from other machines. By default, this machine's name.",
+        "Where the private Ray listens, if blocks come from other machines. By default, this machine's name.",
         resumable=True,
     )
     files: list[str] = option(
         [],
-        "Data that your reward or workflow reads from beside itself, for nodes that share no file system. "
-        'Patterns from the folder of that code, such as `["prompts/*.txt"]`.',
+        "Data files that your reward or workflow reads, to copy to nodes that share no file system. "
+        'Glob patterns, relative to the folder of that code, such as `["prompts/*.txt"]`.',
         resumable=True,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class FleetConfig(Options):
-    """Blocks of nodes that come and go with the load. A block is one job of the provider's."""
+    """An elastic fleet, which adds and releases blocks of nodes with the load. A block is one provider job."""
 
     provider: str | None = option(
         None,
         "`local`, `slurm`, `ray` (a cluster that scales itself), or your own as `file.py:Class`. By default, no fleet.",
         resumable=True,
     )
-    max_blocks: int = option(1, "The most blocks at once, with those that are leaving.", resumable=True, ge=1)
+    max_blocks: int = option(1, "The most blocks at once, including draining ones.", resumable=True, ge=1)
     min_blocks: int = option(0, "The fewest blocks, whatever the load.", resumable=True, ge=0)
     init_blocks: int = option(0, "Blocks to ask for at the start, while the model loads.", resumable=True, ge=0)
-    parallelism: float = option(
-        1.0, "Slots to ask for, for each piece of work that waits or runs.", resumable=True, gt=0
-    )
-    max_idle_s: float = option(120.0, "Seconds that a surplus must last before blocks go.", resumable=True, ge=0)
+    parallelism: float = option(1.0, "Slots to request per unit of queued or running work.", resumable=True, gt=0)
+    max_idle_s: float = option(120.0, "Seconds that a surplus must last before release.", resumable=True, ge=0)
     patience: float = option(
-        10.0, "A step's tail keeps its blocks for this many times their wait in the queue.", resumable=True, ge=0
+        10.0, "In a step's tail, blocks are kept for this multiple of their queue time.", resumable=True, ge=0
     )
     drain_s: float | None = option(
         None,
-        "Seconds that episodes get when their block must leave. By default 120, or a quarter of `walltime` if less.",
+        "Seconds for rollouts to finish when their block drains. By default 120, or a quarter of `walltime` if less.",
         resumable=True,
         ge=0,
     )
@@ -66,13 +64,13 @@ class FleetConfig(Options):
     )
     engines_per_node: int | None = option(
         None,
-        "Copies of the model that sample for the node's runners. By default, one for each GPU that they leave free.",
+        "Inference engines on each node. By default, one for each GPU that its runners leave free.",
         resumable=True,
         ge=0,
     )
     head_runners: int = option(
         0,
-        "Runners on the machine of the command. Blocks are then asked for only what those can't take.",
+        "Runners on the head node. Blocks are requested only for the work beyond their capacity.",
         resumable=True,
         ge=0,
     )
@@ -83,9 +81,9 @@ class FleetConfig(Options):
         None, "The Python on the nodes, with Tidemill installed. By default, the same path as here.", resumable=True
     )
     start_timeout_s: float = option(
-        900.0, "A job that has run for so long and doesn't yet serve has failed.", resumable=True, gt=0
+        900.0, "A job fails if no node of it is ready this many seconds after it starts.", resumable=True, gt=0
     )
-    poll_s: float = option(5.0, "Seconds between questions to the provider about its jobs.", resumable=True, ge=0.1)
+    poll_s: float = option(5.0, "Seconds between polls of the provider's job status.", resumable=True, ge=0.1)
     partition: str | None = option(None, "Slurm's partition.", resumable=True)
     account: str | None = option(None, "Slurm's account.", resumable=True)
     walltime: str | int | None = option(
@@ -101,11 +99,11 @@ class FleetConfig(Options):
 
     def drain_seconds(self) -> float:
         if self.walltime is None:
-            return _DRAIN_S if self.drain_s is None else self.drain_s
+            return _DEFAULT_DRAIN_S if self.drain_s is None else self.drain_s
         limit = walltime_seconds(str(self.walltime))
         if self.drain_s is None:
-            return min(_DRAIN_S, limit / 4)
-        if self.drain_s + _EARLY_S >= limit:
+            return min(_DEFAULT_DRAIN_S, limit / 4)
+        if self.drain_s + _SIGNAL_SLACK_S >= limit:
             raise InputError(
                 f"fleet.drain_s is {self.drain_s:g} s of a wall time of {limit:g} s, so a block might drain as soon as "
                 "it starts. Lower it, or raise fleet.walltime."
@@ -114,7 +112,7 @@ class FleetConfig(Options):
 
 
 def walltime_seconds(text: str) -> float:
-    """As `sbatch --time` reads it, which rounds up to minutes, and takes 0 for no limit."""
+    """Parse a time limit as `sbatch --time` does: it rounds up to minutes, and takes 0 for no limit."""
     if text.upper() in ("UNLIMITED", "INFINITE"):
         return float("inf")
     if not (match := re.fullmatch(r"(?:(\d{1,6})-)?(\d{1,9}(?::\d{1,9}){0,2})", text, re.ASCII)):

@@ -1,4 +1,4 @@
-"""What the autoscaler needs of whatever lends it machines."""
+"""The interface between the autoscaler and a provider of machines, such as Slurm."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,17 +18,17 @@ class Job:
     """Variables to add. They hold tokens, so keep them off command lines and out of files that others can read."""
     nodes: int
     cpus: int
-    """Of each node, like `gpus`."""
+    """The CPUs of each node. `gpus` is also per node."""
     gpus: int
     log: Path
-    """Where its output should go. If the job fails, the user is shown the end of this file."""
+    """The file for the job's output. If the job fails, the user is shown the end of this file."""
 
 
 @dataclass(frozen=True)
 class JobStatus:
     state: BlockState
     reason: str = ""
-    """Why it waits or has ended, in the provider's own words."""
+    """Why the job is pending or has ended, in the provider's own words."""
 
 
 class Provider(Protocol):

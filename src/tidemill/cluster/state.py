@@ -1,4 +1,4 @@
-"""The state of the Ray that this process is connected to, whoever started it. It needs no dashboard."""
+"""The state of the Ray cluster that this process is connected to, whoever started it. It needs no dashboard."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from tidemill.core.errors import InputError, quote
 Resources = dict[str, float]
 
 # Ray gives a placement group's bundles resources of their own, such as CPU_group_0_<the group's id>.
-_OF_A_GROUP = re.compile(r"_group_(\d+_)?[0-9a-f]{36}$")
+_PLACEMENT_GROUP_SUFFIX = re.compile(r"_group_(\d+_)?[0-9a-f]{36}$")
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Demand:
 
     shape: Resources
     ready: int
-    """Requests for a worker that some node could grant once it has room."""
+    """Requests for a worker that some node could grant once it has free resources."""
     infeasible: int
     """Requests that no node could grant."""
     backlog: int
@@ -68,19 +68,19 @@ class ClusterState:
     available: Resources
     """It has every key of `total`. A draining node offers nothing."""
     nodes: tuple[Node, ...]
-    """The live ones."""
+    """Only the live nodes."""
     actors: tuple[Process, ...]
     workers: tuple[Process, ...]
     jobs: tuple[Process, ...]
     demand: tuple[Demand, ...]
-    """The longest line first."""
+    """Sorted with the longest queue first."""
     pending_placement_groups: tuple[PlacementGroup, ...]
     max_resources: Resources | None
-    """What the cluster may grow to, if its autoscaler has said."""
+    """What the cluster may grow to, if its autoscaler has reported that."""
 
 
 def snapshot(max_shapes: int | None = None) -> ClusterState:
-    """Nodes report to Ray's head about ten times a second, so a change may take that long to show."""
+    """Read the cluster's state. Nodes report about ten times a second, so a change may take that long to show."""
     if max_shapes is not None and not (isinstance(max_shapes, int) and max_shapes >= 0):
         raise InputError(f"max_shapes must be None, or a whole number from 0, and not {quote(max_shapes)}.")
     nodes = live_nodes()
@@ -93,7 +93,7 @@ def snapshot(max_shapes: int | None = None) -> ClusterState:
         jobs=_jobs(),
         demand=_demand()[:max_shapes],
         pending_placement_groups=_pending_groups(),
-        max_resources=max_resources(),
+        max_resources=ray_internals.max_resources(),
     )
 
 
@@ -113,7 +113,7 @@ def drain(node_id: str, deadline_s: float | None = None) -> None:
 def live_nodes() -> tuple[Node, ...]:
     if not ray.is_initialized():
         raise InputError("This process is not connected to Ray. Call ray.init first.")
-    # In this order, a node that finishes its drain meanwhile is not taken for one that offers its resources.
+    # Drains are read first, so that a node that finishes draining meanwhile is not counted as available.
     deadlines, free = ray_internals.drain_deadlines(), ray_internals.available_by_node()
     nodes = []
     for row in ray.nodes():
@@ -133,26 +133,21 @@ def own_node() -> Node:
 
 
 def seconds_to_drain() -> dict[str, float]:
-    """By node: the time to its deadline, which is infinite if it has none."""
+    """The seconds until each draining node's deadline, or infinity if it has none."""
     now = time.time()
     return {node: (deadline or math.inf) - now for node, deadline in ray_internals.drain_deadlines().items()}
 
 
-def max_resources() -> Resources | None:
-    most = ray_internals.max_resources()
-    return None if most is None else dict(most)
-
-
 def room_to_grow() -> Resources | None:
-    """`max_resources`, if the cluster scales itself. A fleet grows for its own run alone, which may be dead by now."""
-    return None if ray_internals.node_groups_are_ours() else max_resources()
+    """`max_resources`, if the cluster scales itself. A fleet's report doesn't count: it grows only for its own run."""
+    return None if ray_internals.node_groups_are_ours() else ray_internals.max_resources()
 
 
 def _actors() -> tuple[Process, ...]:
     return tuple(
         Process(
             id=row.actor_id.hex(),
-            state=ray_internals.actor_state(row),
+            state=row.ActorState.Name(row.state),
             pid=row.pid or None,
             node_id=_node_id(row.address.node_id),
             name=row.name or None,
@@ -163,31 +158,31 @@ def _actors() -> tuple[Process, ...]:
 
 
 def _workers(live: set[str]) -> tuple[Process, ...]:
-    """Ray hears of a worker's end from its node, and so never if that has died."""
-    return tuple(
-        Process(row.worker_address.worker_id.hex(), "ALIVE" if is_alive else "DEAD", row.pid or None, node)
-        for row in ray_internals.worker_rows()
-        for node in [_node_id(row.worker_address.node_id)]
-        for is_alive in [row.is_alive and node in live]
-    )
+    workers = []
+    for row in ray_internals.worker_rows():
+        node = _node_id(row.worker_address.node_id)
+        # A node reports the deaths of its workers, so those of a dead node stay listed as alive.
+        state = "ALIVE" if row.is_alive and node in live else "DEAD"
+        workers.append(Process(row.worker_address.worker_id.hex(), state, row.pid or None, node))
+    return tuple(workers)
 
 
 def _jobs() -> tuple[Process, ...]:
-    return tuple(
-        Process(row.job_id.hex(), "DEAD" if row.is_dead else "ALIVE", row.driver_pid, _node_id(address.node_id))
-        for row in ray_internals.job_rows()
-        for address in [row.driver_address]
-    )
+    jobs = []
+    for row in ray_internals.job_rows():
+        state = "DEAD" if row.is_dead else "ALIVE"
+        jobs.append(Process(row.job_id.hex(), state, row.driver_pid, _node_id(row.driver_address.node_id)))
+    return tuple(jobs)
 
 
 def _demand() -> tuple[Demand, ...]:
     counts: dict[tuple[tuple[str, float], ...], list[int]] = {}
     for row in ray_internals.demand_rows():
         # Work in a placement group asks for each resource twice, as the group's and as its bundle's.
-        shape = {_OF_A_GROUP.sub("", name): amount for name, amount in row.shape.items()}
+        shape = {_PLACEMENT_GROUP_SUFFIX.sub("", name): amount for name, amount in row.shape.items()}
         key = tuple(sorted(each for each in shape.items() if each[0] != "bundle"))
-        news = row.num_ready_requests_queued, row.num_infeasible_requests_queued, row.backlog_size
-        counts[key] = [old + new for old, new in zip(counts.get(key, [0, 0, 0]), news, strict=True)]
+        added = row.num_ready_requests_queued, row.num_infeasible_requests_queued, row.backlog_size
+        counts[key] = [old + new for old, new in zip(counts.get(key, [0, 0, 0]), added, strict=True)]
     longest_first = sorted(counts.items(), key=lambda item: (-sum(item[1]), item[0]))
     return tuple(Demand(dict(shape), *each) for shape, each in longest_first if any(each))
 

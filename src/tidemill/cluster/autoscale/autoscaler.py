@@ -1,6 +1,6 @@
-"""The shell around the roster and its strategy: it asks the provider, and submits and cancels.
+"""The autoscaler's loop: poll the provider, let the block table plan, and submit and cancel jobs.
 
-The provider is called on a thread, so one that hangs holds up no node's arrival or drain.
+The provider is called on a thread, so a call that hangs doesn't delay a node that is joining or draining.
 """
 
 import asyncio
@@ -19,12 +19,12 @@ import ray
 
 from tidemill.cluster.autoscale import node_launcher
 from tidemill.cluster.autoscale.block_table import BlockTable
-from tidemill.cluster.autoscale.event_log import EventLog, Voice
+from tidemill.cluster.autoscale.event_log import EventLog, FleetDisplay
 from tidemill.cluster.autoscale.lease import LOOK_S, Workload
-from tidemill.cluster.autoscale.nodes import Members
+from tidemill.cluster.autoscale.nodes import NodeTracker
 from tidemill.cluster.config import FleetConfig
 from tidemill.cluster.provider import Job, Provider
-from tidemill.cluster.providers.placement_groups import Reservations
+from tidemill.cluster.providers.placement_groups import PlacementGroupProvider
 from tidemill.cluster.runtime.port import Contact, listening
 from tidemill.cluster.state import own_node
 from tidemill.cluster.strategy import Strategy
@@ -34,54 +34,60 @@ from tidemill.core.waiting import cancel, until_set
 
 Result = TypeVar("Result")
 
-_RELEASE_S, _SLOW_CALL_S = 30.0, 120.0
-_FAULTS = 3
+_CANCEL_TIMEOUT_S, _SLOW_CALL_S = 30.0, 120.0
+_MAX_PROVIDER_ERRORS = 3
 
 
 class Autoscaler:
     def __init__(
-        self, config: FleetConfig, provider: Provider, slots_per_block: int, tenant: Workload, logs: Path, voice: Voice
+        self,
+        config: FleetConfig,
+        provider: Provider,
+        slots_per_block: int,
+        workload: Workload,
+        logs: Path,
+        display: FleetDisplay,
     ) -> None:
         self._config = config
         self._provider = provider
         self._slots_per_block = slots_per_block
-        self._tenant = tenant
-        self._voice = voice
+        self._workload = workload
+        self._display = display
         names = ["init_blocks", "min_blocks", "max_blocks", "parallelism", "max_idle_s"]
         strategy = Strategy(slots_per_block=slots_per_block, **{name: getattr(config, name) for name in names})
-        self._roster = BlockTable(strategy, drain_s=config.drain_seconds(), start_timeout_s=config.start_timeout_s)
-        self._bulletin = EventLog(self._roster, logs / time.strftime("%Y%m%d-%H%M%S"), voice)
-        self._news = asyncio.Event()
-        self._members = Members(self._roster, tenant, self._news.set)
-        self._one_call = threading.Lock()
-        self._asked_at = -config.poll_s
-        self._faults = 0  # in a row
-        self._cancelled: set[str] = set()  # since the provider was last asked on schedule
+        self._table = BlockTable(strategy, drain_s=config.drain_seconds(), start_timeout_s=config.start_timeout_s)
+        self._events = EventLog(self._table, logs / time.strftime("%Y%m%d-%H%M%S"), display)
+        self._wake = asyncio.Event()
+        self._nodes = NodeTracker(self._table, workload, self.wake)
+        self._provider_lock = threading.Lock()
+        self._polled_at = -config.poll_s
+        self._provider_errors = 0  # in a row
+        self._cancelled: set[str] = set()  # since the last scheduled poll
 
     def wake(self) -> None:
-        """The load has changed."""
-        self._news.set()
+        """Plan again at once, because the load or a node has changed."""
+        self._wake.set()
 
     def blocks(self) -> list[dict[str, Any]]:
-        """With the last few that have ended."""
-        roster, now = self._roster, time.monotonic()
+        """The status of every block, including the last few that have ended."""
+        table, now = self._table, time.monotonic()
         return [
-            {"name": entry.name, "id": entry.job, "state": roster.state(entry), "reason": roster.reason(entry)}
-            | {"age_s": now - entry.submitted_at, "running_tasks": entry.running_tasks, "nodes": sorted(entry.nodes)}
-            for entry in roster.entries.values()
+            {"name": block.name, "id": block.job, "state": table.state(block), "reason": table.reason(block)}
+            | {"age_s": now - block.submitted_at, "running_tasks": block.running_tasks, "nodes": sorted(block.nodes)}
+            for block in table.blocks.values()
         ]
 
     @contextlib.asynccontextmanager
     async def running(self, on_failure: Callable[[BaseException], None]) -> AsyncIterator[None]:
-        """When the block ends, every job is given back."""
+        """Scale the fleet in the background. On exit, every job is cancelled."""
 
         def ended(task: asyncio.Task[None]) -> None:
             if not task.cancelled() and (error := task.exception()):
                 on_failure(error)
 
         try:
-            async with listening(own_node().ip, self._members.hold_tether) as contact:
-                tasks = [asyncio.create_task(each) for each in (self._members.watch(), self._steer(contact))]
+            async with listening(own_node().ip, self._nodes.handle_connection) as driver:
+                tasks = [asyncio.create_task(each) for each in (self._nodes.watch(), self._scale(driver))]
                 for task in tasks:
                     task.add_done_callback(ended)
                 try:
@@ -89,118 +95,110 @@ class Autoscaler:
                 finally:
                     await cancel(tasks)
         finally:
-            await self._release()
+            await self._cancel_all()
 
-    async def _steer(self, contact: Contact) -> None:
-        roster = self._roster
+    async def _scale(self, driver: Contact) -> None:
         while True:
-            await self._follow_provider()
-            self._members.note_load()
-            waits_s, now = roster.waits_s(), time.monotonic()
+            await self._poll_provider()
+            self._nodes.update_loads()
+            waits_s, now = self._table.waits_s(), time.monotonic()
             held_slots = int(len(waits_s) * self._slots_per_block / self._config.parallelism)
-            wanted = roster.plan(self._tenant.outstanding(held_slots, waits_s, now), now, self._tenant.longest_task_s)
-            self._members.give_notice()
-            self._bulletin.check_failures()
-            for _ in range(wanted):
-                if not await self._submit(contact):
-                    self._news.set()
+            outstanding = self._workload.outstanding(held_slots, waits_s, now)
+            new_blocks = self._table.plan(outstanding, now, self._workload.longest_task_s)
+            self._nodes.give_notices()
+            self._events.check_failures()
+            for _ in range(new_blocks):
+                if not await self._submit(driver):
+                    self.wake()
                     break
-            self._bulletin.tell()
-            await until_set(self._news, min(LOOK_S, self._config.poll_s))
+            self._events.report_changes()
+            await until_set(self._wake, min(LOOK_S, self._config.poll_s))
 
-    async def _follow_provider(self) -> None:
-        """Cancel what is due, and ask after the jobs: on schedule, and right after a cancellation."""
-        roster, provider = self._roster, self._provider
-        if is_time := time.monotonic() - self._asked_at >= self._config.poll_s:
+    async def _poll_provider(self) -> None:
+        """Cancel the jobs that are due, and fetch every job's status: each `poll_s`, and right after a cancellation."""
+        table, provider = self._table, self._provider
+        if is_scheduled := time.monotonic() - self._polled_at >= self._config.poll_s:
             self._cancelled.clear()
-        due = [job for job in roster.to_cancel(time.monotonic()) if job not in self._cancelled]
-        is_quick = isinstance(provider, Reservations)
-        if not (due or ((is_time or is_quick) and (roster.jobs or roster.silence))):
+        due = [job for job in table.jobs_to_cancel(time.monotonic()) if job not in self._cancelled]
+        is_cheap_to_poll = isinstance(provider, PlacementGroupProvider)
+        if not (due or ((is_scheduled or is_cheap_to_poll) and (table.jobs or table.outage))):
             return
         self._cancelled.update(due)
         try:
             if due:
-                await self._call(lambda: provider.cancel(due))
-            roster.heard(await self._call(lambda: provider.status(roster.jobs)), time.monotonic())
-            self._faults = 0
+                await self._call_provider(lambda: provider.cancel(due))
+            table.update(await self._call_provider(lambda: provider.status(table.jobs)), time.monotonic())
+            self._provider_errors = 0
         except (OSError, TidemillError) as error:
-            roster.silence = f"the provider doesn't answer: {first_line(error)}"
-        except Exception as error:
-            self._note_fault(error)
-        self._asked_at = time.monotonic()
-        if isinstance(provider, Reservations):
-            for entry in roster.entries.values():
-                if entry.job in provider.places and not entry.nodes and entry.leave_by is None:
-                    for place in provider.places[entry.job]:
-                        self._members.admit(entry, *place)
+            table.outage = f"the provider doesn't answer: {first_line(error)}"
+        except Exception as error:  # a bug in a user's provider, which does no harm to the blocks that are running
+            self._provider_errors += 1
+            table.outage = f"the provider fails: {type(error).__name__}: {first_line(error)}"
+            if self._provider_errors >= _MAX_PROVIDER_ERRORS and not table.has_running:
+                raise FleetError(f"fleet.provider fails again and again:\n{describe(error)}") from None
+        self._polled_at = time.monotonic()
+        if isinstance(provider, PlacementGroupProvider):  # its nodes run no launcher, so they never connect
+            for block in table.blocks.values():
+                if block.job in provider.placements and not block.nodes and block.drain_deadline is None:
+                    for node_id, placement in provider.placements[block.job]:
+                        self._nodes.add(block, node_id, placement)
 
-    def _note_fault(self, error: Exception) -> None:
-        """In a user's provider. The jobs that run are none the worse for it, so the run ends only without any."""
-        self._faults += 1
-        self._roster.silence = f"the provider fails: {type(error).__name__}: {first_line(error)}"
-        if self._faults >= _FAULTS and not self._roster.has_running:
-            raise FleetError(f"fleet.provider fails again and again:\n{describe(error)}") from None
-
-    async def _submit(self, contact: Contact) -> bool:
-        entry, config = self._roster.open(time.monotonic()), self._config
-        arguments = [ray.get_runtime_context().gcs_address, json.dumps(config.node_resources()), config.drain_seconds()]
+    async def _submit(self, driver: Contact) -> bool:
+        """Submit one block's job. Returns whether the provider accepted it."""
+        block, config = self._table.add(time.monotonic()), self._config
+        launcher = [config.python or sys.executable, "-P", "-m", node_launcher.__name__]
+        head = ray.get_runtime_context().gcs_address
+        ray_auth = {name: value for name, value in os.environ.items() if name.startswith("RAY_AUTH_")}
         job = Job(
-            command=[
-                config.python or sys.executable,
-                "-P",
-                "-m",
-                node_launcher.__name__,
-                entry.name,
-                *map(str, arguments),
-            ],
-            environment={name: value for name, value in os.environ.items() if name.startswith("RAY_AUTH_")}
-            | {node_launcher.CONTACT: contact.text()},
+            command=[*launcher, block.name, head, json.dumps(config.node_resources()), str(config.drain_seconds())],
+            environment=ray_auth | {node_launcher.DRIVER_VARIABLE: driver.text()},
             nodes=config.nodes_per_block,
             cpus=config.cpus,
             gpus=config.gpus,
-            log=self._bulletin.log_of(entry),
+            log=self._events.log_path(block),
         )
-        self._bulletin.secrets = [contact.token, *filter(None, [os.environ.get("RAY_AUTH_TOKEN")])]
+        self._events.secrets = [driver.token, *filter(None, [os.environ.get("RAY_AUTH_TOKEN")])]
 
         def submit() -> None:
-            # For the owner alone, since a set-up line may print the environment.
+            # Only the owner may read the logs, since a set-up line may print the environment.
             job.log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            entry.job = str(self._provider.submit(job))  # on this thread, so that a stop meanwhile finds it
+            # Set on this thread, so that `_cancel_all` finds the job even if the run stops during the call.
+            block.job = str(self._provider.submit(job))
 
         try:
-            await self._call(submit)
+            await self._call_provider(submit)
         except (ConnectionError, TimeoutError) as error:
-            self._roster.unanswered(entry, f"the provider doesn't answer: {first_line(error)}")
-            self._asked_at = time.monotonic()
+            self._table.submission_unanswered(block, f"the provider doesn't answer: {first_line(error)}")
+            self._polled_at = time.monotonic()
         except Exception as error:
-            self._roster.refused(entry, describe(error), time.monotonic())
-        return entry.job is not None
+            self._table.submission_refused(block, describe(error), time.monotonic())
+        return block.job is not None
 
-    async def _release(self) -> None:
+    async def _cancel_all(self) -> None:
         try:
-            async with asyncio.timeout(_RELEASE_S):
-                await self._call(lambda: self._provider.cancel(jobs) if (jobs := self._roster.jobs) else None)
+            async with asyncio.timeout(_CANCEL_TIMEOUT_S):
+                await self._call_provider(lambda: self._provider.cancel(jobs) if (jobs := self._table.jobs) else None)
         except Exception as error:
-            jobs = ", ".join(self._roster.jobs)
-            self._voice.warn(f"Jobs {jobs} could not be cancelled, and will end themselves: {first_line(error)}")
+            jobs = ", ".join(self._table.jobs)
+            self._display.warn(f"Jobs {jobs} could not be cancelled, and will end themselves: {first_line(error)}")
 
-    async def _call(self, function: Callable[[], Result]) -> Result:
-        """On a daemon thread, so that a call that hangs doesn't keep the program from ending."""
+    async def _call_provider(self, function: Callable[[], Result]) -> Result:
+        """Run `function` on a daemon thread. In an executor, a call that hangs would keep the program from exiting."""
         future: Future[Result] = Future()
         future.set_running_or_notify_cancel()
 
-        def run() -> None:
-            with self._one_call:
+        def call() -> None:
+            with self._provider_lock:
                 try:
                     future.set_result(function())
                 except Exception as error:
                     future.set_exception(error)
-                except SystemExit as error:  # in a task, it would end the event loop
+                except SystemExit as error:  # raised in a task, it would end the event loop
                     future.set_exception(RuntimeError(f"exit({error.code!r})").with_traceback(error.__traceback__))
 
-        threading.Thread(target=run, name="provider", daemon=True).start()
+        threading.Thread(target=call, name="provider", daemon=True).start()
         warning = f"A call of the provider has taken {_SLOW_CALL_S:g} s. No block is asked for until it returns."
-        timer = asyncio.get_running_loop().call_later(_SLOW_CALL_S, self._voice.warn, warning)
+        timer = asyncio.get_running_loop().call_later(_SLOW_CALL_S, self._display.warn, warning)
         try:
             return await asyncio.wrap_future(future)
         finally:

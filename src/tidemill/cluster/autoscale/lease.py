@@ -1,4 +1,4 @@
-"""A place that the fleet lends for a while, and what is asked of whoever uses it."""
+"""A node lease, by which the fleet lends a node to a run, and the interface of the workload that uses it."""
 
 import asyncio
 import math
@@ -9,18 +9,18 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 LOOK_S = 1.0
-"""Between two looks for draining nodes, for which Ray has no event."""
+"""The interval at which to poll for draining nodes, since Ray has no event for a drain."""
 
 
 class DrainNotice:
-    """To leave. Once it is `given`, nothing new starts. Once it is `due`, what still runs is stopped."""
+    """Notice to leave a node. Once it is `given`, no new work starts. Once it is `due`, running work is stopped."""
 
     def __init__(self) -> None:
         self.given, self.due = asyncio.Event(), asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
 
     def give(self, within_s: float) -> None:
-        """A later call may shorten the time, but not lengthen it."""
+        """A later call may bring the deadline forward, but not put it back."""
         self.given.set()
         loop = asyncio.get_running_loop()
         if loop.time() + within_s < (self._timer.when() if self._timer else math.inf):
@@ -33,31 +33,31 @@ class NodeLease:
     def __init__(self, node: str, placement: Any = None, on_news: Callable[[], None] = lambda: None) -> None:
         self.node = node
         self.placement = placement or on_node(node)
-        """The scheduling strategy that puts an actor there."""
+        """The scheduling strategy that places an actor on the node."""
         self.notice = DrainNotice()
         self.serves = False
         self.fault: str | None = None
-        self._on_news = on_news
+        self._on_change = on_news
 
     def report_ready(self) -> None:
         self.serves = True
-        self._on_news()
+        self._on_change()
 
-    def report_fault(self, why: str) -> None:
-        self.fault = self.fault or why
-        self._on_news()
+    def report_fault(self, reason: str) -> None:
+        self.fault = self.fault or reason
+        self._on_change()
 
 
 class Workload(Protocol):
     longest_task_s: float
 
     def outstanding(self, held_slots: int, waits_s: Sequence[float], now: float) -> int:
-        """The slots that its work could use. The arguments are those of `Load.outstanding`."""
+        """How many slots the work could use. The arguments are those of `Load.outstanding`."""
 
-    def running_tasks(self, site: NodeLease) -> int: ...
+    def running_tasks(self, lease: NodeLease) -> int: ...
 
-    async def use(self, site: NodeLease) -> None:
-        """Returns once it has left, after the site's notice. If it is cancelled, it leaves at once."""
+    async def use(self, lease: NodeLease) -> None:
+        """Run work on the node until the lease's notice has drained it. If cancelled, stop the work at once."""
 
 
 def on_node(node: str) -> Any:
@@ -65,7 +65,7 @@ def on_node(node: str) -> Any:
 
 
 async def takes_work(node: str) -> bool:
-    """By trying, since Ray takes a quarter of a minute to list a killed node as dead."""
+    """Probe the node with an empty task, since Ray takes about 15 s to list a killed node as dead."""
     try:
         await ray.remote(num_cpus=0, max_retries=0)(lambda: None).options(scheduling_strategy=on_node(node)).remote()
     except ray.exceptions.RayError:

@@ -1,9 +1,10 @@
-"""The process that holds one node of a block. Its arguments are `BLOCK HEAD RESOURCES DRAIN_S`.
+"""The process that starts and owns one node of a block. Its arguments are `BLOCK HEAD RESOURCES DRAIN_S`.
 
-It keeps a connection to the driver, its tether, and ends with everything below it when that closes or the node has
-left. So no job outlives its run, even on a Ray that does. SIGTERM makes the node drain.
+It keeps a control connection to the driver. When that closes or the node has left, it kills its descendants and exits.
+So no job outlives its run, even on a Ray cluster that does. SIGTERM makes the node drain.
 
-On the tether it sends its block's name and, once welcomed and started, its node's id. Any later line means "look".
+The protocol: it sends its block's name, waits for `ACCEPTED`, starts the node, and sends the node's id. Any later line
+asks the driver to poll for drains at once.
 """
 
 import contextlib
@@ -21,76 +22,78 @@ from tidemill.cluster.runtime.port import Contact
 from tidemill.cluster.runtime.ray_internals import JoinedNode
 from tidemill.core.errors import RunError, first_line
 
-CONTACT = "TIDEMILL_RUN"
-WELCOME = b"welcome\n"
+DRIVER_VARIABLE = "TIDEMILL_RUN"
+ACCEPTED = b"welcome\n"
 
-_WELCOME_S = 120.0
+_HANDSHAKE_TIMEOUT_S = 120.0
 
 
 def main(block: str, head: str, resources: dict[str, float], drain_s: float) -> None:
-    with _tether(block) as tether:
-        os.environ.update(environment.LEAN | environment.PATIENT | dict(os.environ) | environment.QUIET)
+    with _connect(block) as connection:
+        os.environ.update(environment.LEAN | environment.START_TIMEOUTS | dict(os.environ) | environment.QUIET)
         environment.adopt_orphans()
-        signals = _signals_as_bytes()
+        signals = _signal_pipe()
         scratch = environment.new_scratch()
         try:
             resources = {"object_store_memory": environment.OBJECT_STORE_BYTES} | resources
-            # The address by which this machine reaches the driver is one by which it can be reached.
-            node = JoinedNode(head, tether.getsockname()[0], f"{block}@{socket.gethostname()}", str(scratch), resources)
-            tether.sendall(f"{node.id}\n".encode())
-            _say(f"Node {node.id} has joined the Ray at {head}.")
-            _hold(node, tether, signals, drain_s)
+            # The address by which this machine reaches the driver is one that the driver can reach too.
+            node = JoinedNode(
+                head, connection.getsockname()[0], f"{block}@{socket.gethostname()}", str(scratch), resources
+            )
+            connection.sendall(f"{node.id}\n".encode())
+            _log(f"Node {node.id} has joined the Ray at {head}.")
+            _supervise(node, connection, signals, drain_s)
         finally:
             environment.kill_descendants()
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _tether(block: str) -> socket.socket:
-    if CONTACT not in os.environ:
-        raise RunError(f"{CONTACT} is not set. The job must get the environment that it was submitted with.")
-    contact = Contact.parse(os.environ.pop(CONTACT))
+def _connect(block: str) -> socket.socket:
+    if DRIVER_VARIABLE not in os.environ:
+        raise RunError(f"{DRIVER_VARIABLE} is not set. The job must get the environment that it was submitted with.")
+    driver = Contact.parse(os.environ.pop(DRIVER_VARIABLE))
     try:
-        tether = contact.call(_WELCOME_S)
-        tether.sendall(f"{block}\n".encode())
-        is_welcome = tether.recv(len(WELCOME), socket.MSG_WAITALL) == WELCOME
+        connection = driver.call(_HANDSHAKE_TIMEOUT_S)
+        connection.sendall(f"{block}\n".encode())
+        is_accepted = connection.recv(len(ACCEPTED), socket.MSG_WAITALL) == ACCEPTED
     except OSError as error:
         raise RunError(
-            f"The run at {contact.host}:{contact.port} can't be reached: {first_line(error)}. If it is still going, "
+            f"The run at {driver.host}:{driver.port} can't be reached: {first_line(error)}. If it is still going, "
             "set cluster.host to an address of its machine that this one can reach."
         ) from None
-    if not is_welcome:
+    if not is_accepted:
         raise RunError("The run no longer wants this block.")
-    return tether
+    return connection
 
 
-def _hold(node: JoinedNode, tether: socket.socket, signals: int, drain_s: float) -> None:
+def _supervise(node: JoinedNode, connection: socket.socket, signals: int, drain_s: float) -> None:
     is_draining = False
-    while tether.fileno() not in select.select([tether.fileno(), signals], [], [])[0]:
+    while connection.fileno() not in select.select([connection.fileno(), signals], [], [])[0]:
         numbers = os.read(signals, 4096)
         if (status := _reap_children().get(node.raylet_pid)) is not None:
             if status and not is_draining:
                 raise RunError(f"Ray's raylet has ended with status {status}.")
-            return _say("The node has left.")
+            return _log("The node has left.")
         if signal.SIGTERM in numbers and not is_draining:
             is_draining = True
-            _say(f"SIGTERM: draining for up to {drain_s:g} s.")
+            _log(f"SIGTERM: draining for up to {drain_s:g} s.")
             node.drain(time.time() + drain_s)
-            tether.sendall(b"\n")
-    return _say("The run has let this node go.")
+            connection.sendall(b"\n")
+    return _log("The run has let this node go.")
 
 
-def _signals_as_bytes() -> int:
+def _signal_pipe() -> int:
     """A descriptor from which the number of each signal can be read."""
-    ours, theirs = os.pipe()
-    os.set_blocking(theirs, False)
-    signal.set_wakeup_fd(theirs)
+    read_fd, write_fd = os.pipe()
+    os.set_blocking(write_fd, False)
+    signal.set_wakeup_fd(write_fd)
     for number in (signal.SIGTERM, signal.SIGCHLD):
         signal.signal(number, lambda *_: None)
-    return ours
+    return read_fd
 
 
 def _reap_children() -> dict[int, int]:
-    """The exit status of each that has ended."""
+    """The exit status of each child that has ended, by its pid."""
     ended = {}
     with contextlib.suppress(ChildProcessError):
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
@@ -98,7 +101,7 @@ def _reap_children() -> dict[int, int]:
     return ended
 
 
-def _say(text: str) -> None:
+def _log(text: str) -> None:
     print(time.strftime("%Y-%m-%d %H:%M:%S"), text, flush=True)
 
 

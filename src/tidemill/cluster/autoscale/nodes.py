@@ -1,6 +1,6 @@
-"""The nodes of the blocks, from their arrival to their departure: it hands each to the tenant, and gives notice.
+"""Tracks each node of a block from joining to leaving: leases it to the workload, and passes on drains.
 
-A node's tether tells at once that it has come or gone. Ray has no event for a drain, so that is looked for.
+A node's control connection shows at once that it has joined or gone. Ray has no event for a drain, so that is polled.
 """
 
 import asyncio
@@ -13,9 +13,9 @@ from typing import Any
 
 import ray
 
-from tidemill.cluster.autoscale.block_table import LEAVING_S, BlockTable, Entry
+from tidemill.cluster.autoscale.block_table import BlockRecord, BlockTable
 from tidemill.cluster.autoscale.lease import LOOK_S, NodeLease, Workload
-from tidemill.cluster.autoscale.node_launcher import WELCOME
+from tidemill.cluster.autoscale.node_launcher import ACCEPTED
 from tidemill.cluster.runtime import ray_internals
 from tidemill.cluster.state import seconds_to_drain
 from tidemill.core.user_code import describe
@@ -23,123 +23,123 @@ from tidemill.core.waiting import cancel, until_set
 
 
 @dataclass(eq=False)
-class _Member:
-    entry: Entry
-    site: NodeLease
-    hang_up: Callable[[], None] | None
-    """Ends the node. None where the node is not ours."""
-    tenancy: asyncio.Task[None]
-    is_marked: bool = False
+class _LeasedNode:
+    block: BlockRecord
+    lease: NodeLease
+    disconnect: Callable[[], None] | None
+    """Closes the control connection, which ends the node. None if we didn't start the node."""
+    task: asyncio.Task[None]
+    """Runs `Workload.use`."""
+    is_draining_in_ray: bool = False
+
+    def give_notice(self, within_s: float) -> None:
+        self.lease.notice.give(within_s)
+        if not self.lease.serves and not self.task.cancelling():
+            self.task.cancel()  # the workload is still starting there, and has no work to finish
 
 
-class Members:
-    def __init__(self, roster: BlockTable, tenant: Workload, on_change: Callable[[], None]) -> None:
-        self._roster = roster
-        self._tenant = tenant
+class NodeTracker:
+    def __init__(self, table: BlockTable, workload: Workload, on_change: Callable[[], None]) -> None:
+        self._table = table
+        self._workload = workload
         self._on_change = on_change
-        self._members: set[_Member] = set()
-        self._tenancies: set[asyncio.Task[None]] = set()
-        self._news = asyncio.Event()
+        self._nodes: set[_LeasedNode] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._wake = asyncio.Event()
 
-    async def hold_tether(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        entry = self._roster.entries.get((await reader.readline()).decode().strip())
-        if entry is None or entry.leave_by is not None:
+    async def handle_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """The driver's end of a control connection. `node_launcher` describes the protocol."""
+        block = self._table.blocks.get((await reader.readline()).decode().strip())
+        if block is None or block.drain_deadline is not None:
             return
-        writer.write(WELCOME)
-        if not (node := (await reader.readline()).decode().strip()) or entry.leave_by is not None:
+        writer.write(ACCEPTED)
+        if not (node_id := (await reader.readline()).decode().strip()) or block.drain_deadline is not None:
             return
-        member = self.admit(entry, node, hang_up=writer.close)
+        node = self.add(block, node_id, disconnect=writer.close)
         try:
             while await reader.readline():
-                self._news.set()
+                self._wake.set()
         finally:
-            self._lose(member)
+            self._remove(node)
 
-    def admit(
-        self, entry: Entry, node: str, placement: Any = None, hang_up: Callable[[], None] | None = None
-    ) -> _Member:
-        site = NodeLease(node, placement, self._news.set)
-        self._tenancies.add(tenancy := asyncio.create_task(self._lend(site)))
-        tenancy.add_done_callback(self._tenancies.discard)
-        tenancy.add_done_callback(lambda _: self._news.set())
-        self._members.add(member := _Member(entry, site, hang_up, tenancy))
-        entry.nodes.add(node)
-        return member
+    def add(
+        self, block: BlockRecord, node_id: str, placement: Any = None, disconnect: Callable[[], None] | None = None
+    ) -> _LeasedNode:
+        lease = NodeLease(node_id, placement, self._wake.set)
+        self._tasks.add(task := asyncio.create_task(self._run_workload(lease)))
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: self._wake.set())
+        self._nodes.add(node := _LeasedNode(block, lease, disconnect, task))
+        block.nodes.add(node_id)
+        return node
 
-    def note_load(self) -> None:
-        loads = dict.fromkeys(self._roster.entries.values(), 0)
-        for member in self._members:
-            loads[member.entry] = loads.get(member.entry, 0) + self._tenant.running_tasks(member.site)
-        for entry, load in loads.items():
-            self._roster.note_load(entry, load, time.monotonic())
+    def update_loads(self) -> None:
+        loads = dict.fromkeys(self._table.blocks.values(), 0)
+        for node in self._nodes:
+            loads[node.block] = loads.get(node.block, 0) + self._workload.running_tasks(node.lease)
+        for block, load in loads.items():
+            block.set_load(load, time.monotonic())
 
-    def give_notice(self) -> None:
-        """To the sites of every block that leaves."""
-        for member in self._members:
-            if member.entry.leave_by is not None:
-                if not member.site.notice.given.is_set():
-                    self._news.set()  # for its node to be marked
-                _give(member, member.entry.leave_by - time.monotonic())
+    def give_notices(self) -> None:
+        """Pass each draining block's deadline on to the leases of its nodes."""
+        for node in self._nodes:
+            if node.block.drain_deadline is not None:
+                if not node.lease.notice.given.is_set():
+                    self._wake.set()  # so that the next poll drains the node in Ray too
+                node.give_notice(node.block.drain_deadline - time.monotonic())
 
     async def watch(self) -> None:
         try:
             while True:
-                await until_set(self._news, LOOK_S)
-                if self._members:
-                    await self._look()
+                await until_set(self._wake, LOOK_S)
+                if self._nodes:
+                    await self._poll()
                     self._on_change()
         finally:
-            await cancel(self._tenancies)
+            await cancel(self._tasks)
 
-    async def _look(self) -> None:
-        # Faults are read first: one that a drain has caused is then sure to be seen with that drain.
-        faults = {member: member.site.fault for member in self._members}
-        draining, dead = await asyncio.to_thread(_drains_and_deaths)
-        roster, now = self._roster, time.monotonic()
-        for member in list(self._members):
-            entry, site = member.entry, member.site
-            if site.serves:
-                roster.serves(entry)
-            if site.node in draining:
-                member.is_marked = True
-                roster.node_drains(entry, now + draining[site.node], now)
-            if fault := faults.get(member):
-                roster.fail(entry, now, fault)
-            is_overdue = entry.leave_by is not None and now >= entry.leave_by + LEAVING_S
-            if site.node in dead or is_overdue or (member.hang_up is None and member.tenancy.done()):
-                self._lose(member)
-        self.give_notice()
-        for member in list(self._members):
-            if member.hang_up and member.entry.leave_by is not None and not member.is_marked:
-                member.is_marked, left_s = True, max(0.0, member.entry.leave_by - now)
-                with contextlib.suppress(ray.exceptions.RayError):  # if the node has gone, its tether will tell
+    async def _poll(self) -> None:
+        # Faults are read first, so that one caused by a drain is always seen together with that drain.
+        faults = {node: node.lease.fault for node in self._nodes}
+        draining, dead = await asyncio.to_thread(_draining_and_dead_nodes)
+        now = time.monotonic()
+        for node in list(self._nodes):
+            block, lease = node.block, node.lease
+            if lease.serves:
+                self._table.node_serving(block)
+            if lease.node in draining:
+                node.is_draining_in_ray = True
+                self._table.node_draining(block, now + draining[lease.node], now)
+            if fault := faults.get(node):
+                self._table.fail(block, now, fault)
+            if lease.node in dead or block.is_overdue(now) or (node.disconnect is None and node.task.done()):
+                self._remove(node)
+        self.give_notices()
+        for node in list(self._nodes):
+            if node.disconnect and node.block.drain_deadline is not None and not node.is_draining_in_ray:
+                node.is_draining_in_ray, left_s = True, max(0.0, node.block.drain_deadline - now)
+                with contextlib.suppress(ray.exceptions.RayError):  # if the node has gone, its connection closes
                     deadline = None if left_s == math.inf else time.time() + left_s
-                    await asyncio.to_thread(ray_internals.drain, member.site.node, deadline)
+                    await asyncio.to_thread(ray_internals.drain, node.lease.node, deadline)
 
-    async def _lend(self, site: NodeLease) -> None:
+    async def _run_workload(self, lease: NodeLease) -> None:
         try:
-            await self._tenant.use(site)
+            await self._workload.use(lease)
         except Exception as error:  # one bad node must not end the run
-            site.report_fault(describe(error))
+            lease.report_fault(describe(error))
 
-    def _lose(self, member: _Member) -> None:
-        if member in self._members:
-            self._members.remove(member)
-            if member.site.serves:
-                self._roster.serves(member.entry)
-            self._roster.node_left(member.entry, member.site.node, time.monotonic())
-            _give(member, 0)
-            if member.hang_up:
-                member.hang_up()
-            self.give_notice()
+    def _remove(self, node: _LeasedNode) -> None:
+        if node in self._nodes:
+            self._nodes.remove(node)
+            if node.lease.serves:
+                self._table.node_serving(node.block)
+            self._table.node_left(node.block, node.lease.node, time.monotonic())
+            node.give_notice(0)
+            if node.disconnect:
+                node.disconnect()
+            self.give_notices()
             self._on_change()
 
 
-def _give(member: _Member, within_s: float) -> None:
-    member.site.notice.give(within_s)
-    if not member.site.serves and not member.tenancy.cancelling():
-        member.tenancy.cancel()  # it is still moving in, and has no work to finish
-
-
-def _drains_and_deaths() -> tuple[dict[str, float], set[str]]:
+def _draining_and_dead_nodes() -> tuple[dict[str, float], set[str]]:
     return seconds_to_drain(), {row["NodeID"] for row in ray.nodes() if not row["Alive"]}

@@ -1,4 +1,4 @@
-"""From `[fleet]` to its provider."""
+"""Creates the provider that `[fleet]` names. Ray is imported only then, since checking a config doesn't need it."""
 
 import contextlib
 import inspect
@@ -17,22 +17,22 @@ BUILT_IN = ("local", "slurm", "ray")
 
 
 def check_provider(config: FleetConfig) -> None:
-    """What can be known before Ray starts."""
+    """Raise for any error in the provider's options that can be found before Ray starts."""
     if config.provider == "slurm":
         SlurmProvider(config).check()
     elif config.provider not in BUILT_IN:
-        _own_class(config)
+        _user_class(config)
 
 
 @contextlib.contextmanager
 def open_provider(config: FleetConfig, spare_gpus: Sequence[str]) -> Iterator[Provider]:
-    """`spare_gpus` are this machine's, as CUDA names them."""
+    """`spare_gpus` are the CUDA ids of this machine's unused GPUs, which the `local` provider hands out."""
     if config.provider == "ray":
-        from tidemill.cluster.providers.placement_groups import Reservations
+        from tidemill.cluster.providers.placement_groups import PlacementGroupProvider
 
-        yield Reservations(config.node_resources(), config.nodes_per_block)
+        yield PlacementGroupProvider(config.node_resources(), config.nodes_per_block)
         return
-    with _reporting_room_to_grow(config):
+    with _reporting_max_resources(config):
         if config.provider == "local":
             yield LocalProvider(config.setup, spare_gpus)
         elif config.provider == "slurm":
@@ -40,30 +40,32 @@ def open_provider(config: FleetConfig, spare_gpus: Sequence[str]) -> Iterator[Pr
                 yield slurm
         else:
             try:
-                provider = _own_class(config)(**config.args)
+                provider = _user_class(config)(**config.args)
             except Exception as error:
                 raise UserCodeError(f"fleet.provider can't be made:\n{user_traceback(error)}") from None
             yield provider
 
 
-def _own_class(config: FleetConfig) -> type[Provider]:
+def _user_class(config: FleetConfig) -> type[Provider]:
     name = str(config.provider)
     if ":" not in name:
-        mend = 'Name your own as "file.py:Class".'
-        raise InputError(f"fleet.provider: no provider {quote(name)}. Built in: {listing(BUILT_IN)}. {mend}")
-    kind = load_object(name)
-    if not isinstance(kind, type) or not all(hasattr(kind, each) for each in ("submit", "status", "cancel")):
+        hint = 'Name your own as "file.py:Class".'
+        raise InputError(f"fleet.provider: no provider {quote(name)}. Built in: {listing(BUILT_IN)}. {hint}")
+    provider_class = load_object(name)
+    if not isinstance(provider_class, type) or not all(
+        hasattr(provider_class, each) for each in ("submit", "status", "cancel")
+    ):
         raise InputError(f"fleet.provider: {name} must be a class with the methods submit, status and cancel.")
     try:
-        inspect.signature(kind).bind(**config.args)
+        inspect.signature(provider_class).bind(**config.args)
     except TypeError as error:
-        raise InputError(f"fleet.args don't suit {kind.__name__}: {error}.") from None
-    return kind
+        raise InputError(f"fleet.args don't suit {provider_class.__name__}: {error}.") from None
+    return provider_class
 
 
 @contextlib.contextmanager
-def _reporting_room_to_grow(config: FleetConfig) -> Iterator[None]:
-    """For `max_resources`, unless the cluster has an autoscaler of its own that has said."""
+def _reporting_max_resources(config: FleetConfig) -> Iterator[None]:
+    """Report the fleet's largest size to Ray, unless the cluster's own autoscaler has reported one."""
     from tidemill.cluster.state import live_nodes, room_to_grow
 
     if room_to_grow() is not None:
@@ -71,9 +73,12 @@ def _reporting_room_to_grow(config: FleetConfig) -> Iterator[None]:
         return
     groups = [(node.total, 1) for node in live_nodes()]
     groups.append((config.node_resources(), config.max_blocks * config.nodes_per_block))
-    # Ray takes no fractions here, and a block's memory is not known until it has come.
+    # Ray takes no fractions here, and a block's memory is not known until it has joined.
     ray_internals.report_node_groups(
-        [({name: math.floor(each[name]) for name in each if _is_fixed(name)}, most) for each, most in groups]
+        [
+            ({name: math.floor(each[name]) for name in each if _is_reported(name)}, max_count)
+            for each, max_count in groups
+        ]
     )
     try:
         yield
@@ -81,5 +86,5 @@ def _reporting_room_to_grow(config: FleetConfig) -> Iterator[None]:
         ray_internals.report_node_groups([])
 
 
-def _is_fixed(resource: str) -> bool:
+def _is_reported(resource: str) -> bool:
     return not resource.startswith("node:") and resource not in ("memory", "object_store_memory")

@@ -1,16 +1,16 @@
-"""The bash script of a job. All that goes into it is quoted, and no token does."""
+"""The bash script of a job. Every argument in it is quoted, and it never contains a token."""
 
 import shlex
 from collections.abc import Sequence
 
 
 def job_script(setup: Sequence[str], command: Sequence[str], others: Sequence[Sequence[str]] = ()) -> str:
-    """`command` starts the first node, and each of `others` some more. SIGTERM to the script drains the first."""
+    """`command` starts the first node, and `others` start the rest. SIGTERM to the script drains the first."""
     lines = ["#!/usr/bin/env bash"]
     for line in setup:
-        # Not `set -e`, which many an environment's own script doesn't survive.
-        complaint = f"printf 'fleet.setup: this line failed with status %s: %s\\n' \"$?\" {shlex.quote(line)} >&2"
-        lines.append(f"eval -- {shlex.quote(line)} || {{ {complaint}; exit 1; }}")
+        # Not `set -e`, which breaks the activation scripts of many environments.
+        report = f"printf 'fleet.setup: this line failed with status %s: %s\\n' \"$?\" {shlex.quote(line)} >&2"
+        lines.append(f"eval -- {shlex.quote(line)} || {{ {report}; exit 1; }}")
     if not others:
         return "\n".join([*lines, f"exec {shlex.join(command)}", ""])
     lines += [f"{shlex.join(each)} &" for each in [*others, command]]

@@ -1,4 +1,4 @@
-"""Blocks as more Ray nodes on this machine."""
+"""The `local` provider: each block is one or more extra Ray nodes on this machine."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from tidemill.cluster.provider import Job, JobStatus
 from tidemill.cluster.providers.job_script import job_script
 from tidemill.cluster.strategy import BlockState
 
-_CLEANING_UP_S = 5.0
+_TERMINATE_TIMEOUT_S = 5.0
 
 
 class LocalProvider:
@@ -21,7 +21,7 @@ class LocalProvider:
         self._setup = setup
         self._spare_gpus = spare_gpus
         self._ids = map(str, count(1))
-        self._jobs: dict[str, tuple[subprocess.Popen[bytes], list[str]]] = {}  # with the GPUs that each has
+        self._jobs: dict[str, tuple[subprocess.Popen[bytes], list[str]]] = {}  # each job's process and GPUs
 
     def submit(self, job: Job) -> str:
         taken = {gpu for _, gpus in self._jobs.values() for gpu in gpus}
@@ -37,7 +37,7 @@ class LocalProvider:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                start_new_session=True,  # out of reach of Ctrl-C, which is the driver's to handle
+                start_new_session=True,  # so that only the driver gets Ctrl-C
             )
         self._jobs[name := next(self._ids)] = process, gpus
         return name
@@ -48,22 +48,22 @@ class LocalProvider:
             if (code := self._jobs[name][0].poll()) is None:
                 statuses[name] = JobStatus(BlockState.RUNNING)
                 continue
-            how = f"killed by signal {-code}" if code < 0 else f"exit status {code}"
-            statuses[name] = JobStatus(BlockState.FAILED if code else BlockState.COMPLETED, how)
-            _signal(self._jobs.pop(name)[0], signal.SIGKILL)  # whatever its set-up lines left running
+            reason = f"killed by signal {-code}" if code < 0 else f"exit status {code}"
+            statuses[name] = JobStatus(BlockState.FAILED if code else BlockState.COMPLETED, reason)
+            _signal_group(self._jobs.pop(name)[0], signal.SIGKILL)  # whatever its set-up lines left running
         return statuses
 
     def cancel(self, ids: Sequence[str]) -> None:
         processes = [self._jobs[name][0] for name in ids if name in self._jobs]
         running = [psutil.Process(process.pid) for process in processes if process.poll() is None]
         for process in processes:
-            _signal(process, signal.SIGTERM)
-        psutil.wait_procs(running, timeout=_CLEANING_UP_S)
+            _signal_group(process, signal.SIGTERM)
+        psutil.wait_procs(running, timeout=_TERMINATE_TIMEOUT_S)
         for process in processes:
-            _signal(process, signal.SIGKILL)
+            _signal_group(process, signal.SIGKILL)
             process.wait()
 
 
-def _signal(leader: "subprocess.Popen[bytes]", number: int) -> None:
+def _signal_group(leader: "subprocess.Popen[bytes]", number: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader.pid, number)

@@ -1,7 +1,7 @@
-"""Blocks on a Ray that scales itself, as on KubeRay. Each is a placement group, with a bundle for each node.
+"""The `ray` provider, for a cluster that scales itself, as on KubeRay. Each block is a placement group.
 
-A group that waits is demand to Ray's autoscaler, and one that is removed leaves its nodes idle for that to take back.
-The nodes are not ours: we neither start nor drain them.
+A group has one bundle per node. While pending it is demand to Ray's autoscaler, and removing it leaves its nodes idle
+for that autoscaler to release. Tidemill neither starts nor drains these nodes.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,17 +16,17 @@ from tidemill.cluster.strategy import BlockState
 from tidemill.core.errors import InputError
 
 
-class Reservations:
+class PlacementGroupProvider:
     def __init__(self, resources: Mapping[str, float], nodes: int) -> None:
         self._bundles = [dict(resources) for _ in range(nodes)]
         self._groups: dict[str, Any] = {}
-        self.places: dict[str, list[tuple[str, Any]]] = {}
-        """Of the jobs that run: each bundle's node, and the scheduling strategy that puts an actor into it."""
-        if (most := room_to_grow()) is not None:
+        self.placements: dict[str, list[tuple[str, Any]]] = {}
+        """For each running job: each bundle's node, and the scheduling strategy that places an actor in the bundle."""
+        if (maximum := room_to_grow()) is not None:
             for name, amount in resources.items():
                 present = sum(node.total.get(name, 0) for node in live_nodes())
-                if (reach := max(most.get(name, 0), present)) < amount * nodes:
-                    limit = f"this cluster can grow to no more than {reach:g}"
+                if (reachable := max(maximum.get(name, 0), present)) < amount * nodes:
+                    limit = f"this cluster can grow to no more than {reachable:g}"
                     raise InputError(f"fleet: a block needs {amount * nodes:g} of {name}, and {limit}.")
 
     def submit(self, job: Job) -> str:
@@ -35,28 +35,32 @@ class Reservations:
         return name
 
     def status(self, ids: Sequence[str]) -> Mapping[str, JobStatus]:
-        statuses, places, reason = {}, {}, None
+        statuses, placements, reason = {}, {}, None
         for name in filter(self._groups.__contains__, ids):
             row = ray.util.placement_group_table(group := self._groups[name])
             if row["state"] == "CREATED":
                 statuses[name] = JobStatus(BlockState.RUNNING)
                 nodes = row["bundles_to_node_id"]
-                places[name] = [(nodes[each], PlacementGroupSchedulingStrategy(group, each)) for each in sorted(nodes)]
+                placements[name] = [
+                    (nodes[each], PlacementGroupSchedulingStrategy(group, each)) for each in sorted(nodes)
+                ]
             elif row["state"] in ("PENDING", "PREPARED"):
-                statuses[name] = JobStatus(BlockState.PENDING, reason := reason or self._lack())
+                statuses[name] = JobStatus(BlockState.PENDING, reason := reason or self._pending_reason())
             else:
                 statuses[name] = JobStatus(BlockState.FAILED, "a node of it was lost")
                 self.cancel([name])
-        self.places = places
+        self.placements = placements
         return statuses
 
     def cancel(self, ids: Sequence[str]) -> None:
         for name in filter(self._groups.__contains__, ids):
             ray.util.remove_placement_group(self._groups.pop(name))
 
-    def _lack(self) -> str:
-        absent = [f"{amount:g} of {name}" for name, amount in self._bundles[0].items() if self._no_node_has(name)]
+    def _pending_reason(self) -> str:
+        nodes = live_nodes()
+        absent = [
+            f"{amount:g} of {name}"
+            for name, amount in self._bundles[0].items()
+            if all(node.total.get(name, 0) < amount for node in nodes)
+        ]
         return f"no node has {' or '.join(absent)} yet" if absent else "no node has room yet"
-
-    def _no_node_has(self, name: str) -> bool:
-        return all(node.total.get(name, 0) < self._bundles[0][name] for node in live_nodes())

@@ -1,7 +1,7 @@
-"""Blocks as Slurm jobs, through `sbatch`, `squeue` and `scancel`. It needs no accounting.
+"""The `slurm` provider: each block is a Slurm job, handled through `sbatch`, `squeue` and `scancel`.
 
-All of a run's jobs have one random name, and are asked after by that. So a job that Slurm has forgotten is simply not
-listed, and a failing `squeue` can only mean a controller that doesn't answer.
+All of a run's jobs have one random name, and are queried by it. So a job that Slurm has forgotten is simply not listed,
+a failing `squeue` can only mean an unreachable controller, and Slurm's accounting is not needed.
 """
 
 import contextlib
@@ -14,18 +14,18 @@ import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from tidemill.cluster.autoscale.block_table import LEAVING_S
+from tidemill.cluster.autoscale.block_table import SHUTDOWN_GRACE_S
 from tidemill.cluster.config import FleetConfig
 from tidemill.cluster.provider import Job, JobStatus
 from tidemill.cluster.providers.job_script import job_script
 from tidemill.cluster.strategy import BlockState
 from tidemill.core.errors import InputError, quote
 
-_ANSWER_S = 60.0
-_SILENCE = re.compile("Unable to contact slurm controller|timed out|Zero Bytes were transmitted|try again", re.I)
-# A job with such a reason waits until an administrator changes something. It gets a minute, in case one is at it.
-_HOPELESS = re.compile(r"Partition(Config|TimeLimit|NodeLimit)|BadConstraints|Invalid(Account|QOS)|Max\w+PerJob")
-_HOPELESS_S = 60.0
+_COMMAND_TIMEOUT_S = 60.0
+_UNREACHABLE = re.compile("Unable to contact slurm controller|timed out|Zero Bytes were transmitted|try again", re.I)
+# A job with such a reason waits until an administrator changes something. It gets a minute, in case one is doing so.
+_UNSCHEDULABLE = re.compile(r"Partition(Config|TimeLimit|NodeLimit)|BadConstraints|Invalid(Account|QOS)|Max\w+PerJob")
+_UNSCHEDULABLE_TIMEOUT_S = 60.0
 _STATES = (
     dict.fromkeys(["PENDING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESV_DEL_HOLD"], BlockState.PENDING)
     | dict.fromkeys(["RUNNING", "RESIZING", "SIGNALING"], BlockState.RUNNING)
@@ -33,7 +33,7 @@ _STATES = (
     | dict.fromkeys(["CANCELLED", "PREEMPTED", "REVOKED"], BlockState.CANCELLED)
     | dict.fromkeys(["FAILED", "TIMEOUT", "NODE_FAIL", "OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE"], BlockState.FAILED)
 )
-# The first would filter what we are shown. The rest describe the job that the driver itself may be running in.
+# SQUEUE_* and SCANCEL_* would filter our jobs. The rest describe the job that the driver itself may be running in.
 _NOT_INHERITED = re.compile(
     r"(SQUEUE|SCANCEL)_|SBATCH_WAIT$|SLURMD?_(?!CONF|JWT|CLUSTERS)|SRUN_|CUDA_VISIBLE_DEVICES$|TMPDIR$"
 )
@@ -43,9 +43,9 @@ class SlurmProvider:
     def __init__(self, config: FleetConfig) -> None:
         self._config = config
         self._name = f"tidemill-{secrets.token_hex(4)}"
-        self._ours = [f"--name={self._name}", f"--user={os.getuid()}"]
-        self._hopeless: dict[str, float] = {}  # since when
-        self._janitor_pipe: list[int] = []
+        self._job_filter = [f"--name={self._name}", f"--user={os.getuid()}"]
+        self._unschedulable_since: dict[str, float] = {}
+        self._watchdog_pipe: list[int] = []
 
     def check(self) -> None:
         """Raise unless Slurm would take our jobs. It submits none."""
@@ -56,103 +56,102 @@ class SlurmProvider:
             )
         command = ["sbatch", "--test-only", *self._options()]
         try:
-            _call(command, job_script([], ["true"]))
+            _run_command(command, job_script([], ["true"]))
         except (InputError, OSError) as error:
             if "not available" not in str(error):  # a real job would wait, and say what for
                 raise InputError(f"fleet: Slurm refuses the job. {error}") from None
 
     @contextlib.contextmanager
     def cancelling_at_exit(self) -> Iterator[None]:
-        """A queued job can't notice that its run has gone. So a shell waits for our end, `kill -9` too, and cancels."""
-        janitor = subprocess.Popen(
-            ["/bin/sh", "-c", 'trap "" TERM HUP; read -r _; exec "$@"', "sh", "scancel", *self._ours],
+        """A queued job can't tell that its run has died, so a watchdog shell cancels it, even after `kill -9`."""
+        watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", 'trap "" TERM HUP; read -r _; exec "$@"', "sh", "scancel", *self._job_filter],
             env=_environment(),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        # An sbatch holds the pipe too, so the shell waits for a submission that our death has caught under way.
-        self._janitor_pipe = [janitor.stdin.fileno()] if janitor.stdin else []
+        # Each sbatch inherits the pipe, so the watchdog also waits for a submission that outlives the driver.
+        self._watchdog_pipe = [watchdog.stdin.fileno()] if watchdog.stdin else []
         try:
             yield
         finally:
-            self._janitor_pipe = []
+            self._watchdog_pipe = []
             with contextlib.suppress(subprocess.TimeoutExpired):
-                janitor.communicate(b"\n", timeout=LEAVING_S)
+                watchdog.communicate(b"\n", timeout=SHUTDOWN_GRACE_S)
 
     def submit(self, job: Job) -> str:
         rest = job.nodes - 1
         srun = ["srun", "--relative=1", f"--nodes={rest}", f"--ntasks={rest}", f"--cpus-per-task={job.cpus}"]
         others = [[*srun, "--export=ALL", "--kill-on-bad-exit=0", "--wait=0", *job.command]] if rest else []
-        log = _literal(str(job.log))
+        log = _escape_patterns(str(job.log))
         command = ["sbatch", *self._options(), "--parsable", f"--output={log}", f"--error={log}"]
         script = job_script(self._config.setup, job.command, others)
-        printed = _call(command, script, job.environment, self._janitor_pipe)
-        if not (ids := re.findall(r"^(\d+)(?:;|$)", printed, re.M)):
-            raise InputError(f"sbatch gave no job id: {printed.strip()[-500:]}")
+        output = _run_command(command, script, job.environment, self._watchdog_pipe)
+        if not (ids := re.findall(r"^(\d+)(?:;|$)", output, re.M)):
+            raise InputError(f"sbatch gave no job id: {output.strip()[-500:]}")
         return ids[-1]
 
     def status(self, ids: Sequence[str]) -> Mapping[str, JobStatus]:
         # The reason is last, since it may hold anything.
-        printed = _call(["squeue", *self._ours, "--all", "--states=all", "--noheader", "--format=%A|%T|%r"])
-        rows = re.findall(r"^(\d+)\|(\w+)\|(.*)$", printed, re.M)
+        output = _run_command(["squeue", *self._job_filter, "--all", "--states=all", "--noheader", "--format=%A|%T|%r"])
+        rows = re.findall(r"^(\d+)\|(\w+)\|(.*)$", output, re.M)
         statuses = {job: _status(state, reason.strip()) for job, state, reason in rows}
 
         now, waiting = time.monotonic(), [job for job, each in statuses.items() if each.state == BlockState.PENDING]
-        self._hopeless = {
-            job: self._hopeless.get(job, now) for job in waiting if _HOPELESS.search(statuses[job].reason)
+        self._unschedulable_since = {
+            job: self._unschedulable_since.get(job, now)
+            for job in waiting
+            if _UNSCHEDULABLE.search(statuses[job].reason)
         }
-        given_up = [job for job, since in self._hopeless.items() if now - since >= _HOPELESS_S]
+        given_up = [job for job, since in self._unschedulable_since.items() if now - since >= _UNSCHEDULABLE_TIMEOUT_S]
         for job in given_up:
             statuses[job] = JobStatus(BlockState.FAILED, f"it can never start: {statuses[job].reason}")
-        # A job that nobody asks after is one whose sbatch had timed out.
+        # A pending job that is not in `ids` was created by an sbatch that timed out.
         self.cancel(given_up + sorted(set(waiting).difference(ids)))
         return statuses
 
     def cancel(self, ids: Sequence[str]) -> None:
         if ids:
-            with contextlib.suppress(InputError):  # some versions complain of a job that has ended
-                _call(["scancel", "--quiet", *ids])
+            with contextlib.suppress(InputError):  # some versions report an error for a job that has ended
+                _run_command(["scancel", "--quiet", *ids])
 
     def _options(self) -> list[str]:
         config = self._config
-        asked = {
+        # Clusters differ in how GPUs are requested, so a request among the user's options replaces ours.
+        has_gpu_option = re.search("--gpus|--gres=.*gpu", " ".join(config.sbatch_options))
+        requested = {
             "partition": config.partition,
             "account": config.account,
             "time": config.walltime,
             "cpus-per-task": config.cpus,
-            # Sites differ in how GPUs are asked for, so the user's own way stands alone.
-            "gres": None if re.search("--gpus|--gres=.*gpu", " ".join(config.sbatch_options)) else _gres(config.gpus),
+            "gres": f"gpu:{config.gpus}" if config.gpus and not has_gpu_option else None,
         }
         return [
-            *(f"--{name}={value}" for name, value in asked.items() if value is not None),
-            *(word for option in config.sbatch_options for word in _words(option)),
+            *(f"--{name}={value}" for name, value in requested.items() if value is not None),
+            *(argument for option in config.sbatch_options for argument in _arguments(option)),
             # Last, so that nothing overrides them.
             f"--job-name={self._name}",
             f"--nodes={config.nodes_per_block}",
             "--ntasks-per-node=1",
-            f"--signal=B:TERM@{min(math.ceil(config.drain_seconds() + LEAVING_S), 2**16 - 1)}",
+            f"--signal=B:TERM@{min(math.ceil(config.drain_seconds() + SHUTDOWN_GRACE_S), 2**16 - 1)}",
             "--no-requeue",
             "--export=ALL",
         ]
 
 
-def _words(option: str) -> Sequence[str]:
+def _arguments(option: str) -> Sequence[str]:
     """An option may be written as on an #SBATCH line, with a space before its value."""
     if not option.strip().startswith("-"):  # sbatch would take it for the script
         raise InputError(f'fleet.sbatch_options has {quote(option)}. Each must be one whole option, as "--mem=32G".')
     if re.match(r"-M|--clusters?\b(?!-)", option.strip()):
-        mend = "Set SLURM_CLUSTERS instead, which squeue and scancel heed too."
-        raise InputError(f"fleet.sbatch_options has {quote(option)}, whose jobs could not be followed. {mend}")
+        hint = "Set SLURM_CLUSTERS instead, which squeue and scancel heed too."
+        raise InputError(f"fleet.sbatch_options has {quote(option)}, whose jobs could not be followed. {hint}")
     spaced = re.fullmatch(r"(--?[\w-]+)\s+(.+)", option.strip(), re.S)
     if spaced is None:
         return [option.strip()]
     return [f"{spaced[1]}={spaced[2]}"] if spaced[1].startswith("--") else spaced.groups()
-
-
-def _gres(gpus: int) -> str | None:
-    return f"gpu:{gpus}" if gpus else None
 
 
 def _status(state: str, reason: str) -> JobStatus:
@@ -160,7 +159,7 @@ def _status(state: str, reason: str) -> JobStatus:
     return JobStatus(known, reason if state == "PENDING" else f"{state} ({reason})".removesuffix(" ()"))
 
 
-def _literal(path: str) -> str:
+def _escape_patterns(path: str) -> str:
     """Slurm expands patterns such as %j in a path, unless it has a backslash, which it then takes as an escape."""
     return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
 
@@ -169,10 +168,10 @@ def _environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not _NOT_INHERITED.match(name)}
 
 
-def _call(
-    command: Sequence[str], script: str = "", environment: Mapping[str, str] | None = None, held: Sequence[int] = ()
+def _run_command(
+    command: Sequence[str], script: str = "", environment: Mapping[str, str] | None = None, pass_fds: Sequence[int] = ()
 ) -> str:
-    """What it prints. Raises an `OSError` if the controller doesn't answer, and `InputError` for a refusal."""
+    """Returns stdout. Raises `OSError` if the controller doesn't answer, and `InputError` for a refusal."""
     try:
         finished = subprocess.run(
             command,
@@ -181,13 +180,13 @@ def _call(
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_ANSWER_S,
-            pass_fds=held,
+            timeout=_COMMAND_TIMEOUT_S,
+            pass_fds=pass_fds,
             start_new_session=True,  # Ctrl-C must not cut a submission short
         )
     except subprocess.TimeoutExpired:
-        raise TimeoutError(f"{command[0]} has not answered for {_ANSWER_S:g} s.") from None
+        raise TimeoutError(f"{command[0]} has not answered for {_COMMAND_TIMEOUT_S:g} s.") from None
     if finished.returncode == 0:
         return finished.stdout
-    words = finished.stderr.strip()[-2000:] or f"{command[0]} has exited with status {finished.returncode}."
-    raise ConnectionError(words) if _SILENCE.search(words) else InputError(words)
+    message = finished.stderr.strip()[-2000:] or f"{command[0]} has exited with status {finished.returncode}."
+    raise ConnectionError(message) if _UNREACHABLE.search(message) else InputError(message)

@@ -1,1 +1,1 @@
-"""Starting Ray or joining it, privately and with nothing left behind."""
+"""Starting a private Ray cluster or joining an existing one, and cleaning up its processes."""

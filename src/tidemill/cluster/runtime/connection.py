@@ -1,4 +1,4 @@
-"""Connecting a run to the Ray that its config names."""
+"""Connecting a run to the Ray cluster that its config names."""
 
 import ipaddress
 import logging
@@ -14,12 +14,12 @@ from tidemill.cluster.runtime import ray_internals
 from tidemill.cluster.runtime.private import LOOPBACK, is_connected, starting_ray
 from tidemill.core.errors import InputError, first_line, quote
 
-_ANSWER_S = 5.0
+_CONNECT_TIMEOUT_S = 5.0
 
 
 @contextmanager
 def connecting(config: ClusterConfig, *, expects_other_machines: bool) -> Iterator[Callable[[], None]]:
-    """Yields a function that returns once this process is connected. A Ray of the run's own starts meanwhile."""
+    """Yields a function that returns once this process is connected. A private Ray starts in the background."""
     if config.address is None:
         with starting_ray(own_address(config.host) if expects_other_machines else LOOPBACK) as connect:
             yield connect
@@ -30,21 +30,19 @@ def connecting(config: ClusterConfig, *, expects_other_machines: bool) -> Iterat
 
 @contextmanager
 def joined(address: str, origin: str, *, quietly: bool = False) -> Iterator[None]:
-    """Be connected to an existing Ray within the block. `origin` says where the address came from.
+    """Connect to an existing Ray cluster for this context. `origin` names the address's option, for error messages.
 
-    Unless it is `quietly`, Ray prints its workers' output and its autoscaler's remarks on this process's.
+    With `quietly`, Ray doesn't forward its workers' output and its autoscaler's messages to this process.
     """
     if is_connected():
         known = sys.modules["ray"].get_runtime_context().gcs_address
-        if address != "auto" and _port(address, origin) != _port(known, origin):
+        if address != "auto" and _parse(address, origin)[1] != _parse(known, origin)[1]:
             raise InputError(f"{origin} is {address}, but this process is already connected to the Ray at {known}.")
         yield
         return
     if address != "auto":
         try:  # Ray would go on trying for minutes
-            socket.create_connection(
-                (address.rpartition(":")[0].strip("[]"), _port(address, origin)), _ANSWER_S
-            ).close()
+            socket.create_connection(_parse(address, origin), _CONNECT_TIMEOUT_S).close()
         except (OSError, UnicodeError) as error:
             raise InputError(f"{origin}: nothing answers at {address}: {first_line(error)}.") from None
 
@@ -55,41 +53,41 @@ def joined(address: str, origin: str, *, quietly: bool = False) -> Iterator[None
         try:
             ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False if quietly else None)
         except ray.exceptions.AuthenticationError:
-            mend = "Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN to the cluster's."
+            hint = "Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN to the cluster's."
             raise InputError(
-                f"{origin}: the Ray at {address} demands a token that this process lacks. {mend}"
+                f"{origin}: the Ray at {address} demands a token that this process lacks. {hint}"
             ) from None
         except (ConnectionError, RuntimeError, ValueError) as error:
-            mend = "This machine must be one of its nodes, with the same versions of Ray and Python."
-            raise InputError(f"{origin}: the Ray at {address} can't be joined. {mend} {first_line(error)}") from None
+            hint = "This machine must be one of its nodes, with the same versions of Ray and Python."
+            raise InputError(f"{origin}: the Ray at {address} can't be joined. {hint} {first_line(error)}") from None
         yield
     finally:
         ray.shutdown()
 
 
 def own_address(host: str | None) -> str:
-    """One that other machines can reach, found without asking for a route to anywhere."""
+    """An address of this machine that others can reach, found without a route lookup."""
     interfaces = [each for addresses in psutil.net_if_addrs().values() for each in addresses]
-    ours = [each.address for each in interfaces if each.family == socket.AF_INET]
+    local = [each.address for each in interfaces if each.family == socket.AF_INET]
     try:
-        named = socket.gethostbyname(host or socket.gethostname())
+        resolved = socket.gethostbyname(host or socket.gethostname())
     except (OSError, UnicodeError):
-        named = None
+        resolved = None
     if host is None:
         # Debian gives a machine's own name a loopback address.
-        outward = [each for each in ours if not ipaddress.ip_address(each).is_loopback]
-        return named if named in outward else next(iter(outward), LOOPBACK)
-    if named not in ours:
-        raise InputError(f"cluster.host: {quote(host)} is not this machine, whose addresses are {', '.join(ours)}.")
-    return named
+        outward = [each for each in local if not ipaddress.ip_address(each).is_loopback]
+        return resolved if resolved in outward else next(iter(outward), LOOPBACK)
+    if resolved not in local:
+        raise InputError(f"cluster.host: {quote(host)} is not this machine, whose addresses are {', '.join(local)}.")
+    return resolved
 
 
 def interface_of(address: str) -> str | None:
     return next((name for name, own in psutil.net_if_addrs().items() if address in [e.address for e in own]), None)
 
 
-def _port(address: str, origin: str) -> int:
+def _parse(address: str, origin: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not (port.isascii() and port.isdecimal() and len(port) <= 5 and int(port) < 2**16):
         raise InputError(f'{origin} is {quote(address)}. Write the head\'s address as "host:6379", or "auto".')
-    return int(port)
+    return host.strip("[]"), int(port)

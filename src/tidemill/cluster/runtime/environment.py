@@ -1,4 +1,4 @@
-"""What every Ray node that we start has in common: its settings, its scratch folder, and leaving no process behind."""
+"""What every Ray node that we start needs: its settings, a scratch folder, and the clean-up of its processes."""
 
 import ctypes
 import sys
@@ -22,16 +22,16 @@ LEAN = {
     "RAY_enable_metrics_collection": "0",
     "RAY_event_stats": "0",
     "RAY_task_events_report_interval_ms": "0",
-    "RAY_enable_worker_prestart": "0",  # one for each core, of which most would never be used
+    "RAY_enable_worker_prestart": "0",  # it starts one worker per core, and most would never be used
     "RAY_prestart_worker_first_driver": "0",
     "RAY_raylet_client_connect_timeout_milliseconds": "20",  # how long a raylet sleeps if its store isn't up yet
     "RAY_raylet_client_num_connect_attempts": "1500",
-    "RAY_agent_manager_retry_interval_ms": "20",  # and if its runtime env agent isn't
-    "RAY_worker_niceness": "0",  # the workers are the job here, and shouldn't yield to everything else
+    "RAY_agent_manager_retry_interval_ms": "20",  # likewise for its runtime env agent
+    "RAY_worker_niceness": "0",  # the workers do the run's work, so they need no lower priority
 }
 START_S = 300
-"""How long Ray may take to start. Its own limits are a minute or less, which a loaded machine passes."""
-PATIENT = {
+"""How long Ray may take to start. Its own limits are a minute or less, which a loaded machine exceeds."""
+START_TIMEOUTS = {
     "RAY_gcs_server_port_wait_time_s": str(START_S),
     "RAY_agent_register_timeout_ms": str(START_S * 1000),
     "RAY_worker_register_timeout_seconds": str(START_S),
@@ -40,17 +40,17 @@ PATIENT = {
 OBJECT_STORE_BYTES = 512 * 2**20
 
 # Ray puts Unix sockets up to 66 characters deep in its folder, and their paths may have 103.
-_LONGEST_TEMP_ROOT = 20
+_MAX_TEMP_ROOT_LENGTH = 20
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 def new_scratch() -> Path:
     root = tempfile.gettempdir()
-    return Path(tempfile.mkdtemp(prefix="tm-", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp"))
+    return Path(tempfile.mkdtemp(prefix="tm-", dir=root if len(root) <= _MAX_TEMP_ROOT_LENGTH else "/tmp"))
 
 
 def adopt_orphans() -> None:
-    """Orphans, such as a daemon that a workflow started, become our children and so stay within reach."""
+    """Become the parent of orphaned descendants, such as a workflow's daemon, so that `kill_descendants` finds them."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 

@@ -1,8 +1,8 @@
-"""The process that holds a private Ray: `python -m tidemill.cluster.runtime.head SCRATCH_FOLDER ANSWER_FD IP`.
+"""The process that owns a private Ray: `python -m tidemill.cluster.runtime.head SCRATCH_FOLDER ANSWER_FD IP`.
 
-It writes one line of JSON to the descriptor, with Ray's `address` or an `error`, and lives until a line or the end of
-its standard input. The end comes however the driver ends, `kill -9` too. It then ends every process below it and
-removes the folder.
+It writes one line of JSON to the descriptor, with Ray's `address` or an `error`, and then waits for a line or EOF on
+its standard input. EOF comes however the driver ends, even by `kill -9`. It then kills its descendants and removes the
+folder.
 """
 
 import json
@@ -19,21 +19,22 @@ from tidemill.core.errors import first_line
 
 
 def main(scratch: str, answer_fd: int, ip: str) -> None:
-    # A job's end signals all its processes at once. The driver needs Ray while it saves. Not SIG_IGN: it's inherited.
+    # A batch job's end sends SIGTERM to all its processes at once, but the driver needs Ray while it saves.
+    # This is a handler, since children would inherit SIG_IGN.
     signal.signal(signal.SIGTERM, lambda *_: None)
     adopt_orphans()
     # On a thread, since the driver may give up while Ray is still starting.
-    (ending := threading.Thread(target=_end_with_the_driver, args=[scratch])).start()
+    (watchdog := threading.Thread(target=_exit_with_driver, args=[scratch])).start()
     try:
         answer = {"address": start_head(ip, scratch, OBJECT_STORE_BYTES)}
     except Exception as error:  # Ray raises many kinds, and a bare Exception for a timeout
         answer = {"error": first_line(error)}
     with os.fdopen(answer_fd, "w") as pipe:
         print(json.dumps(answer), file=pipe)
-    ending.join()
+    watchdog.join()
 
 
-def _end_with_the_driver(scratch: str) -> NoReturn:
+def _exit_with_driver(scratch: str) -> NoReturn:
     try:
         sys.stdin.readline()
         kill_descendants()

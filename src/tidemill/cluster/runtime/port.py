@@ -1,4 +1,4 @@
-"""A TCP port of the driver's, for processes that are not on its Ray. A caller's first line must be the port's token."""
+"""A TCP server in the driver, for processes outside its Ray cluster. A client's first line must be the token."""
 
 import asyncio
 import contextlib
@@ -12,10 +12,10 @@ from tidemill.core.waiting import cancel
 
 Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
-_TOKEN_S = 10.0
-_LONGEST_LINE = 1024
-_WAITING_CALLERS = 4096
-# A peer whose machine has gone is given up after about two minutes.
+_TOKEN_TIMEOUT_S = 10.0
+_MAX_LINE_BYTES = 1024
+_BACKLOG = 4096
+# A connection to a dead machine is closed after about two minutes.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 6}
 
 
@@ -42,32 +42,32 @@ class Contact:
 
 @contextlib.asynccontextmanager
 async def listening(host: str, handle: Handler) -> AsyncIterator[Contact]:
-    """Each connection closes when its handler returns, and all of them when the block ends."""
-    token, calls = secrets.token_hex(32), set[asyncio.Task[None]]()
+    """Each connection closes when its handler returns, and all of them when the context exits."""
+    token, tasks = secrets.token_hex(32), set[asyncio.Task[None]]()
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.suppress(OSError, ValueError):  # the caller has gone, is silent, or sends too long a line
+        with contextlib.suppress(OSError, ValueError):  # the client has gone, is silent, or sends too long a line
             _keep_alive(writer.get_extra_info("socket"))
-            if hmac.compare_digest(await asyncio.wait_for(reader.readline(), _TOKEN_S), f"{token}\n".encode()):
+            if hmac.compare_digest(await asyncio.wait_for(reader.readline(), _TOKEN_TIMEOUT_S), f"{token}\n".encode()):
                 await handle(reader, writer)
                 await writer.drain()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        calls.add(call := asyncio.create_task(serve(reader, writer)))
-        call.add_done_callback(calls.discard)
-        call.add_done_callback(lambda _: _hang_up(writer))
+        tasks.add(task := asyncio.create_task(serve(reader, writer)))
+        task.add_done_callback(tasks.discard)
+        task.add_done_callback(lambda _: _close(writer))
 
-    server = await asyncio.start_server(accept, host, 0, limit=_LONGEST_LINE, backlog=_WAITING_CALLERS)
+    server = await asyncio.start_server(accept, host, 0, limit=_MAX_LINE_BYTES, backlog=_BACKLOG)
     try:
         yield Contact(host, server.sockets[0].getsockname()[1], token)
     finally:
         server.close()
-        await cancel(calls)
+        await cancel(tasks)
 
 
-def _hang_up(writer: asyncio.StreamWriter) -> None:
+def _close(writer: asyncio.StreamWriter) -> None:
     with contextlib.suppress(OSError):
-        writer.write_eof()  # closing alone says nothing while a forked child has the socket too
+        writer.write_eof()  # close() alone sends no EOF while a forked child has the socket too
     writer.close()
 
 

@@ -1,6 +1,6 @@
-"""A Ray for one run: behind a fresh token, making no outside request, and gone afterwards.
+"""A private Ray cluster for one run. It demands a fresh token, makes no outside request, and stops with the run.
 
-It listens on loopback alone, unless it is given another address for blocks to come to.
+It listens on loopback alone, unless it is given another address for other machines to join.
 """
 
 import json
@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
-from tidemill.cluster.runtime.environment import LEAN, PATIENT, QUIET, START_S, new_scratch
+from tidemill.cluster.runtime.environment import LEAN, QUIET, START_S, START_TIMEOUTS, new_scratch
 from tidemill.cluster.runtime.ray_internals import loopback_only
 from tidemill.core.errors import RunError, first_line
 
@@ -27,7 +27,7 @@ def is_connected() -> bool:
 
 @contextmanager
 def private_ray() -> Iterator[None]:
-    """Be connected to Ray within the block: to the process's own if it has one, and otherwise to a private one."""
+    """Connect to a new private Ray for this context, unless the process is already connected to one."""
     with starting_ray() as connect:
         connect()
         yield
@@ -35,74 +35,75 @@ def private_ray() -> Iterator[None]:
 
 @contextmanager
 def starting_ray(ip: str = LOOPBACK) -> Iterator[Callable[[], None]]:
-    """As `private_ray`, but Ray starts in the background, and is connected to by calling what this yields."""
+    """Like `private_ray`, but Ray starts in the background. Yields a function that waits for it and connects."""
     if is_connected():
         yield lambda: None
         return
     with ExitStack() as stack:
-        stack.enter_context(_environment(QUIET | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}))
-        address = stack.enter_context(_head(ip))
+        auth = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        stack.enter_context(_patched_environ(QUIET | auth))
+        wait_for_address = stack.enter_context(_head(ip))
 
         def connect() -> None:
             import ray
 
             stack.enter_context(loopback_only())
             stack.callback(ray.shutdown)
-            found = address()
+            address = wait_for_address()
             try:
-                ray.init(found, logging_level=logging.ERROR)
-            except Exception as error:  # of many kinds, by which of its requests has gone unanswered
-                raise _no_ray(f": {first_line(error)}") from None
+                ray.init(address, logging_level=logging.ERROR)
+            except Exception as error:  # the type depends on which of Ray's requests went unanswered
+                raise _start_error(f": {first_line(error)}") from None
 
         yield connect
 
 
 @contextmanager
 def _head(ip: str) -> Iterator[Callable[[], str]]:
-    """Yields a function that waits for the head's address."""
-    scratch, environment = new_scratch(), LEAN | PATIENT | os.environ
+    """Start the head process. Yields a function that waits for its address."""
+    scratch, environment = new_scratch(), LEAN | START_TIMEOUTS | os.environ
     environment.pop("RAY_ADDRESS", None)
-    ours, theirs = os.pipe()
-    with (scratch / "head.log").open("w+") as log, os.fdopen(ours) as pipe:
+    read_fd, write_fd = os.pipe()
+    with (scratch / "head.log").open("w+") as log, os.fdopen(read_fd) as pipe:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tidemill.cluster.runtime.head", scratch, str(theirs), ip],
+            [sys.executable, "-P", "-m", "tidemill.cluster.runtime.head", scratch, str(write_fd), ip],
             env=environment,
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
-            pass_fds=[theirs],
-            start_new_session=True,  # out of reach of Ctrl-C, which is the driver's to handle
+            pass_fds=[write_fd],
+            start_new_session=True,  # so that only the driver gets Ctrl-C
         )
-        os.close(theirs)
+        os.close(write_fd)
 
-        def address() -> str:
+        def wait_for_address() -> str:
             with selectors.DefaultSelector() as selector:
                 selector.register(pipe, selectors.EVENT_READ)
                 if not selector.select(START_S):
-                    raise _no_ray(f" in {START_S} s")
+                    raise _start_error(f" in {START_S} s")
             if not (line := pipe.readline()):
                 log.seek(0)
-                said = log.read().strip().rpartition("\n")[2]
-                raise _no_ray(f": its process has ended with status {process.wait()}. {said}")
+                last_line = log.read().strip().rpartition("\n")[2]
+                raise _start_error(f": its process has ended with status {process.wait()}. {last_line}")
             if "error" in (answer := json.loads(line)):
-                raise _no_ray(f": {answer['error']}")
+                raise _start_error(f": {answer['error']}")
             return answer["address"]
 
         try:
-            yield address
+            yield wait_for_address
         finally:
-            # A line as well as the end of input, since a child that the program forked may hold the pipe open.
+            # Send a line as well as closing the pipe, since a child that the program forked may hold the pipe open.
             process.communicate(b"\n")
-            shutil.rmtree(scratch, ignore_errors=True)  # if it was killed before it could
+            shutil.rmtree(scratch, ignore_errors=True)  # in case the head was killed before it removed the folder
 
 
-def _no_ray(how: str) -> RunError:
+def _start_error(detail: str) -> RunError:
     load = f"The load here is {os.getloadavg()[0]:.1f}, on {os.cpu_count()} cores."
-    return RunError(f"Ray did not start{how.rstrip('. ')}. {load} If that is high, try again when it is lower.")
+    return RunError(f"Ray did not start{detail.rstrip('. ')}. {load} If that is high, try again when it is lower.")
 
 
 @contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
+def _patched_environ(values: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

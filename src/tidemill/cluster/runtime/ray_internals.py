@@ -13,12 +13,12 @@ from typing import Any
 
 from tidemill.cluster.runtime.environment import START_S
 
-_OUR_GROUP = "tidemill-fleet"
-_ANSWER_S = 10
-_LOOK_S = 0.02
+_FLEET_GROUP = "tidemill-fleet"
+_RPC_TIMEOUT_S = 10
+_POLL_S = 0.02
 _NO_PORT = -1
 _AGENT_PORTS = ("METRICS_AGENT_PORT_NAME", "METRICS_EXPORT_PORT_NAME", "DASHBOARD_AGENT_LISTEN_PORT_NAME")
-# The raylet insists on a dashboard agent, and ends when that does. This one waits for the raylet's end, and no more.
+# The raylet requires a dashboard agent, and exits when that does. This stand-in only waits for the raylet to exit.
 _IDLE_AGENT = ["/bin/sh", "-c", "read -r _"]
 
 _held_ports: list[socket.socket] = []
@@ -26,7 +26,7 @@ _held_ports: list[socket.socket] = []
 
 @contextmanager
 def loopback_only() -> Iterator[None]:
-    """Have this process's Ray client look for no outward address, and use the token that is in the environment now.
+    """Make this process's Ray client look up no outward address, and use the token that is in the environment now.
 
     Ray reads both from the environment just once. That is too early where a program has imported Ray before it
     calls us, and where it makes a second run, which has another token.
@@ -57,7 +57,7 @@ def _forget_token() -> None:
 
 
 def start_head(ip: str, folder: str, object_store_bytes: int) -> str:
-    """What `ray.init` starts, but for the dashboard and the autoscaler. It dies with this process. Returns its address.
+    """Start a head node without a dashboard or an autoscaler, and return its address. It dies with this process.
 
     Even with the dashboard off, `ray.init` starts its server, which asks cloud metadata addresses where it runs.
     """
@@ -65,7 +65,7 @@ def start_head(ip: str, folder: str, object_store_bytes: int) -> str:
 
 
 class JoinedNode:
-    """What `ray start --address` makes, without its route lookup towards a public server. It dies with this process."""
+    """A node like that of `ray start --address`, without its public route lookup. It dies with this process."""
 
     def __init__(self, head: str, ip: str, name: str, folder: str, resources: Mapping[str, float]) -> None:
         custom = dict(resources)
@@ -84,11 +84,11 @@ class JoinedNode:
         self.raylet_pid: int = self._node.all_processes["raylet"][0].process.pid
 
     def drain(self, deadline: float) -> None:
-        _drain(self._node.get_gcs_client(), self.id, deadline)
+        drain(self.id, deadline, self._node.get_gcs_client())
 
 
 def _start_node(ip: str, **options: Any) -> Any:
-    """Only in a process that does nothing else. Without a `gcs_address`, it is a head.
+    """Start a node, which is a head unless it has a `gcs_address`. This patches Ray, so it needs a process of its own.
 
     A raylet waits for its agents to choose their ports, and crashes if that takes 15 s, which no setting changes. So it
     is told the ports. That also lets workers start before the agents have.
@@ -105,7 +105,7 @@ def _start_node(ip: str, **options: Any) -> Any:
     class Node(node.Node):
         def start_gcs_server(self) -> None:
             def port_once_known(folder: str, node_id: str, name: str, timeout_ms: int) -> int:
-                _until(Path(folder, _raylet.get_port_filename(node_id, name)).exists, self, "gcs_server")  # type: ignore[attr-defined]
+                _wait_for_process(Path(folder, _raylet.get_port_filename(node_id, name)).exists, self, "gcs_server")  # type: ignore[attr-defined]
                 return _raylet.wait_for_persisted_port(folder, node_id, name, timeout_ms)  # type: ignore[attr-defined]
 
             node.wait_for_persisted_port = port_once_known  # type: ignore[attr-defined]
@@ -121,28 +121,28 @@ def _start_node(ip: str, **options: Any) -> Any:
                     _raylet.persist_port(self.get_session_dir_path(), self.node_id, getattr(_raylet, name), _NO_PORT)  # type: ignore[attr-defined]
             super().start_raylet(*arguments, **more)
             registered = partial(self.get_gcs_client().get_all_node_info, timeout=START_S)
-            _until(lambda: self.node_id in [each.hex() for each in registered()], self, "raylet")
+            _wait_for_process(lambda: self.node_id in [each.hex() for each in registered()], self, "raylet")
 
     os.environ["RAY_enable_pipe_based_agent_to_parent_health_check"] = "1"  # noqa: SIM112
     parameters = parameter.RayParams(node_ip_address=ip, runtime_env_agent_port=_reserve_port(ip), **options)
     return Node(parameters, head="gcs_address" not in options, shutdown_at_exit=False, spawn_reaper=True)
 
 
-def _until(is_up: Callable[[], bool], node: Any, name: str) -> None:
-    """Ray's own waits for a process of a node end after 30 s, don't notice its death, and may hold Python's lock."""
+def _wait_for_process(is_up: Callable[[], bool], node: Any, name: str) -> None:
+    """Ray's own waits for a node's process time out after 30 s, don't notice its death, and may hold the GIL."""
     process, deadline = node.all_processes[name][0].process, time.monotonic() + START_S
     while not is_up():
         if process.poll() is not None:
             log = Path(node.get_logs_dir_path(), f"{name}.err")
-            said = log.read_text(errors="replace").strip().partition("\n")[0] if log.exists() else ""
-            raise RuntimeError(f"its {name} has ended with status {process.returncode}. {said}")
+            first_error = log.read_text(errors="replace").strip().partition("\n")[0] if log.exists() else ""
+            raise RuntimeError(f"its {name} has ended with status {process.returncode}. {first_error}")
         if time.monotonic() > deadline:
             raise TimeoutError(f"its {name} has not answered in {START_S} s")
-        time.sleep(_LOOK_S)
+        time.sleep(_POLL_S)
 
 
 def _reserve_port(ip: str) -> int:
-    """Linux lets a server bind a port that is held like this, and gives it to nobody who asks for just any."""
+    """Linux lets a server bind a port that is held like this, but never hands it out as an ephemeral port."""
     holder = socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET)
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind((ip, 0))
@@ -154,18 +154,15 @@ def _reserve_port(ip: str) -> int:
     return port
 
 
-def drain(node: str, deadline: float | None) -> None:
-    """The deadline is in Unix seconds."""
-    _drain(_client(), node, deadline)
-
-
-def _drain(client: Any, node: str, deadline: float | None) -> None:
-    reason = _messages("autoscaler").DRAIN_NODE_REASON_PREEMPTION  # the one that a busy node can't refuse
-    client.drain_node(node, reason, "Drained by Tidemill.", round((deadline or 0) * 1000), timeout=_ANSWER_S)
+def drain(node: str, deadline: float | None, client: Any = None) -> None:
+    """The deadline is in Unix seconds. `client` is a GCS client, for a process that is not connected to Ray."""
+    client = _client() if client is None else client
+    reason = _messages("autoscaler").DRAIN_NODE_REASON_PREEMPTION  # the only reason that a busy node can't refuse
+    client.drain_node(node, reason, "Drained by Tidemill.", round((deadline or 0) * 1000), timeout=_RPC_TIMEOUT_S)
 
 
 def drain_deadlines() -> dict[str, float | None]:
-    """Of the draining nodes, in Unix seconds."""
+    """Each draining node's deadline, in Unix seconds."""
     return {node: milliseconds / 1000 or None for node, milliseconds in _state().get_draining_nodes().items()}
 
 
@@ -177,12 +174,8 @@ def actor_rows() -> list[Any]:
     return _rows("ActorTableData", _accessor().get_actor_table(None, None))
 
 
-def actor_state(row: Any) -> str:
-    return row.ActorState.Name(row.state)
-
-
 def worker_rows() -> list[Any]:
-    """Without the drivers, which are listed as jobs."""
+    """Drivers are left out, since they are listed as jobs."""
     rows = _rows("WorkerTableData", _accessor().get_worker_table())
     return [row for row in rows if row.worker_type == _messages("common").WORKER]
 
@@ -197,20 +190,23 @@ def demand_rows() -> list[Any]:
     return list(usage.resource_load_by_shape.resource_demands)
 
 
-def max_resources() -> dict[str, int] | None:
-    return _state().get_max_resources_from_cluster_config()
+def max_resources() -> dict[str, float] | None:
+    resources = _state().get_max_resources_from_cluster_config()
+    return None if resources is None else dict(resources)
 
 
 def report_node_groups(groups: Sequence[tuple[Mapping[str, int], int]]) -> None:
-    """Each is one node's resources, and the most such nodes. With none, `max_resources` is None again."""
+    """Each group is one node's resources and the largest number of such nodes. No groups reset `max_resources`."""
     messages = _messages("autoscaler")
-    configs = [messages.NodeGroupConfig(name=_OUR_GROUP, resources=each, max_count=most) for each, most in groups]
+    configs = [
+        messages.NodeGroupConfig(name=_FLEET_GROUP, resources=each, max_count=max_count) for each, max_count in groups
+    ]
     _client().report_cluster_config(messages.ClusterConfig(node_group_configs=configs).SerializeToString())
 
 
 def node_groups_are_ours() -> bool:
     config = _state().get_cluster_config()
-    return config is not None and any(group.name == _OUR_GROUP for group in config.node_group_configs)
+    return config is not None and any(group.name == _FLEET_GROUP for group in config.node_group_configs)
 
 
 def _rows(kind: str, table: Sequence[bytes]) -> list[Any]:

@@ -1,7 +1,7 @@
-"""Ending the processes that an actor has started, however the actor itself ends.
+"""Kills the processes that an actor has started, however the actor itself ends.
 
-A shell waits for the end of a pipe that only the actor holds, and then runs this module. It finds the actor's
-descendants by their process group, and those that have left the group by a random mark in their environment.
+A shell waits for a pipe that only the actor holds to close, and then runs this module. It finds the actor's
+descendants by their process group, and those that have left the group by a random tag in their environment.
 """
 
 import contextlib
@@ -17,26 +17,26 @@ from pathlib import Path
 
 import psutil
 
-_MARK = "TIDEMILL_RUNNER"
-# In the background, so that it is no child of the actor's, and isn't killed with those.
+_TAG_VARIABLE = "TIDEMILL_RUNNER"
+# In the background, so that the shell is not the actor's child, and survives when the actor kills its children.
 _WAIT_AND_REAP = 'exec 3<&0; (read -r _ <&3; exec "$@") &'
 
 
 def watch_over_children() -> Path:
-    """Call it in the actor, before it has any. Returns a path, not yet made, that goes with the actor too."""
+    """Call this in the actor before it starts a process. Returns a scratch path (not created), which is removed too."""
     if os.getpgrp() != os.getpid():
         os.setpgid(0, 0)
-    mark, (theirs, ours) = secrets.token_hex(16), os.pipe()
-    command = [sys.executable, "-P", "-m", __name__, str(os.getpid()), mark]
+    tag, (read_fd, write_fd) = secrets.token_hex(16), os.pipe()
+    command = [sys.executable, "-P", "-m", __name__, str(os.getpid()), tag]
     quiet = subprocess.DEVNULL
     subprocess.run(
-        ["/bin/sh", "-c", _WAIT_AND_REAP, "sh", *command], stdin=theirs, stdout=quiet, stderr=quiet, process_group=0
+        ["/bin/sh", "-c", _WAIT_AND_REAP, "sh", *command], stdin=read_fd, stdout=quiet, stderr=quiet, process_group=0
     )
-    os.close(theirs)
-    os.environ[_MARK] = mark
-    held = [ours]
-    os.register_at_fork(after_in_child=lambda: os.close(held.pop()) if held else None)
-    return _scratch(mark)
+    os.close(read_fd)
+    os.environ[_TAG_VARIABLE] = tag
+    open_fds = [write_fd]
+    os.register_at_fork(after_in_child=lambda: os.close(open_fds.pop()) if open_fds else None)
+    return _scratch(tag)
 
 
 def kill(processes: Sequence[psutil.Process]) -> None:
@@ -45,15 +45,16 @@ def kill(processes: Sequence[psutil.Process]) -> None:
             process.kill()
 
 
-def _reap(group: int, mark: str) -> None:
+def _reap(group: int, tag: str) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(group, signal.SIGKILL)
-    kill([each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get(_MARK) == mark])
-    shutil.rmtree(_scratch(mark), ignore_errors=True)
+    processes = psutil.process_iter(["environ"])
+    kill([each for each in processes if (each.info["environ"] or {}).get(_TAG_VARIABLE) == tag])
+    shutil.rmtree(_scratch(tag), ignore_errors=True)
 
 
-def _scratch(mark: str) -> Path:
-    return Path(tempfile.gettempdir(), f"tidemill-{mark}")
+def _scratch(tag: str) -> Path:
+    return Path(tempfile.gettempdir(), f"tidemill-{tag}")
 
 
 if __name__ == "__main__":

@@ -8,8 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.waiting import until
-from tidemill import TidemillError
-from tidemill.cluster.config import FleetConfig
 from tidemill.cluster.providers.job_script import job_script
 
 ECHO = [sys.executable, "-S", "-c", "import json, sys; print(json.dumps(sys.argv[1:]))"]
@@ -44,10 +42,3 @@ def test_a_job_of_several_nodes_passes_sigterm_to_the_first_and_waits_for_the_ot
     until((tmp_path / "started").exists)
     job.send_signal(signal.SIGTERM)
     assert job.wait() == 0 and (tmp_path / "left").exists()
-
-
-def test_a_drain_must_fit_in_the_wall_time():
-    assert [FleetConfig(walltime=each).drain_seconds() for each in (None, 2, "4:00:00")] == [120, 30, 120]
-    for options in ({"walltime": 2, "drain_s": 100}, {"walltime": "4h"}):
-        with pytest.raises(TidemillError, match=r"fleet\.walltime"):
-            FleetConfig(**options).drain_seconds()

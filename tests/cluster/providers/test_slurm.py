@@ -162,12 +162,12 @@ def test_a_wall_time_is_read_as_sbatch_reads_it(text):
 def test_a_request_larger_than_the_partition_shows_its_reason_and_is_then_given_up(tmp_path, monkeypatch):
     provider, job = submit(tmp_path / "log", "true", nodes_per_block=3)
     until(lambda: provider.status([job])[job].reason.startswith("Partition"))
-    monkeypatch.setattr(slurm, "_HOPELESS_S", 0)
+    monkeypatch.setattr(slurm, "_UNSCHEDULABLE_TIMEOUT_S", 0)
     assert "it can never start: Partition" in until_status(provider, job, BlockState.FAILED).reason
     assert not queue()
 
 
-def test_a_reason_with_spaces_a_forgotten_job_and_a_silent_controller_are_told_apart(cluster, tmp_path):
+def test_a_reason_with_spaces_a_forgotten_job_and_an_unreachable_controller_are_distinguished(cluster, tmp_path):
     ask("scontrol", "update", "NodeName=n2", "State=DRAIN", "Reason=test")
     provider, job = submit(tmp_path / "log", "true", nodes_per_block=2)
     until(lambda: " " in provider.status([job])[job].reason)
@@ -208,7 +208,7 @@ def test_the_example_job_script_runs_a_head_inside_slurm(config, tmp_path):
     (tmp_path / "gates/all").touch()
     text = config.read_text().replace("steps = 4", "steps = 1") + 'provider = "slurm"\n'
     config.write_text(text)
-    example = Path(__file__).parents[2] / "examples/slurm/train.sbatch"
+    example = Path(__file__).parents[3] / "examples/slurm/train.sbatch"
     path = f"PATH={Path(sys.executable).parent}:{os.environ['PATH']}"
     ask("env", path, "sbatch", "--wait", f"--chdir={tmp_path}", "--gres=none", "--mem=0", example, config)
     gated.assert_each_trained_once(project.lines(config.parent / "runs/config/ledger.jsonl"), 2)

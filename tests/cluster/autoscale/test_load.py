@@ -23,14 +23,16 @@ def test_the_first_blocks_are_kept_until_there_is_a_batch():
 
 
 @pytest.mark.parametrize(
-    ("slots", "held", "waits_s", "told"),
+    ("slots", "held", "waits_s", "reported"),
     [(5, 20, [0], 3), (1, 20, [0], 0), (5, 20, [0, 0, inf], 8), (0, 20, [0], 8), (0, 4, [0], 4), (9, 4, [inf], 7)],
 )
-def test_a_batch_counts_once_in_full_and_holds_blocks_between_steps_and_while_jobs_queue(slots, held, waits_s, told):
+def test_a_batch_counts_once_in_full_and_holds_blocks_between_steps_and_while_jobs_queue(
+    slots, held, waits_s, reported
+):
     load = Load(10, own_slots=2)
     load.note_batch(10)
     assert load.outstanding(3, 0, [], 0) == 8
-    assert load.outstanding(slots, held, waits_s, 1) == told
+    assert load.outstanding(slots, held, waits_s, 1) == reported
 
 
 def test_each_tail_keeps_the_blocks_for_a_multiple_of_their_wait_in_the_queue():
