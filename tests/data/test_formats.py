@@ -52,7 +52,7 @@ TEXTS = {
     "tabs.txt": table(delimiter="\t"),
     "no suffix": LINES,
 }
-SAVINGS = {
+ENCODERS = {
     "as it is": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
@@ -69,7 +69,7 @@ SAVINGS = {
 @pytest.mark.parametrize("name", TEXTS)
 def test_however_text_is_saved_it_has_the_same_rows(tmp_path, name):
     digest = read(tmp_path, LINES).digest
-    for way, save in SAVINGS.items():
+    for way, save in ENCODERS.items():
         tasks = read(tmp_path, save(TEXTS[name]), name + ".gz" * (way == "gzip"))
         assert (tasks.rows, tasks.digest, bool(tasks.warnings)) == (ROWS, digest, way == "windows-1252"), way
 
@@ -116,11 +116,17 @@ def test_parquet_is_known_by_its_content_and_keeps_chats_as_they_were(tmp_path):
 @pytest.mark.parametrize(
     ("encoding", "text"), [("cp1251", "Сколько будет дважды два?"), ("shift_jis", "二たす二はいくつですか")]
 )
-def test_an_encoding_that_cannot_be_told_is_asked_for(tmp_path, encoding, text):
+def test_an_encoding_that_cannot_be_detected_is_asked_for(tmp_path, encoding, text):
     saved = f"prompt\n{text}\n".encode(encoding)
     with pytest.raises(TidemillError, match=r"not UTF-8.*data\.encoding"):
         read(tmp_path, saved, "a.csv")
     assert read(tmp_path, saved, "a.csv", encoding=encoding).rows == [{"prompt": text}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_short_text_that_a_detector_would_misread_is_read_as_written(tmp_path, encoding):
+    text = "Price is £5 or €6"
+    assert read(tmp_path, f'prompt,answer\n"{text}",4\n'.encode(encoding), "a.csv").rows[0]["prompt"] == text
 
 
 def test_utf_8_with_a_stray_byte_is_not_read_as_something_else(tmp_path):
@@ -217,10 +223,10 @@ VALUES = st.recursive(
     st.sampled_from([None, 1]),
     st.integers(1, 40),
 )
-def test_json_comes_back_equal_wherever_its_pieces_are_cut(rows, as_list, indent, piece):
+def test_json_comes_back_equal_wherever_its_chunks_are_cut(rows, as_list, indent, chunk):
     text = json.dumps(rows, indent=indent) if as_list else "\n".join(json.dumps(row, indent=indent) for row in rows)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "_PIECE", piece)
+        patch.setattr(json_rows, "_CHUNK_CHARACTERS", chunk)
         assert [row for _, row in json_rows.json_rows(io.StringIO(text))] == rows
 
 

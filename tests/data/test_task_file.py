@@ -66,7 +66,7 @@ def test_a_row_that_cannot_be_asked_is_refused_with_its_line(tmp_path, row, caus
         read(tmp_path, lines({"prompt": "fine"}) + "\n" + lines(row))
 
 
-def test_a_wrong_column_is_refused_with_the_mend(tmp_path):
+def test_a_wrong_column_is_refused_with_the_fix(tmp_path):
     content = lines({"request": "q", "answer": "a"})
     with pytest.raises(TidemillError) as refusal:
         read(tmp_path, content).require("prompt")

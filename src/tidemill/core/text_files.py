@@ -13,7 +13,7 @@ from tidemill.core.errors import InputError, nearest, quote
 def open_text(path: Path) -> Iterator[TextIO]:
     """Open UTF-8, -16 or -32, with or without a byte-order mark, and with any line ends."""
     try:
-        with opening(path):
+        with reporting_read_errors(path):
             with path.open("rb") as raw:
                 encoding = unicode_encoding(raw.read(4))
             with path.open(encoding=encoding) as text:
@@ -23,12 +23,13 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 def unicode_encoding(start: bytes) -> str:
+    """UTF-16 or -32 if a file's first bytes show that, by a byte-order mark or by their zeros, and otherwise UTF-8."""
     return json.detect_encoding(start[:4])
 
 
 @contextmanager
-def opening(path: Path) -> Iterator[None]:
-    """Explains why the file can't be read."""
+def reporting_read_errors(path: Path) -> Iterator[None]:
+    """Turn an `OSError` into an `InputError` that says why the file can't be read."""
     try:
         yield
     except FileNotFoundError:

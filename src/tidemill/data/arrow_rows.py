@@ -20,7 +20,8 @@ def parquet_rows(path: Path, stream: BinaryIO) -> Iterator[Row]:
     try:
         file, first = pq.ParquetFile(stream), 1
         for group in map(file.metadata.row_group, range(file.num_row_groups)):
-            if group.num_rows and group.total_byte_size > group.num_rows * MAX_ROW_CHARACTERS:  # before it is unpacked
+            # Checked from the metadata, so that a huge row is never decompressed.
+            if group.num_rows and group.total_byte_size > group.num_rows * MAX_ROW_CHARACTERS:
                 raise RowError(f"rows from {first}", TOO_LARGE)
             first += group.num_rows
         yield from _rows(file.schema_arrow, file.iter_batches(_BATCH_ROWS))
@@ -29,7 +30,7 @@ def parquet_rows(path: Path, stream: BinaryIO) -> Iterator[Row]:
 
 
 def dataset_rows(path: Path) -> Iterator[Row]:
-    """Of `hf:NAME[:SUBSET][:SPLIT]`, or of a folder."""
+    """The rows of `hf:NAME[:SUBSET][:SPLIT]`, or of a dataset's folder."""
     if not (named := _DATASET.fullmatch(str(path))) and not path.is_dir():
         raise InputError(f'{path}: write a dataset as "hf:OWNER/NAME:SPLIT" or "hf:OWNER/NAME:SUBSET:SPLIT".')
     try:
@@ -67,17 +68,17 @@ def _rows(schema: Any, batches: Iterable[Any]) -> Iterator[Row]:
                 raise RowError(f"row {done + index + 1}", TOO_LARGE)
         done += len(batch)
         for row in batch.select(names).to_pylist():
-            # In a table every message has every key, and a chat template tells a missing one from an empty one.
+            # Arrow gives every message every key, but a chat template treats a null key and a missing one differently.
             for name in chats:
                 row[name] = row[name] and [{k: v for k, v in (m or {}).items() if v is not None} for m in row[name]]
             yield row
 
 
-def _is_too_deep(kind: Any, depth: int) -> bool:
-    inner = [kind.field(index).type for index in range(kind.num_fields)]
+def _is_too_deep(arrow_type: Any, depth: int) -> bool:
+    inner = [arrow_type.field(index).type for index in range(arrow_type.num_fields)]
     return bool(inner) and (depth > MAX_DEPTH or any(_is_too_deep(each, depth + 1) for each in inner))
 
 
-def _is_chat(kind: Any) -> bool:
-    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind)
-    return is_list and pa.types.is_struct(kind.value_type) and kind.value_type.get_field_index("role") >= 0
+def _is_chat(arrow_type: Any) -> bool:
+    is_list = pa.types.is_list(arrow_type) or pa.types.is_large_list(arrow_type)
+    return is_list and pa.types.is_struct(arrow_type.value_type) and arrow_type.value_type.get_field_index("role") >= 0

@@ -1,4 +1,4 @@
-"""What a row's columns are called in a run, and which of them are its prompt and its answer. No I/O."""
+"""Normalises a row's column names, and finds which columns are its prompt and its answer. No I/O."""
 
 import re
 from collections import Counter
@@ -10,19 +10,19 @@ from tidemill.core.errors import listing, quote
 from tidemill.data.config import DataConfig
 from tidemill.data.limits import Row
 
-_OTHER_NAMES = {
+_ALIASES = {
     "prompt": ["question", "problem"],
     "answer": ["reward_model.ground_truth", "ground_truth", "solution"],
 }
-_OURS = ("prompt", "answer", "completion", "messages", "expert")
+_STANDARD_NAMES = ("prompt", "answer", "completion", "messages", "expert")
 _SPACE = re.compile(r"[\s_\u200b\ufeff-]+")
-_LONGEST_NAME = 200
+_MAX_NAME_LENGTH = 200
 
-Place = list[str]
-"""A column, and the keys within it."""
+KeyPath = list[str]
+"""A column's name, followed by the keys that lead into its value."""
 
 
-def folded(name: str) -> str:
+def normalized(name: str) -> str:
     return _SPACE.sub("_", name).strip("_").lower()
 
 
@@ -30,74 +30,74 @@ class Columns:
     """`wanted` are the columns that the run takes by name. Unless `prompt` is one, no other column stands in for it."""
 
     def __init__(self, config: DataConfig, wanted: Collection[str]) -> None:
-        self._named = {"prompt": config.prompt_column, "answer": config.answer_column}
-        self._spelling = {folded(name): name for name in (*_OURS, *wanted)}
-        self._other_names = {
+        self._configured = {"prompt": config.prompt_column, "answer": config.answer_column}
+        self._spelling = {normalized(name): name for name in (*_STANDARD_NAMES, *wanted)}
+        self._aliases = {
             role: others
-            for role, others in _OTHER_NAMES.items()
-            if self._named[role] == role and (role in wanted or role == "answer")
+            for role, others in _ALIASES.items()
+            if self._configured[role] == role and (role in wanted or role == "answer")
         }
-        others = [name for names in _OTHER_NAMES.values() for name in names]
-        self._known = {*self._spelling, *map(folded, [*self._named.values(), *others])}
+        others = [name for names in _ALIASES.values() for name in names]
+        self._known = {*self._spelling, *map(normalized, [*self._configured.values(), *others])}
         self._plan = lru_cache(1024)(self._make_plan)
 
     def is_known(self, name: str) -> bool:
-        return len(name) < _LONGEST_NAME and folded(name) in self._known
+        return len(name) < _MAX_NAME_LENGTH and normalized(name) in self._known
 
-    def arrange(self, row: Row) -> Row:
-        """Raises `ValueError` if it is ambiguous."""
+    def normalize(self, row: Row) -> Row:
+        """Rename the columns, and fill in `prompt` and `answer`. Raises `ValueError` if either is ambiguous."""
         if (plan := self._plan(tuple(row))) is None:
             return row
-        names, places = plan
-        arranged = {new: row[old] for old, new in names.items()}
-        for role, (column, *keys) in places.items():
+        names, paths = plan
+        result = {new: row[old] for old, new in names.items()}
+        for role, (column, *keys) in paths.items():
             value: Any = row[column]
             for key in keys:
                 value = value.get(key) if isinstance(value, dict) else None
             if value is not None or not keys:
-                arranged[role] = value
-        if "prompt" in self._other_names and "prompt" not in arranged and isinstance(arranged.get("messages"), list):
-            return _from_conversation(arranged["messages"]) | arranged
-        return arranged
+                result[role] = value
+        if "prompt" in self._aliases and "prompt" not in result and isinstance(result.get("messages"), list):
+            return _from_conversation(result["messages"]) | result
+        return result
 
-    def _make_plan(self, columns: tuple[str, ...]) -> tuple[dict[str, str], dict[str, Place]] | None:
-        """The new name of each other column, and where the prompt and the answer are. None if all is as it is."""
-        places = {role: place for role in self._named if (place := self._place_of(role, columns))}
-        names = {column: self._name_of(column) for column in columns}
-        times = Counter(names.values())
-        names = {old: new if times[new] == 1 else old for old, new in names.items()}
-        is_plain = all(old == new for old, new in names.items()) and "messages" not in names
-        if is_plain and places == {role: [role] for role in self._named if role in names}:
+    def _make_plan(self, columns: tuple[str, ...]) -> tuple[dict[str, str], dict[str, KeyPath]] | None:
+        """The other columns' new names, and the paths of the prompt and the answer. None if nothing changes."""
+        paths = {role: path for role in self._configured if (path := self._find(role, columns))}
+        names = {column: self._new_name(column) for column in columns}
+        counts = Counter(names.values())
+        names = {old: new if counts[new] == 1 else old for old, new in names.items()}
+        is_unchanged = all(old == new for old, new in names.items()) and "messages" not in names
+        if is_unchanged and paths == {role: [role] for role in self._configured if role in names}:
             return None
-        return {old: new for old, new in names.items() if new not in self._named}, places
+        return {old: new for old, new in names.items() if new not in self._configured}, paths
 
-    def _name_of(self, column: str) -> str:
+    def _new_name(self, column: str) -> str:
         name = column.strip()
         is_from_code = len(name) == 1 or (not name[:1].isupper() and not re.search(r"\s", name))
-        return self._spelling.get(folded(name)) or (name if is_from_code else folded(name))
+        return self._spelling.get(normalized(name)) or (name if is_from_code else normalized(name))
 
-    def _place_of(self, role: str, columns: Sequence[str]) -> Place | None:
-        found = list(_places(self._named[role], columns))
-        found = found or [place for name in self._other_names.get(role, ()) for place in _places(name, columns)]
+    def _find(self, role: str, columns: Sequence[str]) -> KeyPath | None:
+        found = list(_matches(self._configured[role], columns))
+        found = found or [path for name in self._aliases.get(role, ()) for path in _matches(name, columns)]
         if len(found) <= 1:
             return next(iter(found), None)
-        if role == "answer" and "answer" in self._other_names and not any(_places("answer", columns)):
-            return None  # it may not be needed, and is asked for if it is
-        names = [".".join(place) for place in found]
+        if role == "answer" and "answer" in self._aliases and not any(_matches("answer", columns)):
+            return None  # the run may need no answer, and `TaskFile.require` reports it if it does
+        names = [".".join(path) for path in found]
         raise ValueError(f"{listing(names)} may each be the {role}: set data.{role}_column, as to {quote(names[0])}.")
 
 
-def _places(name: str, columns: Sequence[str]) -> Iterator[Place]:
-    """A dot leads into a column that holds an object."""
+def _matches(name: str, columns: Sequence[str]) -> Iterator[KeyPath]:
+    """The paths that `name` may mean. A dot leads into a column that holds an object."""
     for column, *keys in ([name], name.split(".")):
-        alike = [column] if column in columns else [each for each in columns if folded(each) == folded(column)]
-        if alike:
-            yield from ([each, *keys] for each in alike)
+        similar = (each for each in columns if normalized(each) == normalized(column))
+        if matching := [column] if column in columns else list(similar):
+            yield from ([each, *keys] for each in matching)
             return
 
 
 def _from_conversation(messages: list[Any]) -> Row:
-    """What the assistant says last is what the model should."""
+    """A final assistant message is the target, and the messages before it are the prompt."""
     *earlier, last = messages or [None]
     if isinstance(last, dict) and last.get("role") == "assistant":
         return {"prompt": earlier, "completion": [last], "answer": last.get("content")}

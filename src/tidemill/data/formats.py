@@ -1,9 +1,9 @@
-"""From a task file to its rows as they are written, whatever its format, compression and encoding."""
+"""Reads a task file's raw rows, whatever its format, compression and encoding. Only Arrow formats import pyarrow."""
 
 import gzip
 import io
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,17 +13,17 @@ from typing import Any, BinaryIO
 import charset_normalizer
 
 from tidemill.core.errors import InputError, first_line, quote
-from tidemill.core.text_files import opening, unicode_encoding
+from tidemill.core.text_files import reporting_read_errors, unicode_encoding
 from tidemill.data.config import is_hub_dataset
 from tidemill.data.json_rows import json_rows
 from tidemill.data.limits import Row, RowError
 from tidemill.data.table_rows import table_rows
 
-_EXPORT = "Save it as CSV, JSON Lines or Parquet."
-_UNREADABLE = {
-    b"PK\x03\x04": f"a spreadsheet or a zip archive. {_EXPORT}",
-    b"\xd0\xcf\x11\xe0": f"a spreadsheet. {_EXPORT}",
-    b"ARROW1": f"an Arrow file. {_EXPORT}",
+_EXPORT_HINT = "Save it as CSV, JSON Lines or Parquet."
+_UNSUPPORTED = {
+    b"PK\x03\x04": f"a spreadsheet or a zip archive. {_EXPORT_HINT}",
+    b"\xd0\xcf\x11\xe0": f"a spreadsheet. {_EXPORT_HINT}",
+    b"ARROW1": f"an Arrow file. {_EXPORT_HINT}",
     b"\xff\xff\xff\xff": "an Arrow file. If it belongs to a dataset, name its folder.",
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip.",
     b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip.",
@@ -32,85 +32,87 @@ _UNREADABLE = {
     b"<!DOCTYPE": "a web page. Download the raw file.",
     b"{\\rtf": "rich text. Save it as plain text.",
 }
-_TABLES, _JSON = {".csv", ".tsv"}, {".json", ".jsonl", ".ndjson"}
-_WINDOWS = "cp1252"
+_TABLE_SUFFIXES, _JSON_SUFFIXES = {".csv", ".tsv"}, {".json", ".jsonl", ".ndjson"}
 
 
 @dataclass
-class Written:
+class RawRows:
     rows: list[Row]
     lines: list[int] = field(default_factory=list)
-    """Each row's, unless those don't tell the rows apart."""
+    """Each row's line number. Empty if the format has no lines, or if rows share a line."""
     is_table: bool = False
     warnings: list[str] = field(default_factory=list)
 
 
-def read_rows(path: Path, encoding: str | None, is_known: Callable[[str], bool]) -> Written:
-    """`is_known` says whether a name is that of a column that is expected."""
+def read_rows(path: Path, encoding: str | None, is_known: Callable[[str], bool]) -> RawRows:
+    """`is_known` says whether a name is one of the expected columns, by which a table's header is found."""
     try:
         if is_hub_dataset(path) or path.is_dir():
             from tidemill.data.arrow_rows import dataset_rows
 
-            return Written(list(dataset_rows(path)))
-        with _unpacked(path) as stream:
+            return RawRows(list(dataset_rows(path)))
+        with _open_decompressed(path) as stream:
             start = stream.read(32)
             stream.seek(0)
             if start.startswith(b"PAR1"):
                 from tidemill.data.arrow_rows import parquet_rows
 
-                return Written(list(parquet_rows(path, stream)))
-        for mark, what in _UNREADABLE.items():
-            if start.startswith(mark):
-                raise InputError(f"{path} is {what}")
-        return _in_its_encoding(path, encoding, unicode_encoding(start), partial(_text_rows, path, is_known))
+                return RawRows(list(parquet_rows(path, stream)))
+        for magic, description in _UNSUPPORTED.items():
+            if start.startswith(magic):
+                raise InputError(f"{path} is {description}")
+        return _read_text(path, unicode_encoding(start), encoding, is_known)
     except RowError as error:
         raise InputError(f"{path}, {error}") from None
 
 
-def _in_its_encoding(path: Path, stated: str | None, unicode: str, read: Callable[[str], Written]) -> Written:
+def _read_text(path: Path, unicode: str, configured: str | None, is_known: Callable[[str], bool]) -> RawRows:
+    """Read the file as Unicode, or else in the configured encoding, or else as Windows-1252 with a warning.
+
+    charset-normalizer only confirms Windows-1252. Left to choose, it misreads short files: "£5 or €6" comes out as
+    cp437, or if the choice is narrowed, its valid UTF-8 comes out as Windows-1252.
+    """
     with suppress(UnicodeError):
-        return read(unicode)
+        return _parse_text(path, unicode, is_known)
     if unicode != "utf-8":
         raise InputError(f"{path} starts as {unicode} text, and doesn't stay so. Save it again as UTF-8.")
-    if stated:
+    if configured:
         try:
-            return read(stated)
+            return _parse_text(path, configured, is_known)
         except (LookupError, UnicodeError) as error:
-            raise InputError(f"{path} can't be read with data.encoding = {quote(stated)}: {error}.") from None
-    mend = 'save it as UTF-8, or name its encoding, as in data.encoding = "cp1250".'
-    with _unpacked(path) as stream:
-        if not all(map(_looks_western, iter(partial(stream.read, 2**20), b""))):
-            raise InputError(f"{path} is not UTF-8 text, and its encoding can't be told: {mend}")
-    written = read(_WINDOWS)
-    written.warnings.append(f"{path} is not UTF-8, and is read as Windows-1252. If its accents come out wrong, {mend}")
-    return written
+            raise InputError(f"{path} can't be read with data.encoding = {quote(configured)}: {error}.") from None
+    hint = 'save it as UTF-8, or name its encoding, as in data.encoding = "cp1250".'
+    with _open_decompressed(path) as stream:
+        if not all(map(_looks_like_cp1252, iter(partial(stream.read, 2**20), b""))):
+            raise InputError(f"{path} is not UTF-8 text, and its encoding can't be told: {hint}")
+    rows = _parse_text(path, "cp1252", is_known)
+    rows.warnings.append(f"{path} is not UTF-8, and is read as Windows-1252. If its accents come out wrong, {hint}")
+    return rows
 
 
-def _looks_western(text: bytes) -> bool:
-    """Only that is asked, since a guess among all encodings is often wrong about a short file."""
+def _looks_like_cp1252(text: bytes) -> bool:
     is_partly_utf8 = not text.decode(errors="ignore").isascii()
-    return text.isascii() or (not is_partly_utf8 and bool(charset_normalizer.from_bytes(text, cp_isolation=[_WINDOWS])))
+    return text.isascii() or (not is_partly_utf8 and bool(charset_normalizer.from_bytes(text, cp_isolation=["cp1252"])))
 
 
-def _text_rows(path: Path, is_known: Callable[[str], bool], encoding: str) -> Written:
+def _parse_text(path: Path, encoding: str, is_known: Callable[[str], bool]) -> RawRows:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    with _unpacked(path) as stream, io.TextIOWrapper(stream, encoding) as text:
+    with _open_decompressed(path) as stream, io.TextIOWrapper(stream, encoding) as text:
         start = text.read(4096).lstrip("\ufeff \t\n")
         text.seek(0)
-        is_json = suffix in _JSON or start.startswith('{"') or (suffix not in _TABLES and start.startswith(("{", "[")))
-        numbered: Iterable[tuple[int, Row]] = json_rows(text) if is_json else table_rows(text, is_known)
-        written = Written([], is_table=not is_json)
-        for line, row in numbered:
-            written.lines.append(line)
-            written.rows.append(row)
-    if len(written.lines) > 1 and written.lines[0] == written.lines[1]:
-        written.lines.clear()
-    return written
+        is_json = suffix in _JSON_SUFFIXES or start.startswith('{"' if suffix in _TABLE_SUFFIXES else ("{", "["))
+        raw_rows = RawRows([], is_table=not is_json)
+        for line, row in json_rows(text) if is_json else table_rows(text, is_known):
+            raw_rows.lines.append(line)
+            raw_rows.rows.append(row)
+    if len(raw_rows.lines) > 1 and raw_rows.lines[0] == raw_rows.lines[1]:
+        raw_rows.lines.clear()
+    return raw_rows
 
 
 @contextmanager
-def _unpacked(path: Path) -> Iterator[BinaryIO]:
-    with opening(path), path.open("rb") as raw:
+def _open_decompressed(path: Path) -> Iterator[BinaryIO]:
+    with reporting_read_errors(path), path.open("rb") as raw:
         if not raw.seekable():
             raise InputError(f"{path} is a pipe, and a run may need to read it again. Write it to a file.")
         stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw

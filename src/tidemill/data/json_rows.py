@@ -1,7 +1,11 @@
-"""Rows from JSON: objects one after another, as in JSON Lines, or in a list. It is read a piece at a time."""
+"""Rows from JSON: objects one after another, as in JSON Lines, or in a list. The text is read in chunks.
+
+The standard decoder parses each row. This module finds where each starts, and stops at a row that is too large.
+"""
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any, TextIO
@@ -9,14 +13,14 @@ from typing import Any, TextIO
 from tidemill.core.errors import quote
 from tidemill.data.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Row, RowError, check_value
 
-_PIECE = 2**20
+_CHUNK_CHARACTERS = 2**20
 # Files that were joined end to end have a byte-order mark where each began.
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 _LONGEST_TOKEN = len(r"\ud83d\ude00")
 
 
 def json_rows(text: TextIO) -> Iterator[tuple[int, Row]]:
-    """Each with the line on which it starts."""
+    """Each row, with the line on which it starts."""
     rows = _objects(text)
     first = list(islice(rows, 2))
     if len(first) == 1 and len(first[0][1]) == 1:
@@ -28,52 +32,52 @@ def json_rows(text: TextIO) -> Iterator[tuple[int, Row]]:
 
 
 def _objects(text: TextIO) -> Iterator[tuple[int, Row]]:
-    held, start, counted, line, is_in_list, has_ended = "", 0, 0, 1, False, False
+    buffer, start, counted, line, is_in_list, has_ended = "", 0, 0, 1, False, False
     skip, decode = _BETWEEN_ROWS.match, _DECODER.raw_decode
     while True:
-        start = skip(held, start).end()  # type: ignore[union-attr]
-        line, counted = line + held.count("\n", counted, start), start
+        start = skip(buffer, start).end()  # type: ignore[union-attr]
+        line, counted = line + buffer.count("\n", counted, start), start
         try:
-            if start == len(held):
+            if start == len(buffer):
                 if has_ended and is_in_list:
                     raise ValueError("the file ends before its list does. Was it cut short?")
                 if has_ended:
                     return
-            elif held[start] == ("]" if is_in_list else "["):
+            elif buffer[start] == ("]" if is_in_list else "["):
                 is_in_list, start = not is_in_list, start + 1
                 continue
             else:
-                row, end = decode(held, start)
-                _check(row, held[start:end])
+                row, end = decode(buffer, start)
+                _check_row(row, buffer[start:end])
                 yield line, row
                 start = end
                 continue
         except json.JSONDecodeError as error:
-            is_cut = error.msg.startswith("Unterminated") or len(held) - error.pos <= _LONGEST_TOKEN
-            if has_ended or not is_cut:
-                raise RowError(f"line {line}", _not_json(error, start)) from None
-            if len(held) - start > MAX_ROW_CHARACTERS:
+            is_truncated = error.msg.startswith("Unterminated") or len(buffer) - error.pos <= _LONGEST_TOKEN
+            if has_ended or not is_truncated:
+                raise RowError(f"line {line}", _syntax_error(error, start)) from None
+            if len(buffer) - start > MAX_ROW_CHARACTERS:
                 raise RowError(f"line {line}", TOO_LARGE) from None
         except RecursionError:
             raise RowError(f"line {line}", TOO_DEEP) from None
         except ValueError as error:
             raise RowError(f"line {line}", error) from None
-        more = text.read(max(_PIECE, len(held) - start))
-        held, start, counted, has_ended = held[start:] + more, 0, 0, not more
+        more = text.read(max(_CHUNK_CHARACTERS, len(buffer) - start))
+        buffer, start, counted, has_ended = buffer[start:] + more, 0, 0, not more
 
 
-def _check(row: Any, written: str) -> None:
+def _check_row(row: Any, source: str) -> None:
     if type(row) is not dict:
         raise ValueError(f'{quote(row, 40)} is not an object. Write each task as {{"prompt": ...}}.')
-    if len(written) > MAX_ROW_CHARACTERS:
+    if len(source) > MAX_ROW_CHARACTERS:
         raise ValueError(TOO_LARGE)
-    # Walking through a row takes longer than parsing it, and few can be at fault.
-    may_be_deep = len(written) > 2 * MAX_DEPTH and written.count("[") + written.count("{") > MAX_DEPTH
-    if may_be_deep or r"\ud" in written or r"\uD" in written:
+    # Walking a row takes longer than parsing it, so only rows whose source looks suspect are walked.
+    may_be_deep = len(source) > 2 * MAX_DEPTH and source.count("[") + source.count("{") > MAX_DEPTH
+    if may_be_deep or r"\ud" in source or r"\uD" in source:
         check_value(row)
 
 
-def _not_json(error: json.JSONDecodeError, start: int) -> str:
+def _syntax_error(error: json.JSONDecodeError, start: int) -> str:
     near = quote(error.doc[max(start, error.pos - 20) : error.pos + 20])
     further = error.doc.count("\n", start, error.pos)
     where = f"{further} line{'s' * (further > 1)} further down" if further else f"at column {error.pos - start + 1}"
@@ -83,14 +87,11 @@ def _not_json(error: json.JSONDecodeError, start: int) -> str:
     )
 
 
-def _object(pairs: list[tuple[str, Any]]) -> Row:
+def _without_duplicate_keys(pairs: list[tuple[str, Any]]) -> Row:
     if len(result := dict(pairs)) < len(pairs):
-        seen = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise ValueError(f"{quote(key)} is given twice. Keep one.")
-            seen.add(key)
+        twice = next(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
+        raise ValueError(f"{quote(twice)} is given twice. Keep one.")
     return result
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)  # not strict: a typed tab is a tab
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_duplicate_keys, strict=False)  # allows a raw tab in a string

@@ -1,4 +1,4 @@
-"""What a row may be, in every format."""
+"""The limits on a row in every format."""
 
 from typing import Any
 
@@ -12,14 +12,14 @@ TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep."
 
 
 class RowError(Exception):
-    """A reader's, which knows the place, such as `line 4`, and not the file."""
+    """Raised by a reader, which knows the place, such as `line 4`, but not the file's name."""
 
     def __init__(self, place: str, fault: object) -> None:
         super().__init__(f"{place}: {fault}")
 
 
 def check_value(value: Any, depth: int = 1) -> None:
-    """Raises `ValueError` for one that is nested too deeply, or has text that can't be encoded."""
+    """Raise `ValueError` if the value is nested too deeply, or has text with a lone surrogate."""
     if isinstance(value, str) and not value.isascii():
         try:
             value.encode()

@@ -20,18 +20,18 @@ def row_at(position: int, rows: int, seed: int) -> tuple[int, int]:
 
 
 def draw_at(position: int, weights: Sequence[float]) -> tuple[int, int]:
-    """Which of several files has a run's task number `position`, and how many tasks that file has had before it.
+    """Which of several files has a run's task number `position`, and how many tasks that file has supplied before it.
 
     A file's k-th task is due at (k + 1/2) / weight. So every stretch of the run has the files in proportion.
     """
     exact = [Fraction(str(weight)) for weight in weights]
     shortly_before = max(0, position - len(exact)) / sum(exact)
-    had = [math.floor(shortly_before * weight + _HALF) for weight in exact]
+    drawn = [math.floor(shortly_before * weight + _HALF) for weight in exact]
     while True:
-        due = min(range(len(exact)), key=lambda index: (had[index] + _HALF) / exact[index])
-        if sum(had) == position:
-            return due, had[due]
-        had[due] += 1
+        next_file = min(range(len(exact)), key=lambda index: (drawn[index] + _HALF) / exact[index])
+        if sum(drawn) == position:
+            return next_file, drawn[next_file]
+        drawn[next_file] += 1
 
 
 @lru_cache(maxsize=64)

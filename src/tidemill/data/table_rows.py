@@ -20,7 +20,7 @@ _PADDING = " \xa0"
 _CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 Record = tuple[int, list[str]]
-"""The line on which it starts, and its cells."""
+"""The line on which a record starts, and its cells."""
 
 
 class _BadQuotes(RowError):
@@ -28,21 +28,21 @@ class _BadQuotes(RowError):
 
 
 class _Header(NamedTuple):
-    merit: tuple[float, ...]
+    score: tuple[float, ...]
     line: int
     cells: list[str]
     separator: str
 
 
 def table_rows(text: TextIO, is_known: Callable[[str], bool]) -> list[tuple[int, Row]]:
-    """`is_known` says whether a cell is the name of a column that is expected."""
+    """`is_known` says whether a cell names one of the expected columns."""
     limit = csv.field_size_limit(MAX_ROW_CHARACTERS + 1)
     try:
-        headers = [header for each in _SEPARATORS if (header := _header(text, each, is_known))]
+        headers = [header for each in _SEPARATORS if (header := _find_header(text, each, is_known))]
         if not headers:
-            list(_records(text, ","))  # for its fault, unless the file is empty
+            list(_records(text, ","))  # raises the file's error, unless the file is empty
             return []
-        header = max(headers, key=lambda header: header.merit)
+        header = max(headers, key=lambda header: header.score)
         try:
             return list(_rows(_records(text, header.separator), header))
         except _BadQuotes:
@@ -54,25 +54,25 @@ def table_rows(text: TextIO, is_known: Callable[[str], bool]) -> list[tuple[int,
         csv.field_size_limit(limit)
 
 
-def _header(text: TextIO, separator: str, is_known: Callable[[str], bool]) -> _Header | None:
-    """The first row that names a known column and has room for those below. Whatever is above it is a title."""
+def _find_header(text: TextIO, separator: str, is_known: Callable[[str], bool]) -> _Header | None:
+    """The first row that names a known column and is as wide as the rows below. Anything above it is a title."""
     sample: list[Record] = []
     with suppress(RowError):
         sample.extend(islice(_records(text, separator, strict=False), _SAMPLED_ROWS))
     if not sample:
         return None
-    widths = [max(place for place, cell in enumerate(cells) if cell) + 1 for _, cells in sample]
+    widths = [max(column for column, cell in enumerate(cells) if cell) + 1 for _, cells in sample]
     named = [index for index, (_, cells) in enumerate(sample) if any(map(is_known, cells))]
-    roomy = [index for index in named if widths[index] == max(widths[index:])]
+    wide_enough = [index for index in named if widths[index] == max(widths[index:])]
     usual = Counter(widths).most_common(1)[0][0]
-    index = (roomy or named or [next(index for index, width in enumerate(widths) if width >= usual)])[0]
+    index = (wide_enough or named or [next(index for index, width in enumerate(widths) if width >= usual)])[0]
     line, cells = sample[index]
-    alike = sum(len(each) == len(cells) for _, each in sample[index:]) / len(sample[index:])
-    return _Header((bool(named), widths[index] > 1, alike, widths[index]), line, cells, separator)
+    same_width_share = sum(len(each) == len(cells) for _, each in sample[index:]) / len(sample[index:])
+    return _Header((bool(named), widths[index] > 1, same_width_share, widths[index]), line, cells, separator)
 
 
-def _records(text: TextIO, separator: str, **dialect: Any) -> Iterator[Record]:
-    """Those that aren't empty, from the start of the file."""
+def _records(text: TextIO, separator: str, **csv_options: Any) -> Iterator[Record]:
+    """The non-empty records, from the start of the file."""
     line, size = 1, 0
 
     def lines() -> Iterator[str]:
@@ -83,16 +83,16 @@ def _records(text: TextIO, separator: str, **dialect: Any) -> Iterator[Record]:
             yield each.lstrip("\ufeff")
 
     text.seek(0)
-    dialect.setdefault("strict", True)
-    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=True, **dialect)
+    csv_options.setdefault("strict", True)
+    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=True, **csv_options)
     try:
         for cells in reader:
             if "".join(cells).strip():
                 yield line, [cell.rstrip(_PADDING) for cell in cells]
             line, size = reader.line_num + 1, 0
     except csv.Error:
-        mend = 'A cell that starts with " must end with one, and have "" for each inside it.'
-        raise _BadQuotes(f"line {line}", f"its quotes don't pair up. {mend}") from None
+        hint = 'A cell that starts with " must end with one, and have "" for each inside it.'
+        raise _BadQuotes(f"line {line}", f"its quotes don't pair up. {hint}") from None
 
 
 def _rows(records: Iterable[Record], header: _Header) -> Iterator[tuple[int, Row]]:
@@ -100,25 +100,25 @@ def _rows(records: Iterable[Record], header: _Header) -> Iterator[tuple[int, Row
     if twice := [name for name, count in Counter(filter(None, names)).items() if count > 1]:
         raise RowError(f"line {header.line}", f"the column {quote(twice[0])} is there twice. Rename one.")
     # A first column without a name is the index that pandas and R write.
-    nameless = [place for place, name in enumerate(names) if place and not name]
+    nameless = [column for column, name in enumerate(names) if column and not name]
     for line, cells in records:
         if line <= header.line or cells == names:  # files that were joined each have their header
             continue
         if len(cells) != width or nameless:
             cells += [""] * (width - len(cells))
-            if stray := next(filter(None, [*(cells[place] for place in nameless), *cells[width:]]), None):
-                mend = f"Name it in line {header.line}, or put quotes around text that has a {quote(header.separator)}."
-                raise RowError(f"line {line}", f"{quote(stray, 40)} is in a column that has no name. {mend}")
+            if stray := next(filter(None, [*(cells[column] for column in nameless), *cells[width:]]), None):
+                hint = f"Name it in line {header.line}, or put quotes around text that has a {quote(header.separator)}."
+                raise RowError(f"line {line}", f"{quote(stray, 40)} is in a column that has no name. {hint}")
         row: Row = dict(zip(names, cells, strict=False))
         row.pop("", None)
         for name, cell in row.items():
             if cell[:1] == "[" and _CHAT.match(cell):
-                row[name] = _chat(cell, line)
+                row[name] = _parse_chat(cell, line)
         yield line, row
 
 
-def _chat(cell: str, line: int) -> Any:
-    """As JSON, or as Python prints it."""
+def _parse_chat(cell: str, line: int) -> Any:
+    """Parse chat messages that are written as JSON or as a Python literal."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             check_value(chat := json.loads(json.dumps(parse(cell))))

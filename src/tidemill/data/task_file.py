@@ -10,12 +10,12 @@ from typing import Any
 
 from tidemill.core.errors import InputError, listing, nearest, quote
 from tidemill.core.experience import Message
-from tidemill.data.columns import Columns, folded
+from tidemill.data.columns import Columns, normalized
 from tidemill.data.config import DataConfig
 from tidemill.data.formats import read_rows
 from tidemill.data.limits import Row
 
-_DIGESTED_AT_ONCE = 256
+_DIGEST_BATCH_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,10 @@ class TaskFile:
     path: Path
     rows: list[Row]
     lines: list[int]
-    """Empty if it has none that tell its rows apart."""
+    """Each row's line number. Empty if the format has no lines, or if rows share a line."""
     config: DataConfig
     first_columns: list[str]
-    """Those of the first row, as they are written."""
+    """The first row's column names, as the file spells them."""
     warnings: list[str]
 
     def position(self, index: int) -> str:
@@ -36,7 +36,7 @@ class TaskFile:
         return f"{self.path}, {self.position(index)}"
 
     def chat(self, index: int) -> list[Message]:
-        """What the model is asked, or nothing for a row without a prompt."""
+        """The messages that the model is given. Empty for a row without a prompt."""
         prompt = self.rows[index].get("prompt")
         if prompt is None:
             return []
@@ -48,7 +48,7 @@ class TaskFile:
         if (index := next((index for index, row in enumerate(self.rows) if name not in row), None)) is None:
             return
         wanted, columns = getattr(self.config, option) if option else name, self.first_columns
-        if index or folded(wanted) in map(folded, columns):
+        if index or normalized(wanted) in map(normalized, columns):
             raise InputError(f"{self.place(index)}: {quote(wanted)}{reason}{',' if reason else ''} is missing.")
         message = f"{self.place(index)}: no column {quote(wanted)}{reason}. The columns are {listing(columns)}"
         others = [each for each in columns if each not in (self.config.prompt_column, self.config.answer_column)]
@@ -61,8 +61,8 @@ class TaskFile:
         for index, row in enumerate(self.rows):
             name = "completion" if "completion" in row else "answer"
             if name not in row:
-                mend = "Set data.answer_column to the column with the text to learn."
-                raise InputError(f'{self.place(index)}: no column "completion" or "answer", which sft needs. {mend}')
+                hint = "Set data.answer_column to the column with the text to learn."
+                raise InputError(f'{self.place(index)}: no column "completion" or "answer", which sft needs. {hint}')
             fault = None if type(row[name]) in (int, float) else prompt_fault(row[name])
             if not fault and all(message["role"] != "assistant" for message in completion_of(row)):
                 fault = 'has no message with the role "assistant".'
@@ -71,43 +71,41 @@ class TaskFile:
 
     @cached_property
     def digest(self) -> str:
-        """Of the rows, so that saving the file in another way doesn't change it."""
+        """A hash of the parsed rows, so that saving the file in another format doesn't change it."""
         digest = hashlib.sha256()
-        for first in range(0, len(self.rows), _DIGESTED_AT_ONCE):
-            listed = json.dumps(self.rows[first : first + _DIGESTED_AT_ONCE], sort_keys=True, default=str)
+        for first in range(0, len(self.rows), _DIGEST_BATCH_ROWS):
+            listed = json.dumps(self.rows[first : first + _DIGEST_BATCH_ROWS], sort_keys=True, default=str)
             digest.update(f"{listed[1:-1]}, ".encode())
         return digest.hexdigest()
 
     def shared_with(self, other: "TaskFile") -> list[int]:
-        """The rows whose prompt the other has too. Without a prompt, it is the whole row that counts."""
-        ours = list(map(_identity, self.rows))
-        shared = set(ours).intersection(map(_identity, other.rows))
-        return [index for index, each in enumerate(ours) if each in shared]
+        """The indices of the rows whose prompt is in `other` too. A row without a prompt is compared as a whole."""
+        keys = list(map(_dedup_key, self.rows))
+        shared = set(keys).intersection(map(_dedup_key, other.rows))
+        return [index for index, each in enumerate(keys) if each in shared]
 
 
 def read_tasks(path: Path, config: DataConfig, wanted: Collection[str] = ("prompt",)) -> TaskFile:
     """`wanted` are the columns that the run takes by name."""
     columns = Columns(config, wanted)
-    written = read_rows(path, config.encoding, columns.is_known)
-    if not (rows := written.rows):
-        form = "a header such as prompt,answer" if written.is_table else '{"prompt": ..., "answer": ...}'
-        raise InputError(
-            f"{path} has no tasks. Put each on its own line, {'under' if written.is_table else 'as'} {form}."
-        )
-    file = TaskFile(path, rows, written.lines, config, list(rows[0]), written.warnings)
+    raw = read_rows(path, config.encoding, columns.is_known)
+    if not (rows := raw.rows):
+        form = "a header such as prompt,answer" if raw.is_table else '{"prompt": ..., "answer": ...}'
+        raise InputError(f"{path} has no tasks. Put each on its own line, {'under' if raw.is_table else 'as'} {form}.")
+    file = TaskFile(path, rows, raw.lines, config, list(rows[0]), raw.warnings)
     for index, row in enumerate(rows):
         try:
-            rows[index] = row = columns.arrange(row)
+            rows[index] = row = columns.normalize(row)
         except ValueError as error:
             raise InputError(f"{file.place(index)}: {error}") from None
         if "prompt" in row and (fault := prompt_fault(row["prompt"])):
             raise InputError(f"{file.place(index)}: {quote(config.prompt_column)} {fault}")
-        if written.is_table and row.get("answer") == "":
-            del row["answer"]  # or a note under the table would be a task
+        if raw.is_table and row.get("answer") == "":
+            del row["answer"]  # otherwise a note under the table would pass for a task
     return file
 
 
-def _identity(row: Row) -> object:
+def _dedup_key(row: Row) -> object:
     prompt = row.get("prompt")
     if isinstance(prompt, list):
         return prompt[0]["content"].strip() if len(prompt) == 1 else tuple(each["content"] for each in prompt)
@@ -115,12 +113,13 @@ def _identity(row: Row) -> object:
 
 
 def completion_of(row: Row) -> list[Message]:
-    """What should follow the prompt."""
+    """The target messages for supervised training."""
     value = row["completion" if "completion" in row else "answer"]
     return value if isinstance(value, list) else [{"role": "assistant", "content": str(value)}]
 
 
 def prompt_fault(prompt: Any) -> str | None:
+    """What is wrong with a prompt, as the end of a sentence, or None if it is valid."""
     if isinstance(prompt, str):
         return "is empty." if not prompt or prompt.isspace() else None
     if not isinstance(prompt, list):
