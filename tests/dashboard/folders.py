@@ -25,36 +25,41 @@ def chat(text):
     return f"<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
 
 
-def turn(step, row, run, **changes):
-    """In rows from 1, run 1 earns more at every step. Row 0 has no spread."""
-    usual = {"step": step, "split": "train", "task": f"train/{ROWS * step + row}", "source": "", "row": row, "run": run}
+def turn(step, row, rollout, **changes):
+    """In rows from 1, rollout 1 earns more at every step. Row 0 has no spread."""
+    usual = {"step": step, "split": "train", "task": f"train/{ROWS * step + row}", "source": "", "row": row}
     usual |= {
+        "run": rollout,
         "turn": 0,
         "continues": False,
         "prompt": chat(f"Question {row}"),
-        "response": f"Answer {step}.{row}.{run}",
+        "response": f"Answer {step}.{row}.{rollout}",
     }
-    usual |= {"reward": run * step / 10 * (row > 0), "advantage": (2 * run - 1) * (row > 0), "response_tokens": 3}
+    usual |= {
+        "reward": rollout * step / 10 * (row > 0),
+        "advantage": (2 * rollout - 1) * (row > 0),
+        "response_tokens": 3,
+    }
     return usual | {"prompt_tokens": 9, "finish_reason": "end", "ending": "", "error": ""} | changes
 
 
-def make(path, steps, seed=0, **figures):
+def make(path, steps, seed=0, **metrics):
     config = RunConfig(model=ModelConfig(name="a/model"), data=DataConfig(), train=TrainConfig(steps=99, seed=seed))
     (path / "rollouts").mkdir(parents=True)
     (path / "run.json").write_text(json.dumps({"format_version": 1, "config": asdict(config)}))
     for step in range(1, steps + 1):
-        add_step(RunFolder(path), step, **figures)
+        add_step(RunFolder(path), step, **metrics)
     return RunFolder(path)
 
 
-def add_step(folder, step, turns=None, **figures):
-    turns = turns or [turn(step, row, run) for row in range(ROWS) for run in range(2)]
+def add_step(folder, step, turns=None, **metrics):
+    turns = turns or [turn(step, row, rollout) for row in range(ROWS) for rollout in range(2)]
     pq.write_table(pa.Table.from_pylist(turns, ROLLOUTS), folder.rollouts(step, "train"))
     tasks = {each["task"]: each["row"] for each in turns}
     folder.ledger.append({"task": task, "row": row, "step": step, "outcome": "trained"} for task, row in tasks.items())
     times = {"time/step": 4.0, "time/rollout": 1.0, "time/train": 2.5, "time/publish": 0.0, "time/model": 3.0}
     usual = {"reward/mean": step / 10, "train/entropy": 1.0, "train/kl": 0.1, "train/logprob_gap": 1e-5}
-    folder.metrics.append([{"step": step, "rollout/response_length": 3.0} | usual | times | figures])
+    folder.metrics.append([{"step": step, "rollout/response_length": 3.0} | usual | times | metrics])
 
 
 def fail(folder, step, row):

@@ -54,13 +54,13 @@ def browser(root):
 @pytest.fixture
 def page(browser):
     chromium, url = browser
-    page, faults = chromium.new_page(base_url=url, viewport={"width": 1300, "height": 900}), []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-    page.on("request", lambda request: request.url.startswith(url) or faults.append(request.url))
+    page, errors = chromium.new_page(base_url=url, viewport={"width": 1300, "height": 900}), []
+    page.on("pageerror", lambda error: errors.append(error))
+    page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+    page.on("request", lambda request: request.url.startswith(url) or errors.append(request.url))
     yield page
     page.close()
-    assert faults == []
+    assert errors == []
 
 
 def test_runs_are_compared_curve_by_curve_and_key_by_key(page):
@@ -80,8 +80,8 @@ def test_a_curve_leads_to_a_step_s_groups_and_a_group_to_its_task_s_history(page
     page.get_by_role("img", name="Reward", exact=True).click(position={"x": 45, "y": 60})
     expect(page.locator(".group > header b")).to_have_text(["Step 1"] * 6)
     group = page.locator(".group").nth(1)
-    expect(group.locator(".run header")).to_contain_text(["reward 0.1advantage +1", "reward 0advantage -1"])
-    better, worse = (each.bounding_box() for each in group.locator(".run").all())
+    expect(group.locator(".rollout header")).to_contain_text(["reward 0.1advantage +1", "reward 0advantage -1"])
+    better, worse = (each.bounding_box() for each in group.locator(".rollout").all())
     assert better["y"] == worse["y"] and better["x"] < worse["x"]
     group.get_by_role("link", name="Follow this task").click()
     expect(page.locator(".group > header b")).to_have_text([f"Step {step}" for step in range(1, 6)])
@@ -105,7 +105,7 @@ def test_groups_are_paged_searched_and_filtered(page):
 def test_a_conversation_shows_its_tool_calls_and_what_the_model_wrote_stays_text(page):
     page.goto("/#run=first&tab=Rollouts&step=5")
     expect(page.locator(".block")).to_have_text([f"tool call{CALL}", "tool result3"])
-    expect(page.locator(".run").first.locator(".text, pre")).to_have_text([MARKUP, MARKUP])
+    expect(page.locator(".rollout").first.locator(".text, pre")).to_have_text([MARKUP, MARKUP])
     assert (page.locator("main img, main script, aside i").count(), page.title()) == (0, "first · Tidemill")
 
 

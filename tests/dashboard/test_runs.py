@@ -1,4 +1,4 @@
-"""What the page is told of run folders."""
+"""The data that the page gets from run folders."""
 
 import pytest
 from hypothesis import given
@@ -74,12 +74,12 @@ def test_a_damaged_file_is_named_and_hides_nothing_else(tmp_path):
 
 
 def test_a_long_curve_is_thinned_to_means():
-    metrics = journals.Metrics()
+    metrics = journals.MetricsSummary()
     for step in range(1, 1202):
         metrics.add({"step": step, "x": float(step), "absent": None})
     ((key, curve),) = metrics.curves().items()
     assert (key, curve["steps"][:2], curve["values"][:2], curve["values"][-1]) == ("x", [3, 6], [2, 5], 1201)
-    assert len(curve["steps"]) <= journals.MOST_POINTS and curve["total"] == 1201 * 1202 / 2
+    assert len(curve["steps"]) <= journals.MAX_POINTS and curve["total"] == 1201 * 1202 / 2
 
 
 class Seen(list):
@@ -89,7 +89,7 @@ class Seen(list):
 @given(st.lists(st.tuples(st.sampled_from(["append", "cut", "half a line", "look"]), st.integers(0, 5))))
 def test_a_follower_always_has_what_its_journal_has(tmp_path_factory, actions):
     journal = Journal(tmp_path_factory.getbasetemp() / "followed.jsonl")
-    follower, sizes = journals.Follower(journal.path, Seen), [0]
+    follower, sizes = journals.JournalFollower(journal.path, Seen), [0]
     for number, (action, amount) in enumerate([*actions, ("look", 0)]):
         journal.cut(sizes[-1])
         if action == "append":

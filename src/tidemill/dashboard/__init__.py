@@ -1,1 +1,1 @@
-"""The page that shows runs. It only reads their folders, and asks those that are live how they stand."""
+"""The web dashboard. It only reads run folders, and asks live runs for their status."""

@@ -1,7 +1,7 @@
 """Finding groups among a run's rollouts. There is no index: a search goes through the steps' files, newest first.
 
-It answers when it has a page of groups or its time is up, and says where to go on. So every answer is quick, and the
-memory is that of one step, however long the run.
+A search returns when it has a page of groups or its time is up, with a cursor to continue from. So every response is
+quick and holds only one step in memory, however long the run.
 """
 
 import time
@@ -36,15 +36,15 @@ class Query(msgspec.Struct, frozen=True):
     only: Literal["", "spread", "no_spread", "cut_off", "error", "tool_call"] = ""
     oldest_first: bool = False
     at_step: Count | None = None
-    """Where to go on, with `at_group`."""
+    """With `at_group`, the cursor from which the search continues."""
     at_group: Count = 0
 
 
 def find_groups(folder: RunFolder, query: Query, steps: Sequence[int]) -> dict[str, Any]:
-    """`steps` are those to look in, in order."""
+    """One page of the groups that match. `steps` are the steps to search, in ascending order."""
     deadline, size = time.monotonic() + _PAGE_S, 0
     page: dict[str, Any] = {"groups": [], "unreadable": [], "next": None}
-    for number, step in enumerate(ahead := list(_from_cursor(query, steps))):
+    for number, step in enumerate(remaining := list(_from_cursor(query, steps))):
         first = query.at_group if step == query.at_step else 0
         try:
             with pq.ParquetFile(folder.rollouts(step, query.split)) as file:
@@ -53,9 +53,9 @@ def find_groups(folder: RunFolder, query: Query, steps: Sequence[int]) -> dict[s
                 turns = file.read(None if len(wanted) else ["task"])
             turns = turns.filter(pc.is_in(turns["task"], wanted))
             for index, task in enumerate(wanted, first):
-                its = turns.filter(pc.equal(turns["task"], task))
-                page["groups"].append(_group(its.to_pylist()))
-                size += its.nbytes
+                group_turns = turns.filter(pc.equal(turns["task"], task))
+                page["groups"].append(_group(group_turns.to_pylist()))
+                size += group_turns.nbytes
                 if (size > _PAGE_BYTES or len(page["groups"]) == PAGE_GROUPS) and index + 1 < len(tasks):
                     return page | {"next": {"at_step": step, "at_group": index + 1}}
         except FileNotFoundError:  # a resume has rolled it back, or its step is yet to be written
@@ -63,8 +63,8 @@ def find_groups(folder: RunFolder, query: Query, steps: Sequence[int]) -> dict[s
         except (pa.ArrowException, OSError, KeyError):
             page["unreadable"].append(folder.rollouts(step, query.split).name)
         is_full = size > _PAGE_BYTES or len(page["groups"]) == PAGE_GROUPS
-        if (is_full or time.monotonic() > deadline) and number + 1 < len(ahead):
-            return page | {"next": {"at_step": ahead[number + 1], "at_group": 0}}
+        if (is_full or time.monotonic() > deadline) and number + 1 < len(remaining):
+            return page | {"next": {"at_step": remaining[number + 1], "at_group": 0}}
     return page
 
 
@@ -92,7 +92,7 @@ def _columns(query: Query) -> list[str]:
 
 
 def _matching_tasks(turns: Any, query: Query) -> Any:
-    """In the file's order."""
+    """The tasks that have a matching turn, in the file's order."""
     conditions = [
         compare(turns[column], value)
         for compare, column, value in (
@@ -118,18 +118,20 @@ def _matching_tasks(turns: Any, query: Query) -> Any:
 
 
 def _with_spread(turns: Any, wanted: bool) -> Any:
-    """A run's reward is that of its last turn that has one."""
+    """The tasks whose rollouts differ in reward, or with `wanted` false, those whose rollouts don't."""
+    # A rollout's reward is that of its last scored turn. The `run` column numbers a task's rollouts.
     scored = turns.filter(pc.is_valid(turns["reward"])).sort_by("turn")
-    runs = scored.group_by(["task", "run"], use_threads=False).aggregate([("reward", "last")])
-    groups = runs.group_by("task", use_threads=False).aggregate([("reward_last", "count_distinct")])
+    rollouts = scored.group_by(["task", "run"], use_threads=False).aggregate([("reward", "last")])
+    groups = rollouts.group_by("task", use_threads=False).aggregate([("reward_last", "count_distinct")])
     return groups["task"].filter(pc.equal(pc.greater(groups["reward_last_count_distinct"], 1), wanted)).combine_chunks()
 
 
 def _group(turns: list[dict[str, Any]]) -> dict[str, Any]:
-    runs: dict[int, dict[str, Any]] = {}
+    rollouts: dict[int, dict[str, Any]] = {}
     for turn in sorted(turns, key=lambda turn: (turn["run"], turn["turn"])):
-        run = runs.setdefault(turn["run"], {"run": turn["run"], "reward": None, "tokens": 0, "turns": []})
-        run |= {name: turn[name] for name in ("reward", "advantage", "ending", "error") if turn[name] not in (None, "")}
-        run["tokens"] += turn["response_tokens"]
-        run["turns"].append({name: turn[name] for name in ("prompt", "response", "continues", "finish_reason")})
-    return {name: turns[0][name] for name in ("step", "split", "task", "source", "row")} | {"runs": list(runs.values())}
+        rollout = rollouts.setdefault(turn["run"], {"run": turn["run"], "reward": None, "tokens": 0, "turns": []})
+        rollout |= {key: turn[key] for key in ("reward", "advantage", "ending", "error") if turn[key] not in (None, "")}
+        rollout["tokens"] += turn["response_tokens"]
+        rollout["turns"].append({name: turn[name] for name in ("prompt", "response", "continues", "finish_reason")})
+    group = {name: turns[0][name] for name in ("step", "split", "task", "source", "row")}
+    return group | {"runs": list(rollouts.values())}

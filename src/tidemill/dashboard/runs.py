@@ -1,4 +1,4 @@
-"""The runs in some folders, and what the page shows of each. Its methods may be called from several threads."""
+"""Finds the runs in some folders, and gathers what the page shows of each. The methods are thread-safe."""
 
 import os
 import threading
@@ -8,29 +8,29 @@ from pathlib import Path
 from typing import Any
 
 from tidemill.core.errors import InputError, TidemillError
-from tidemill.dashboard.journals import Follower, Ledger, Metrics
+from tidemill.dashboard.journals import JournalFollower, LedgerSummary, MetricsSummary
 from tidemill.dashboard.rollouts import Query, find_groups
 from tidemill.run.folder.run_folder import RunFolder
 from tidemill.run.monitor import live
 from tidemill.run.monitor.advice import leak_warning, signs
 from tidemill.run.monitor.status_tables import headlines, sheets
 
-_DEEPEST = 3
-_SHEET_ROWS = 500
+_MAX_DEPTH = 3
+_MAX_TABLE_ROWS = 500
 
 
 class Run:
     def __init__(self, path: Path) -> None:
         self._folder = folder = RunFolder(path)
-        self._metrics, self._metrics_lock = Follower(folder.metrics.path, Metrics), threading.Lock()
-        self._ledger, self._ledger_lock = Follower(folder.ledger.path, Ledger), threading.Lock()
+        self._metrics, self._metrics_lock = JournalFollower(folder.metrics.path, MetricsSummary), threading.Lock()
+        self._ledger, self._ledger_lock = JournalFollower(folder.ledger.path, LedgerSummary), threading.Lock()
 
     def overview(self) -> dict[str, Any]:
         path = self._folder.path
         try:
             manifest = self._folder.stored_manifest() or {}
             with self._metrics_lock:
-                lines = list(self._metrics.summary().ends)
+                lines = list(self._metrics.summary().first_and_last)
             config, step = manifest["config"], lines[-1]["step"] if lines else 0
             is_finished = self._folder.model_step() == config["train"]["steps"] == step
             leaks = [leak_warning(**each) for each in manifest.get("held_out_in_training", [])]
@@ -45,8 +45,8 @@ class Run:
                 "warnings": [*leaks, *signs(config, lines).values()],
             }
         except (TidemillError, OSError, LookupError, TypeError) as error:
-            why = str(error) if isinstance(error, TidemillError | OSError) else f"{path / 'run.json'} is damaged."
-            return {"path": str(path), "state": "unreadable", "sources": [], "warnings": [why]}
+            reason = str(error) if isinstance(error, TidemillError | OSError) else f"{path / 'run.json'} is damaged."
+            return {"path": str(path), "state": "unreadable", "sources": [], "warnings": [reason]}
 
     def curves(self) -> dict[str, Any]:
         with self._metrics_lock:
@@ -74,7 +74,7 @@ class Run:
         return {
             "headlines": list(headlines(report)),
             "sheets": [
-                {"title": title, "headings": headings, "rows": rows[:_SHEET_ROWS], "count": len(rows)}
+                {"title": title, "headings": headings, "rows": rows[:_MAX_TABLE_ROWS], "count": len(rows)}
                 for title, headings, rows in sheets(report)
                 if rows
             ],
@@ -86,22 +86,19 @@ class Runs:
         self._folders = [folder.expanduser().resolve() for folder in folders]
         if missing := [folder for folder in self._folders if not folder.is_dir()]:
             raise InputError(f"There is no folder {missing[0]}. Name a run's folder, or one above it.")
-        self._base = Path(os.path.commonpath([self._name_base(folder) for folder in self._folders]))
+        parents = [folder.parent if (folder / "run.json").exists() else folder for folder in self._folders]
+        self._base = Path(os.path.commonpath(parents))  # a run's name is its path from here
         self._known: dict[str, Run] = {}
 
     def find(self) -> dict[str, Run]:
-        """By name. Runs that have started since the last call are among them."""
-        paths = sorted({path for folder in self._folders for path in _runs_in(folder, _DEEPEST)})
+        """Scan the folders again, and return their runs by name."""
+        paths = sorted({path for folder in self._folders for path in _runs_in(folder, _MAX_DEPTH)})
         named = {os.fsencode(path.relative_to(self._base)).decode(errors="backslashreplace"): path for path in paths}
         self._known = {name: self._known.get(name) or Run(path) for name, path in named.items()}
         return self._known
 
     def named(self, name: str) -> Run | None:
         return self._known.get(name) or self.find().get(name)
-
-    @staticmethod
-    def _name_base(folder: Path) -> Path:
-        return folder.parent if (folder / "run.json").exists() else folder
 
 
 def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
@@ -113,5 +110,5 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
                 below = [Path(each) for each in entries if each.is_dir() and not each.name.startswith(".")]
             for each in below:
                 yield from _runs_in(each, depth - 1)
-    except OSError:  # someone else's, or just removed
+    except OSError:  # the folder is another user's, or has just been removed
         return

@@ -1,6 +1,6 @@
 """The dashboard's HTTP server, on loopback. A request names a run from the list, and never a path.
 
-Its routes serve the page alone, and change with it.
+Its routes are internal: they serve only the page, and may change with it.
 """
 
 import contextlib
@@ -26,9 +26,9 @@ from tidemill.dashboard.rollouts import Query
 from tidemill.dashboard.runs import Run, Runs
 from tidemill.run.monitor.terminal import new_console, printable
 
-_HOST, _USUAL_PORT = "127.0.0.1", 8650
-# With any port, since ssh may forward another.
-_OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
+_HOST, _DEFAULT_PORT = "127.0.0.1", 8650
+# Any port is allowed, since ssh may forward another.
+_LOCAL_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 _HEADERS = {
     "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "x-content-type-options": "nosniff",
@@ -39,7 +39,7 @@ _HEADERS = {
 
 
 def serve(folders: Sequence[Path], port: int | None) -> None:
-    """Until it is interrupted."""
+    """Serve the dashboard until it is interrupted."""
     runs, console = Runs(folders), new_console()
     with _listener(port) as listener:
         count = len(runs.find())
@@ -55,12 +55,12 @@ def application(runs: Runs) -> Starlette:
     def overviews(_: Request) -> Response:
         return _json([{"name": name} | run.overview() for name, run in runs.find().items()])
 
-    def of_run(path: str, answer: Callable[[Run, Request], Any]) -> Route:
+    def run_route(path: str, answer: Callable[[Run, dict[str, str]], Any]) -> Route:
         def endpoint(request: Request) -> Response:
             if not (run := runs.named(name := request.query_params.get("run", ""))):
                 return _json({"error": f"There is no run {quote(name)}."}, 404)
             try:
-                return _json(answer(run, request))
+                return _json(answer(run, dict(request.query_params)))
             except msgspec.ValidationError as error:
                 return _json({"error": f"That filter can't be used: {error}"}, 400)
             except (TidemillError, OSError) as error:
@@ -70,19 +70,19 @@ def application(runs: Runs) -> Starlette:
 
     routes = [
         Route("/internal/runs", overviews),
-        of_run("curves", lambda run, _: run.curves()),
-        of_run("groups", lambda run, asked: run.groups(msgspec.convert(dict(asked.query_params), Query, strict=False))),
-        of_run("failures", lambda run, _: run.failures()),
-        of_run("cluster", lambda run, _: run.cluster()),
-        of_run("config", lambda run, _: run.config()),
+        run_route("curves", lambda run, _: run.curves()),
+        run_route("groups", lambda run, params: run.groups(msgspec.convert(params, Query, strict=False))),
+        run_route("failures", lambda run, _: run.failures()),
+        run_route("cluster", lambda run, _: run.cluster()),
+        run_route("config", lambda run, _: run.config()),
         Mount("/", StaticFiles(directory=Path(__file__).parent / "page", html=True)),
     ]
-    return Starlette(routes=routes, middleware=[Middleware(BaseHTTPMiddleware, dispatch=_guard)])
+    return Starlette(routes=routes, middleware=[Middleware(BaseHTTPMiddleware, dispatch=_security_middleware)])
 
 
-async def _guard(request: Request, call_next: RequestResponseEndpoint) -> Response:
-    # Or a web site could point its own name at this machine, and read the runs.
-    if _OWN_HOST.fullmatch(request.headers.get("host", "")):
+async def _security_middleware(request: Request, call_next: RequestResponseEndpoint) -> Response:
+    # Against DNS rebinding, by which a web site could point its own name at this machine and read the runs.
+    if _LOCAL_HOST.fullmatch(request.headers.get("host", "")):
         response = await call_next(request)
     else:
         response = _json({"error": "Open the dashboard as 127.0.0.1 or localhost."}, 403)
@@ -91,11 +91,11 @@ async def _guard(request: Request, call_next: RequestResponseEndpoint) -> Respon
 
 
 def _listener(port: int | None) -> socket.socket:
-    # With the protocol named, asyncio turns off the delay of small packets.
+    # With the protocol named, asyncio sets TCP_NODELAY.
     listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        listener.bind((_HOST, _USUAL_PORT if port is None else port))
+        listener.bind((_HOST, _DEFAULT_PORT if port is None else port))
     except OSError as error:
         if port is not None:
             listener.close()
@@ -108,6 +108,6 @@ def _listener(port: int | None) -> socket.socket:
 def _json(value: Any, status: int = 200) -> Response:
     try:
         body = msgspec.json.encode(value)
-    except UnicodeError:  # a file's name or a traceback may have half of a character
+    except UnicodeError:  # a file's name or a traceback may have a lone surrogate
         body = json.dumps(value).encode()
     return Response(body, status, media_type="application/json")

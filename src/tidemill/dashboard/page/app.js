@@ -4,14 +4,14 @@ import { curves } from "./curves.js";
 import { h, note, show } from "./dom.js";
 import { cluster, config, failures, time } from "./panels.js";
 import { rollouts } from "./rollouts.js";
-import { ask, freshLink, link, state, whenChanged } from "./state.js";
+import { fetchJson, freshLink, link, state, whenChanged } from "./state.js";
 
 const REFRESH_MS = 3000;
 const COLOURS = 8;
-// Each draws into an element, given the chosen runs with the main one first, and returns what refreshes it.
+// Each draws into an element, given the chosen runs with the main one first, and returns a function that refreshes it.
 const TABS = { Curves: curves, Rollouts: rollouts, Time: time, Cluster: cluster, Failures: failures, Config: config };
 
-const part = (id) => document.getElementById(id);
+const byId = (id) => document.getElementById(id);
 let runs = [];
 let view = {};
 
@@ -43,12 +43,12 @@ function runItem(run, chosen) {
 const drawFrame = whenChanged(({ chosen, tab }) => {
   const [main] = chosen;
   document.title = main ? `${main.name} · Tidemill` : "Tidemill";
-  show(part("runs"), runs.map((run) => runItem(run, chosen)));
+  show(byId("runs"), runs.map((run) => runItem(run, chosen)));
   const facts = main && [main.model, main.algorithm, main.path].filter(Boolean).join(" · ");
-  show(part("heading"), main ? [h("h2", {}, main.name), note(facts)] : note("No run yet. One will show when it starts."));
-  show(part("warnings"), main?.warnings.map((text) => h("p", { class: "warning" }, text)));
+  show(byId("heading"), main ? [h("h2", {}, main.name), note(facts)] : note("No run yet. One will show when it starts."));
+  show(byId("warnings"), main?.warnings.map((text) => h("p", { class: "warning" }, text)));
   const tabLink = (name) => h("a", { href: freshLink({ tab: name }), "aria-current": name === tab && "page" }, name);
-  show(part("tabs"), main && Object.keys(TABS).map(tabLink));
+  show(byId("tabs"), main && Object.keys(TABS).map(tabLink));
 });
 
 async function draw() {
@@ -59,8 +59,8 @@ async function draw() {
   const key = JSON.stringify([location.hash, chosen.map((run) => run.name)]);
   if (key !== view.key) {
     const element = h("div");
-    const hadFocus = part("view").contains(document.activeElement) && document.activeElement.name;
-    show(part("view"), element);
+    const hadFocus = byId("view").contains(document.activeElement) && document.activeElement.name;
+    show(byId("view"), element);
     view = { key, refresh: chosen.length ? TABS[tab](element, chosen) : () => {} };
     if (hadFocus) element.querySelector(`[name=${hadFocus}]`)?.focus();
   }
@@ -70,16 +70,16 @@ async function draw() {
 async function reporting(work) {
   try {
     await work();
-    part("error").hidden = true;
+    byId("error").hidden = true;
   } catch (error) {
-    show(part("error"), error.message).hidden = false;
+    show(byId("error"), error.message).hidden = false;
   }
 }
 
 async function keepUpToDate() {
   if (!document.hidden || !view.key) {
     await reporting(async () => {
-      runs = await ask("runs");
+      runs = await fetchJson("runs");
       await draw();
     });
   }

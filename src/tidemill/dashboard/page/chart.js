@@ -3,7 +3,7 @@
 import { h, number, show, svg } from "./dom.js";
 
 const [HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [190, 50, 14, 10, 22];
-const MOST_DOTS = 16;
+const MAX_DOTS = 16;
 
 // Round values that span the range.
 function ticks(low, high, smallestGap = 0) {
@@ -40,7 +40,7 @@ export function chart(title, series, { subtitle, smoothing = 0, stacked = false,
       return svg("polygon", { points: outline, style: { fill: colour } });
     }
     const line = (kind, values) => svg("polyline", { class: kind, points: points(steps, values), style: { stroke: colour } });
-    if (steps.length > MOST_DOTS) return [smoothing > 0 && line("raw", values), line("line", smoothed(values, smoothing))];
+    if (steps.length > MAX_DOTS) return [smoothing > 0 && line("raw", values), line("line", smoothed(values, smoothing))];
     const dot = (step, at) => svg("circle", { cx: x(step), cy: y(values[at]), r: 2.5, style: { fill: colour } });
     return [line("line", values), steps.map(dot)];
   });

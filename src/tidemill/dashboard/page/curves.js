@@ -2,7 +2,7 @@
 
 import { chart } from "./chart.js";
 import { h, note, show } from "./dom.js";
-import { ask, freshLink, whenChanged } from "./state.js";
+import { fetchJson, freshLink, whenChanged } from "./state.js";
 
 const MAIN = {
   "reward/mean": "Reward",
@@ -19,7 +19,7 @@ const MAIN = {
   "train/grad_norm": "Gradient norm",
   "train/loss": "Loss",
 };
-const MOST_OTHERS = 90;
+const MAX_OTHERS = 90;
 const settings = { smoothing: 0.6, filter: "", isOpen: false };
 
 export function curves(element, runs) {
@@ -37,7 +37,7 @@ export function curves(element, runs) {
     const keys = [...new Set(data.flatMap(Object.keys))].sort();
     show(main, keys.length ? Object.keys(MAIN).filter((key) => keys.includes(key)).map(chartOf) : note("No step has ended yet."));
     const rest = keys.filter((key) => settings.isOpen && !(key in MAIN) && key.includes(settings.filter));
-    show(others, rest.slice(0, MOST_OTHERS).map(chartOf), rest.length > MOST_OTHERS && note("There are more: type part of a name."));
+    show(others, rest.slice(0, MAX_OTHERS).map(chartOf), rest.length > MAX_OTHERS && note("There are more: type part of a name."));
   }
 
   const setting = (name, read) => (event) => {
@@ -67,5 +67,5 @@ export function curves(element, runs) {
     data = fresh;
     draw();
   });
-  return async () => update(await Promise.all(runs.map((run) => ask("curves", { run: run.name }))));
+  return async () => update(await Promise.all(runs.map((run) => fetchJson("curves", { run: run.name }))));
 }

@@ -3,18 +3,18 @@
 import { chart } from "./chart.js";
 import { count, h, note, number, show, table } from "./dom.js";
 import { followLink } from "./rollouts.js";
-import { ask, freshLink, whenChanged } from "./state.js";
+import { fetchJson, freshLink, whenChanged } from "./state.js";
 
 const STAGES = { "time/rollout": "Sampling", "time/train": "Training", "time/publish": "Sending weights" };
 
 function panel(path, draw, { ofAll = false } = {}) {
   return (element, runs) => {
     const update = whenChanged((data) => show(element, draw(ofAll ? data : data[0], runs)));
-    return async () => update(await Promise.all(runs.slice(0, ofAll ? undefined : 1).map((run) => ask(path, { run: run.name }))));
+    return async () => update(await Promise.all(runs.slice(0, ofAll ? undefined : 1).map((run) => fetchJson(path, { run: run.name }))));
   };
 }
 
-function span(seconds) {
+function duration(seconds) {
   return seconds < 120 ? `${number(seconds)} s` : seconds < 7200 ? `${number(seconds / 60)} min` : `${number(seconds / 3600)} h`;
 }
 
@@ -26,11 +26,11 @@ export const time = panel("curves", (curves) => {
   const values = whole.values.map((all, index) => rest(all, (stage) => stage.values[index]));
   stages.push({ name: "Recording", steps: whole.steps, values, total: rest(whole.total, (stage) => stage.total) });
   const series = stages.map((stage, index) => ({ ...stage, colour: `var(--series-${index})` }));
-  const row = (name, total) => [name, span(total), `${number((100 * total) / whole.total)}%`];
+  const row = (name, total) => [name, duration(total), `${number((100 * total) / whole.total)}%`];
   const rows = [
     ...series.map(({ name, total }) => row(name, total)),
     curves["time/model"] && row("Of all that, the trainer's device waited for", whole.total - curves["time/model"].total),
-    curves["time/eval"] && ["Evaluating, between steps", span(curves["time/eval"].total), ""],
+    curves["time/eval"] && ["Evaluating, between steps", duration(curves["time/eval"].total), ""],
   ];
   return [
     chart("Seconds in a step", series, { stacked: true, width: 1100 }),
@@ -38,11 +38,11 @@ export const time = panel("curves", (curves) => {
   ];
 });
 
-export const cluster = panel("cluster", ({ headlines, sheets }) => {
+export const cluster = panel("cluster", ({ headlines, sheets: tables }) => {
   if (!headlines.length) return note("Nodes, blocks, runners and the store are shown while the run goes.");
   const card = ({ title, headings, rows, count: all }) =>
     h("section", { class: "card" }, h("h3", {}, title), table(headings, rows), all > rows.length && note(`and ${all - rows.length} more`));
-  return [h("section", { class: "card" }, headlines.map((line) => h("div", {}, line))), sheets.map(card)];
+  return [h("section", { class: "card" }, headlines.map((line) => h("div", {}, line))), tables.map(card)];
 });
 
 export const failures = panel("failures", (causes) => {

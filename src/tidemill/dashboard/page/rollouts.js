@@ -1,9 +1,9 @@
-// The rollout browser: groups with their runs side by side, filters, and one task followed through training.
+// The rollout browser: groups with their rollouts side by side, filters, and one task followed through training.
 
 import { chart } from "./chart.js";
 import { promptOf, turnsOf } from "./conversation.js";
 import { count, h, note, number, show } from "./dom.js";
-import { ask, freshLink, link, state } from "./state.js";
+import { fetchJson, freshLink, link, state } from "./state.js";
 
 const PAGE_GROUPS = 10;
 const FOLLOWED_GROUPS = 60;
@@ -20,32 +20,33 @@ const KINDS = {
 
 export const followLink = ({ split, source, row }) => freshLink({ tab: "Rollouts", split, source, row, oldest_first: true });
 
+// A group's `runs` are its rollouts.
 function meanReward(group) {
-  const rewards = group.runs.map((run) => run.reward).filter(Number.isFinite);
+  const rewards = group.runs.map((rollout) => rollout.reward).filter(Number.isFinite);
   return rewards.reduce((sum, each) => sum + each, 0) / rewards.length;
 }
 
-function runCard(run, look, hasSharedStart) {
-  const { advantage } = run;
+function rolloutCard(rollout, options, hasSharedStart) {
+  const { advantage } = rollout;
   const facts = [
-    h("b", {}, `reward ${number(run.reward)}`),
+    h("b", {}, `reward ${number(rollout.reward)}`),
     Number.isFinite(advantage) && h("span", { class: "advantage" }, `advantage ${advantage > 0 ? "+" : ""}${number(advantage)}`),
-    h("span", {}, count(run.tokens, "token")),
-    run.ending && h("span", {}, run.ending),
+    h("span", {}, count(rollout.tokens, "token")),
+    rollout.ending && h("span", {}, rollout.ending),
   ];
   return h(
     "article",
-    { class: `run ${advantage > 0 ? "better" : advantage < 0 ? "worse" : ""}` },
+    { class: `rollout ${advantage > 0 ? "better" : advantage < 0 ? "worse" : ""}` },
     h("header", {}, facts),
-    turnsOf(run.turns, look, hasSharedStart),
-    run.error && h("pre", { class: "error" }, run.error),
+    turnsOf(rollout.turns, options, hasSharedStart),
+    rollout.error && h("pre", { class: "error" }, rollout.error),
   );
 }
 
-function groupCard(group, look) {
+function groupCard(group, options) {
   const [first] = group.runs[0].turns;
-  const hasSharedStart = group.runs.every((run) => run.turns[0].prompt === first.prompt);
-  const isLong = group.runs.some((run) => run.turns.length > 1 || run.tokens > 60 || run.error);
+  const hasSharedStart = group.runs.every((rollout) => rollout.turns[0].prompt === first.prompt);
+  const isLong = group.runs.some((rollout) => rollout.turns.length > 1 || rollout.tokens > 60 || rollout.error);
   const bestFirst = group.runs.toSorted((a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity) || 0);
   return h(
     "section",
@@ -58,8 +59,8 @@ function groupCard(group, look) {
       h("span", {}, `mean reward ${number(meanReward(group))}`),
       h("a", { href: followLink(group) }, "Follow this task"),
     ),
-    hasSharedStart && promptOf(first, look),
-    h("div", { class: `runs ${isLong ? "long" : ""}` }, bestFirst.map((run) => runCard(run, look, hasSharedStart))),
+    hasSharedStart && promptOf(first, options),
+    h("div", { class: `rollouts ${isLong ? "long" : ""}` }, bestFirst.map((rollout) => rolloutCard(rollout, options, hasSharedStart))),
   );
 }
 
@@ -92,17 +93,17 @@ function filterForm(query, sources, isRaw) {
 
 export function rollouts(element, [run]) {
   const query = Object.fromEntries([...state()].filter(([name]) => FILTERS.includes(name)));
-  const look = { search: query.search ?? "", isRaw: state().has("raw") };
+  const options = { search: query.search ?? "", isRaw: state().has("raw") };
   const isFollowing = "row" in query && "source" in query;
-  const [news, history, list, footer] = [h("div"), h("div"), h("div"), h("div", { class: "more" })];
-  show(element, filterForm(query, run.sources, look.isRaw), news, history, list, footer);
+  const [newStep, history, list, footer] = [h("div"), h("div"), h("div"), h("div", { class: "more" })];
+  show(element, filterForm(query, run.sources, options.isRaw), newStep, history, list, footer);
   const rewards = new Map();
   let [cursor, shown, hasStarted] = [{}, 0, false];
 
   function add(page) {
     list.append(...page.unreadable.map((name) => h("p", { class: "error" }, `${name} is damaged, and is left out.`)));
     for (const group of page.groups) {
-      list.append(groupCard(group, look));
+      list.append(groupCard(group, options));
       if (Number.isFinite(meanReward(group))) rewards.set(group.step, meanReward(group));
     }
     if (isFollowing && rewards.size > 1) {
@@ -117,7 +118,7 @@ export function rollouts(element, [run]) {
     try {
       while (cursor && shown < enough && element.isConnected) {
         show(footer, note("at_step" in cursor ? `Searching, at step ${cursor.at_step.toLocaleString("en")}…` : "Searching…"));
-        const page = await ask("groups", { run: run.name, ...query, ...cursor });
+        const page = await fetchJson("groups", { run: run.name, ...query, ...cursor });
         add(page);
         [cursor, shown] = [page.next, shown + page.groups.length];
       }
@@ -127,11 +128,11 @@ export function rollouts(element, [run]) {
     }
   }
 
-  // What is being read doesn't move when a step ends.
+  // When a step ends, the list stays as it is, and a button offers the new rollouts.
   return ([now]) => {
     if (!hasStarted) more();
     hasStarted = true;
     const again = () => (location.hash = link({ seen: now.step }));
-    if (now.step !== run.step) show(news, h("button", { onclick: again }, `The run is now at step ${now.step}. Show the latest`));
+    if (now.step !== run.step) show(newStep, h("button", { onclick: again }, `The run is now at step ${now.step}. Show the latest`));
   };
 }

@@ -1,8 +1,8 @@
-// What is shown is kept in the address, so that a view can be linked to, reloaded and gone back to.
+// The view's state is kept in the URL, so that a view can be linked to, reloaded and gone back to.
 
 export const state = () => new URLSearchParams(location.hash.slice(1));
 
-// To the present view with these changes. Null takes a setting away, and a list gives it several values.
+// A link to the present view with these changes. Null removes a setting, and a list gives it several values.
 export function link(changes, from = state()) {
   for (const [name, value] of Object.entries(changes)) {
     from.delete(name);
@@ -11,11 +11,11 @@ export function link(changes, from = state()) {
   return `#${from}`;
 }
 
-// To a view that keeps only the choice of runs.
+// A link to a view that keeps only the choice of runs.
 export const freshLink = (changes) =>
   link(changes, new URLSearchParams([...state()].filter(([name]) => name === "run" || name === "with")));
 
-export async function ask(path, query = {}) {
+export async function fetchJson(path, query = {}) {
   const response = await fetch(`internal/${path}?${new URLSearchParams(query)}`).catch(() => {
     throw new Error("The dashboard's command has stopped. Start it again, and this page goes on.");
   });
@@ -23,7 +23,7 @@ export async function ask(path, query = {}) {
   throw new Error((await response.json().catch(() => ({}))).error ?? response.statusText);
 }
 
-// Wraps a function that draws, so that what the user has selected or opened stays until there is news.
+// Wraps a function that draws, so that what the user has selected or opened stays until the data changes.
 export function whenChanged(draw) {
   let last;
   return (data) => {
