@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from tidemill.store.address import Address
+from tidemill.store.protocol.address import Address
 
 # Children of a small server that has imported the client, so that one starts in milliseconds.
 spawning = multiprocessing.get_context("forkserver")

@@ -15,7 +15,7 @@ import torch
 from tests.store.processes import arena_of, child, controllers_of, resident_bytes, units_of, within
 from tests.waiting import until, until_async
 from tidemill import store
-from tidemill.store import copying
+from tidemill.store.client import copying
 
 pytestmark = pytest.mark.slow
 
@@ -85,12 +85,12 @@ def test_an_ack_that_meets_a_closed_connection_is_sent_on_a_new_one(client, step
     meta = client.get_meta(["n"], 2, step, "train")
     client.release(meta)
 
-    def send(link, *request):
+    def send(connection, *request):
         monkeypatch.undo()
-        link.has_failed = True
-        link.send(*request)
+        connection.has_failed = True
+        connection.send(*request)
 
-    monkeypatch.setattr("tidemill.store.link.Link.send", send)
+    monkeypatch.setattr("tidemill.store.protocol.connection.ZmqConnection.send", send)
     with pytest.raises(store.StaleRowsError):
         client.ack(meta)
 
@@ -187,7 +187,7 @@ def test_a_put_whose_client_dies_half_way_leaves_nothing(server, client, step, a
             client.get_data(meta.select([row], fields=["x"]))
 
 
-def test_a_writer_that_wakes_after_it_was_given_up_damages_nothing(server, client, step):
+def test_a_writer_that_wakes_after_its_put_was_aborted_damages_nothing(server, client, step):
     with child(put_half, server.address, signal.SIGSTOP, {"global_step": step}) as (writer, pipe):
         pipe.recv()
         until(lambda: client.stats().bytes == 0)

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from tests.waiting import until, until_async
 from tidemill import store
-from tidemill.store.balance import balance
+from tidemill.store.controller.balance import balance
 
 
 def numbers(client, meta):
@@ -61,10 +61,10 @@ async def test_ranks_get_equal_tokens_and_a_rank_that_restarts_gets_its_share_ag
 @given(st.integers(1, 6), st.integers(1, 6), st.data())
 def test_balanced_shares_are_a_partition_and_differ_by_no_more_than_one_row(shares, size, data):
     weights = data.draw(st.lists(st.integers(0, 1000), min_size=shares * size, max_size=shares * size))
-    dealt = balance(weights, shares)
-    assert sorted(place for share in dealt for place in share) == list(range(len(weights)))
-    assert [len(share) for share in dealt] == [size] * shares
-    loads = [sum(weights[place] for place in share) for share in dealt]
+    members = balance(weights, shares)
+    assert sorted(place for share in members for place in share) == list(range(len(weights)))
+    assert [len(share) for share in members] == [size] * shares
+    loads = [sum(weights[place] for place in share) for share in members]
     assert max(loads) - min(loads) <= max(weights)
 
 

@@ -25,7 +25,7 @@ def far_side():
     client.put({"x": VALUES, "text": list("abcdefghij")}, global_step=0)
     rows = client.get_columns(client.get_meta(["x", "text"], 10, 0, "train"))
     assert rows["x"].equal(VALUES) and rows["text"] == list("abcdefghij")
-    assert client._route.attachments.file(0) is None
+    assert client._context.mapped_units.file(0) is None
     print("holding", flush=True)
     input()
     with within(10):

@@ -1,6 +1,7 @@
 """A step's rows as a torch dataset."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any
@@ -46,13 +47,9 @@ class Dataset(IterableDataset[dict[str, Any]]):
         get_meta = partial(
             client.get_meta, self.data_fields, min_version=self.min_version, max_version=self.max_version
         )
-        try:
+        with suppress(TimeoutError):
             while True:
                 yield get_meta(self.batch_size, self.global_step, self.task_name, self.timeout, sampler=self.sampler)
-        except TimeoutError:
-            pass
-        try:
+        with suppress(TimeoutError):
             while self.sampler is None:
                 yield get_meta(1, self.global_step, self.task_name, 0, sampler=lambda rows, _: rows[: self.batch_size])
-        except TimeoutError:
-            pass

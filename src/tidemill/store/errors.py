@@ -1,4 +1,4 @@
-"""What the store raises, apart from `TimeoutError`."""
+"""The errors that the store raises. A timeout is the built-in `TimeoutError`."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""A name for some rows of the store, small enough to pass around in their place."""
+"""`BatchMeta`: a reference to rows of the store, small enough to pass around instead of their data."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import chain
@@ -16,9 +16,9 @@ class BatchMeta(msgspec.Struct, frozen=True, kw_only=True):
 
     rows: list[int] = []
     fields: list[str] = []
-    """The fields that reading it gives."""
+    """The fields that `get_data` reads."""
     task_name: str | None = None
-    """Under which the rows are leased, if they came from `get_meta`."""
+    """The task name that the rows are leased to, if they came from `get_meta`."""
     _steps: list[int] = []
     _units: list[int] = []
     _leases: list[int] = []
@@ -31,16 +31,16 @@ class BatchMeta(msgspec.Struct, frozen=True, kw_only=True):
         return f"<BatchMeta of {len(self)} rows, fields={self.fields}, task_name={self.task_name!r}>"
 
     def select(self, indexes: Iterable[int] | None = None, *, fields: Iterable[str] | None = None) -> "BatchMeta":
-        """Some of the rows, by their place in this batch, or other fields of them."""
+        """A subset of the rows, by their index in this batch, or the same rows with other fields."""
         changes: dict[str, object] = {} if fields is None else {"fields": field_names(fields)}
         if indexes is not None:
-            places = list(indexes)
-            changes |= {name: pick(getattr(self, name), places) for name in _COLUMNS}
+            positions = list(indexes)
+            changes |= {name: pick(getattr(self, name), positions) for name in _COLUMNS}
         return msgspec.structs.replace(self, **changes)
 
     @staticmethod
     def concat(parts: "Iterable[BatchMeta]") -> "BatchMeta":
-        """The rows of all the parts, with the fields of the first that has any."""
+        """The rows of all the parts, with the fields of the first part that is not empty."""
         if not (parts := [part for part in parts if len(part)]):
             return BatchMeta()
         if len({part._store for part in parts}) > 1:
@@ -60,15 +60,15 @@ def field_names(fields: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def pick(column: Sequence[int], places: Iterable[int]) -> list[int]:
-    return [column[place] for place in places]
+def pick(column: Sequence[int], positions: Iterable[int]) -> list[int]:
+    return list(column) if positions == range(len(column)) else [column[position] for position in positions]
 
 
-def places_by(keys: Sequence[_Key]) -> dict[_Key, Sequence[int]]:
-    """Where each distinct key stands."""
+def positions_by_key(keys: Sequence[_Key]) -> dict[_Key, Sequence[int]]:
+    """For each distinct key, its positions in `keys`."""
     if keys and keys.count(keys[0]) == len(keys):
         return {keys[0]: range(len(keys))}
-    places: dict[_Key, list[int]] = {}
-    for place, key in enumerate(keys):
-        places.setdefault(key, []).append(place)
-    return dict(places)
+    positions: dict[_Key, list[int]] = {}
+    for position, key in enumerate(keys):
+        positions.setdefault(key, []).append(position)
+    return dict(positions)

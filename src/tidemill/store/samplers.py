@@ -1,4 +1,4 @@
-"""How a consumer says which of the ready rows make its batch. With no sampler, the first to be ready go first."""
+"""Samplers choose which ready rows make a batch. With no sampler, rows go out in the order they became ready."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 class WholeGroups:
     """Only whole groups of `size` rows, each group's rows side by side.
 
-    A group is the rows that were put under one label, or else `size` neighbours of one put.
+    A group is the rows that were put with the same `group` label, or else `size` consecutive rows of one put.
     """
 
     size: int
@@ -18,8 +18,8 @@ class WholeGroups:
 class EqualTokens:
     """Each of `ranks` consumers gets `batch_size` rows, with nearly the same sum of lengths in `field`.
 
-    They all ask under one task name. The first to ask has a whole round dealt, and the other shares wait for their
-    ranks. With a `group_size`, whole groups are dealt.
+    All ranks use one task name. The first request splits rows among all the ranks, and the other shares are kept until
+    their ranks ask. With a `group_size`, groups are not split up.
     """
 
     field: str
@@ -30,7 +30,7 @@ class EqualTokens:
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
-    """A ready row, as a user's own sampler sees it."""
+    """A ready row, as a custom sampler sees it."""
 
     row: int
     group: str | int | None
@@ -39,7 +39,7 @@ class Candidate:
     """By field: the length of a tensor's ragged axis, or else of its first. For other values, their size in bytes."""
 
 
-OwnSampler = Callable[[list[Candidate], int], Sequence[Candidate] | None]
+CustomSampler = Callable[[list[Candidate], int], Sequence[Candidate] | None]
 """Given every ready row and the batch size, returns the batch, or None to wait for more. It runs in the client."""
 
-Sampler = WholeGroups | EqualTokens | OwnSampler
+Sampler = WholeGroups | EqualTokens | CustomSampler

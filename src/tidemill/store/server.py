@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from tidemill.cluster.runtime.private import private_ray
 from tidemill.core.errors import first_line
-from tidemill.store.address import Address
 from tidemill.store.config import StoreConfig
-from tidemill.store.controller import Controller
+from tidemill.store.controller.actor import Controller
+from tidemill.store.controller.quota import QuotaServer
 from tidemill.store.errors import StoreError, UnavailableError
-from tidemill.store.keeper import Keeper
-from tidemill.store.unit import Unit
+from tidemill.store.protocol.address import Address
+from tidemill.store.unit.actor import Unit
 
 if TYPE_CHECKING:
     from tidemill.store.transferqueue import ZMQServerInfo
 
-_STOPPING_S = 2.0
+_STOP_TIMEOUT_S = 2.0
 
 _running: set[ExitStack] = set()
-_their_ray = ExitStack()
+_private_ray = ExitStack()
 
 
 class Server:
@@ -38,7 +38,7 @@ class Server:
 
     @property
     def controller_infos(self) -> "dict[str, ZMQServerInfo]":
-        """For `transferqueue.TransferQueueClient`. These too hold the token."""
+        """For `transferqueue.TransferQueueClient`. Like `address`, the infos hold the token."""
         from tidemill.store.transferqueue.messages import server_infos
 
         return server_infos(self.address, "controller")
@@ -70,9 +70,9 @@ def serve(
 ) -> Server:
     """Start a store on the Ray that this process is connected to, or on a private one if there is none.
 
-    A consumer that has been silent for `lease_s` loses its rows. The processes run on this node, and listen on `host`,
-    which by default is the address that Ray knows the node by. With `unit_nodes`, the units go to those Ray nodes in
-    turn.
+    A consumer that misses its heartbeats for `lease_s` loses its rows. The processes run on this node, and listen on
+    `host`, which by default is the node's address in Ray. With `unit_nodes`, the units are placed on those Ray nodes
+    round-robin.
     """
     for name, value in {"units": units, "controllers": controllers, "capacity_bytes": capacity_bytes}.items():
         if not isinstance(value, int) or not 1 <= value < 2**60:
@@ -86,7 +86,7 @@ def serve(
     with ExitStack() as on_failure:
         on_failure.callback(stack.close)
         stack.enter_context(_on_ray(stack))
-        import ray
+        import ray  # only now: a private Ray sets variables that Ray reads on import
 
         from tidemill.cluster.autoscale.lease import on_node
 
@@ -112,43 +112,47 @@ def serve(
 
         nodes = list(zip(range(units), cycle(unit_nodes or [here]), strict=False))
         local_units = [number for number, node in nodes if node == here]
-        holding = [start(Unit, node, number, capacity_bytes // units) for number, node in nodes]
-        indexing = [start(Controller, here, each, controllers, capacity_bytes, lease_s) for each in range(controllers)]
-        keeper = endpoints([start(Keeper, here, capacity_bytes)])[0] if controllers > 1 else None
-        address = Address(token, tuple(endpoints(indexing)), tuple(endpoints(holding)))
-        ray.get([controller.join.remote(list(address.units), keeper, local_units) for controller in indexing])
-        stack.callback(_stop, holding)
+        unit_actors = [start(Unit, node, number, capacity_bytes // units) for number, node in nodes]
+        controller_actors = [
+            start(Controller, here, each, controllers, capacity_bytes, lease_s) for each in range(controllers)
+        ]
+        quota_server = endpoints([start(QuotaServer, here, capacity_bytes)])[0] if controllers > 1 else None
+        address = Address(token, tuple(endpoints(controller_actors)), tuple(endpoints(unit_actors)))
+        ray.get(
+            [controller.join.remote(list(address.units), quota_server, local_units) for controller in controller_actors]
+        )
+        stack.callback(_stop, unit_actors)
         on_failure.pop_all()
     return Server(address, stack, list(listening))
 
 
 async def until_broken(server: Server) -> NoReturn:
     """Raises `UnavailableError` once any of its processes has died."""
-    ending = asyncio.gather(*(actor.linger.remote() for actor in server._actors))
+    watching = asyncio.gather(*(actor.watch.remote() for actor in server._actors))
     try:
-        await ending
+        await watching
     except Exception as error:
         raise UnavailableError(f"A process of the store has died. Ray says: {first_line(error)}") from None
-    raise AssertionError("they linger for good")
+    raise AssertionError("watch never returns")
 
 
 @contextmanager
 def _on_ray(store: ExitStack) -> Iterator[None]:
-    """A store runs until it is closed, though nothing refers to it. A private Ray ends with the last of them."""
+    """Keep a store running until it is closed, even if it is unreferenced. A private Ray ends with the last store."""
     _running.add(store)
     try:
-        _their_ray.enter_context(private_ray())
+        _private_ray.enter_context(private_ray())
         yield
     finally:
         _running.remove(store)
         if not _running:
-            _their_ray.close()
+            _private_ray.close()
 
 
 def _kill(actor: Any) -> None:
     import ray
 
-    if ray.is_initialized():  # or the call would start one
+    if ray.is_initialized():  # otherwise ray.kill would start a Ray
         ray.kill(actor)
 
 
@@ -156,4 +160,4 @@ def _stop(units: list[Any]) -> None:
     import ray
 
     if ray.is_initialized():
-        ray.wait([unit.stop.remote() for unit in units], num_returns=len(units), timeout=_STOPPING_S)
+        ray.wait([unit.stop.remote() for unit in units], num_returns=len(units), timeout=_STOP_TIMEOUT_S)

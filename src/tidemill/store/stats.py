@@ -1,4 +1,4 @@
-"""What a store holds, and who waits for it."""
+"""The store's counters: rows, bytes and waiting calls."""
 
 from collections.abc import Sequence
 
@@ -15,25 +15,25 @@ class UnitStats(msgspec.Struct, frozen=True):
 class Stats(msgspec.Struct, frozen=True, kw_only=True):
     capacity_bytes: int
     bytes: int
-    """With those of the puts in progress."""
+    """Includes the bytes of puts in progress."""
     rows: int
     leased_rows: int
     """A row counts once for each task name that holds it."""
     lost_rows: int
-    """Gone with a unit, and not yet cleared."""
+    """Rows that were lost with a dead unit, and have not been cleared."""
     redelivered_rows: int
-    """Given back unacknowledged, since the store started."""
+    """Rows whose lease ended unacknowledged, since the store started."""
     waiting_puts: int
     waiting_consumers: int
     put_wait_s: float
-    """The sum of the waits for room that have ended, since the store started."""
+    """The total time that puts have waited for capacity. Waits in progress are not counted."""
     consumer_wait_s: float
-    """The same for the waits for rows."""
+    """The total time that consumers have waited for rows, counted in the same way."""
     units: list[UnitStats]
 
 
 def total(parts: Sequence[Stats]) -> Stats:
-    """Of the whole store, from each controller's share."""
+    """The stats of the whole store, from those of each controller."""
     summed = set(Stats.__struct_fields__) - {"capacity_bytes", "units"}
     units = [
         UnitStats(

@@ -1,1 +1,1 @@
-"""Between a field's values and the bytes that the store keeps."""
+"""Encoding a field's values as the bytes that the store keeps, and decoding them."""

@@ -1,4 +1,4 @@
-"""Between a field's values and its cells.
+"""Converting a column, which is one field of a batch of rows, to cells and back.
 
 torch and tensordict take seconds to import. So any mapping of columns can be written, torch is imported only for a
 column of tensors or arrays, and tensordict only by `to_tensordict`.
@@ -6,15 +6,14 @@ column of tensors or arrays, and tensordict only by `to_tensordict`.
 
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tidemill.core.errors import quote
-from tidemill.store.codec.cells import Cells
 from tidemill.store.codec.values import decode_values, encode_values
 from tidemill.store.errors import StoreError
-from tidemill.store.wire import MAX_NAME, MAX_ROW_AXES, FieldType
+from tidemill.store.protocol.wire import MAX_NAME, MAX_ROW_AXES, Buffer, FieldType
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,8 +24,17 @@ Column: TypeAlias = "Tensor | list[Any]"
 _VALUES = FieldType("values")
 
 
+class Cells(NamedTuple):
+    """A column as the store keeps it: one buffer, and the size of each row's part of it."""
+
+    type: FieldType
+    sizes: list[int]
+    values: Buffer
+    """May be a view of the caller's own memory."""
+
+
 def to_cells(name: str, column: Any, like: FieldType | None = None) -> Cells:
-    """Rows of equal shape don't show which axis is ragged. It is then that of `like`, or else the first."""
+    """Rows of equal shape don't show which axis is ragged, so they take the ragged axis of `like`, or else axis 0."""
     if not isinstance(name, str) or len(name) > MAX_NAME:
         raise StoreError(f"A field's name is a string of at most {MAX_NAME} characters, and not {name!r:.80}.")
     try:
@@ -62,7 +70,7 @@ def _encode(column: Any, like: FieldType | None) -> Cells:
 
 
 def from_cells(fields: Mapping[str, Cells], *, nested: bool) -> dict[str, Column]:
-    """Columns that own the cells' values. Rows of different shapes come as one `nested` tensor, or else as a list."""
+    """The columns take ownership of the buffers. Rows of different shapes become a `nested` tensor, or else a list."""
     columns: dict[str, Column] = {}
     # Jagged tensors can be added and multiplied only if they share their offsets.
     offsets: dict[tuple[int, ...], Tensor] | None = {} if nested else None
@@ -85,9 +93,9 @@ def _decode(cells: Cells, offsets: "dict[tuple[int, ...], Tensor] | None") -> Co
 def to_tensordict(fields: Mapping[str, Cells], rows: int) -> Any:
     from tensordict import NonTensorStack
 
-    from tidemill.store.codec.shortcuts import tensordict_of
+    from tidemill.store.codec.torch_internals import make_tensordict
 
     columns = from_cells(fields, nested=True).items()
-    return tensordict_of(
+    return make_tensordict(
         {name: NonTensorStack(*each) if isinstance(each, list) else each for name, each in columns}, rows
     )

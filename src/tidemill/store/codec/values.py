@@ -1,4 +1,4 @@
-"""JSON-like values as MessagePack. Whatever would not come back equal is refused."""
+"""JSON-like values as MessagePack. A value that would not decode to an equal one is refused."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tidemill.store.wire import Bytes
+from tidemill.store.protocol.wire import Bytes
 
 MAX_DEPTH = 100
 
@@ -14,7 +14,7 @@ _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 
 
 def _plain(value: Any, depth: int) -> Any:
-    """`value` in Python's own types."""
+    """Convert `value` to built-in types."""
     if depth > MAX_DEPTH:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
     if type(value) in _SCALARS:
@@ -39,7 +39,7 @@ def encode_values(values: Sequence[Any]) -> list[bytes]:
 
 
 def decode_values(joined: Bytes, count: int) -> list[Any]:
-    """`count` values that stand one after the other. Raises `ValueError`."""
+    """Decode `count` concatenated values. Raises `ValueError`."""
     try:
         return msgspec.msgpack.decode(b"\xdd" + count.to_bytes(4, "big") + joined)
     except (ValueError, TypeError, RecursionError, MemoryError) as error:

@@ -1,4 +1,4 @@
-"""A message's body as JSON-like values. What is more than that becomes a list that starts with its kind."""
+"""Converting a message's body to JSON-like values and back. Any other type becomes a list that starts with a tag."""
 
 from typing import Any
 
@@ -8,11 +8,10 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 
 from tidemill.store import meta
-from tidemill.store.codec.cells import Cells
-from tidemill.store.codec.columns import from_cells, to_cells
+from tidemill.store.codec.columns import Cells, from_cells, to_cells
 from tidemill.store.errors import StoreError
+from tidemill.store.protocol.wire import FieldType
 from tidemill.store.transferqueue.metadata import BatchMeta, FieldMeta, SampleMeta
-from tidemill.store.wire import FieldType
 
 
 def flatten(value: Any) -> Any:

@@ -6,9 +6,9 @@ from typing import Any
 from tidemill.store import meta
 from tidemill.store.client import connect
 from tidemill.store.errors import StoreError
+from tidemill.store.transferqueue.external_servers import ExternalServers
 from tidemill.store.transferqueue.messages import ZMQServerInfo
 from tidemill.store.transferqueue.metadata import BatchMeta
-from tidemill.store.transferqueue.own_servers import OwnServers
 
 Infos = ZMQServerInfo | dict[str, ZMQServerInfo]
 
@@ -17,7 +17,7 @@ class _NoStepError(StoreError, AssertionError):
     pass
 
 
-class _Store:
+class _NativeStore:
     def __init__(self, address: str, timeout_s: float) -> None:
         self._client = connect(address)
         self._timeout_s = timeout_s
@@ -59,7 +59,9 @@ class TransferQueueClient:
             raise StoreError("A client needs at least one controller.")
         address = next(iter(self._controllers.values()))._store
         self._servers = (
-            _Store(address, timeout) if address else OwnServers(client_id, self._controllers, self._storages, timeout)
+            _NativeStore(address, timeout)
+            if address
+            else ExternalServers(client_id, self._controllers, self._storages, timeout)
         )
 
     def put(self, data: Any, metadata: BatchMeta | None = None, global_step: int | None = None) -> BatchMeta:

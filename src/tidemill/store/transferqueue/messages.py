@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal, Self
 
-from tidemill.store.address import Address
 from tidemill.store.codec.values import decode_values, encode_values
 from tidemill.store.errors import StoreError
+from tidemill.store.protocol.address import Address
 from tidemill.store.transferqueue.bodies import flatten, restore
 
 PORTS = {"controller": "request_handle_socket", "storage": "put_get_socket"}

@@ -1,11 +1,11 @@
-"""verl's view of a batch, a sample at a time. The samples are made only when they are asked for."""
+"""verl's per-sample view of a batch. It is kept in columns, and the samples are built on demand."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
 from tidemill.store import meta
-from tidemill.store.meta import pick, places_by
+from tidemill.store.meta import pick, positions_by_key
 
 READY = 1
 
@@ -75,7 +75,7 @@ class BatchMeta:
 
     @property
     def fields(self) -> list[str]:
-        """Those that every sample has, whatever their production status."""
+        """The fields that every sample has, whatever their production status."""
         distinct = list({id(each): each for each in self._fields}.values())
         return [name for name in (distinct[0] if distinct else ()) if all(name in each for each in distinct)]
 
@@ -88,5 +88,5 @@ class BatchMeta:
     def storage_meta_groups(self) -> dict[str, StorageMetaGroup]:
         return {
             storage: StorageMetaGroup(storage, list(at), pick(self.global_indexes, at), pick(self._local_indexes, at))
-            for storage, at in places_by(self._storage_ids).items()
+            for storage, at in positions_by_key(self._storage_ids).items()
         }

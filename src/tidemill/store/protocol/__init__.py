@@ -1,0 +1,1 @@
+"""What clients, controllers and units share: the messages, and the sockets and shared memory that carry them."""

@@ -1,0 +1,1 @@
+"""The storage unit process, which holds the bytes of the rows."""
