@@ -10,7 +10,7 @@ import pytest
 from tests.waiting import is_gone, until_async
 from tidemill import Experience, TidemillError
 from tidemill.rewards.config import RewardConfig, RewardPart
-from tidemill.rewards.function import Reply, RewardFunction
+from tidemill.rewards.function import Completion, RewardFunction
 from tidemill.rewards.reward import Reward
 
 
@@ -19,7 +19,7 @@ def reward_of(name, **options):
 
 
 async def call(function, response, row):
-    return (await RewardFunction(function)([Reply(response)], row))[0]
+    return (await RewardFunction(function)([Completion(response)], row))[0]
 
 
 @pytest.mark.parametrize(

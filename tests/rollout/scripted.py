@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from tests.waiting import until_async
+from tests.waiting import is_gone, until_async
 from tidemill import WORKFLOWS, Experience, InferenceModel, Scheduler, SchedulerConfig, Task, Workflow
 
 
@@ -111,7 +111,7 @@ class Scripted(Workflow):
                 await asyncio.Event().wait()
             if action == "answer late":
                 break
-        if action == "exit in a subtask":
+        if action == "exit in an asyncio task":
             await asyncio.create_task(self.exit())
         return self.act(action)
 
@@ -157,3 +157,11 @@ async def started(models, auxiliary=None, **options):
 async def run(scheduler, *tasks, batch=0):
     scheduler.schedule(tasks, batch)
     return await scheduler.get_results(batch)
+
+
+def endings(statuses):
+    return [(status.ok, status.attempts) for status in statuses]
+
+
+async def until_gone(*logs):
+    await until_async(lambda: all(is_gone(pid) for log in logs for pid in pids(log)))

@@ -7,11 +7,11 @@ from tidemill.engine.config import EngineConfig
 from tidemill.model.config import ModelConfig
 from tidemill.serving.actors.embedded_model import EmbeddedModel
 from tidemill.serving.actors.text_model import TextModel
-from tidemill.serving.requests import Requests
+from tidemill.serving.router import Requests
 from tidemill.workflows.agent import AgentRuns
 from tidemill.workflows.config import WorkflowConfig
 from tidemill.workflows.conversation import Conversations
-from tidemill.workflows.episodic import Rules
+from tidemill.workflows.episodic import EpisodeSettings
 
 
 class Direct(Requests):
@@ -53,20 +53,20 @@ async def embedded(folder):
     return model
 
 
-async def play(model, row=None, *, runs=1, steps_done=0, reward=None, tokens=200, demonstrates=False, **options):
-    """Returns the turns of all the runs."""
+async def play(model, row=None, *, rollouts=1, steps_done=0, reward=None, tokens=200, demonstrates=False, **options):
+    """Returns the turns of all the rollouts."""
     config, row, wrapper = WorkflowConfig(**options), row or {}, ModelWrapper(Direct(model))
     task = Task(
         raw_task=row,
-        workflow_args={"rules": Rules(config, [], steps_done, demonstrates)},
+        workflow_args={"rules": EpisodeSettings(config, [], steps_done, demonstrates)},
         messages=[{"role": "user", "content": row["prompt"]}] if "prompt" in row else [],
         reward_fn=reward,
         rollout_args={"max_new_tokens": tokens, "temperature": 0.8},
         seed=7,
     )
-    wrapper._begin(task.rollout_args, task.seed, range(runs))
+    wrapper._begin(task.rollout_args, task.seed, range(rollouts))
     workflow = (AgentRuns if config.agent else Conversations)(task=task, model=wrapper)
-    workflow.set_repeat_times(runs, 0)
+    workflow.set_repeat_times(rollouts, 0)
     return await workflow.run_async()
 
 

@@ -86,13 +86,13 @@ async def test_a_limit_ends_the_episode_with_what_it_has_earned(folder, options,
     assert sum(len(turn.logprobs) for turn in turns) <= options.get("max_episode_tokens", 17)
 
 
-async def test_an_error_costs_its_run_the_reward_and_fails_the_task_only_if_it_ends_every_run(folder):
-    turns = await play(Parrot(folder, "break", "go"), environment=Counting, runs=2)
+async def test_an_error_costs_its_rollout_the_reward_and_fails_the_task_only_if_it_ends_every_rollout(folder):
+    turns = await play(Parrot(folder, "break", "go"), environment=Counting, rollouts=2)
     broken, whole = sorted(([turn for turn in turns if turn.eid.run == run] for run in (0, 1)), key=len)
     assert (outcome(broken), outcome(whole)) == ((1, None, "error"), (3, 3.0, "done"))
     assert "KeyError: 'as arranged'" in broken[-1].info["error"]
     with pytest.raises(TidemillError, match=r"(?s)in step.*as arranged"):
-        await play(Parrot(folder, "break"), environment=Counting, runs=2)
+        await play(Parrot(folder, "break"), environment=Counting, rollouts=2)
     assert outcome(await play(Parrot(folder, "break"), environment=Counting, error_reward=-1.0)) == (1, -1, "error")
 
 

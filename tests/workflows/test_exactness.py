@@ -34,9 +34,9 @@ def samples_from(turns):
     return samples_of(columns, 1, 0, TeacherConfig())[0]
 
 
-async def assert_exact(folder, runs, max_turns, **trainer):
+async def assert_exact(folder, rollouts, max_turns, **trainer):
     model = await embedded(folder)
-    turns = await play(model, environment=Echo, runs=runs, max_turns=max_turns, tokens=6)
+    turns = await play(model, environment=Echo, rollouts=rollouts, max_turns=max_turns, tokens=6)
     samples = samples_from(turns)
     trained = [token for sample in samples for token in sample.tokens[sample.positions].tolist()]
     assert trained == [token for turn in turns for token in turn.tokens[turn.prompt_length :].tolist()]

@@ -36,9 +36,9 @@ def test_calls_are_read_and_other_text_is_left_as_it_is(parser, text, content, c
     + ['{"name": "a", "arguments": {"x": VALUE}}'.replace("VALUE", each) for each in ("NaN", "1e999", '"\\ud800"')],
     ids=lambda body: body[:50],
 )
-def test_a_malformed_call_is_a_fault_and_no_error(body):
+def test_a_malformed_call_is_reported_and_does_not_raise(body):
     reply = read_reply(f"<tool_call>{body}</tool_call>", "hermes", TOOLS)
-    assert (reply.calls, reply.fault.startswith("The tool call is malformed")) == ([], True)
+    assert (reply.calls, reply.error.startswith("The tool call is malformed")) == ([], True)
 
 
 PIECES = ["<tool_call>", "</tool_call>", "<function=", "<parameter=", "</think>", ">", "order", "count", "{", AS_JSON]

@@ -10,12 +10,15 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Message = dict[str, Any]
-"""One turn of a chat, with at least `role` and `content`."""
+"""One message of a chat, with at least `role` and `content`."""
 
 
 @dataclass
 class EID:
-    """Where an experience comes from. The scheduler fills in `batch` and `task`."""
+    """Where an experience comes from: `run` numbers its rollout, and `step` its turn.
+
+    The scheduler fills in `batch` and `task`.
+    """
 
     batch: int | str = ""
     task: int | str = ""
@@ -25,17 +28,17 @@ class EID:
 
     @property
     def tid(self) -> str:
-        """Names the task, and so the group of runs that are compared with each other."""
+        """Names the task, and so the group of rollouts that are compared with each other."""
         return f"{self.batch}/{self.task}"
 
     @property
     def rid(self) -> str:
-        """Names the run."""
+        """Names the rollout."""
         return f"{self.tid}/{self.run}"
 
     @property
     def uid(self) -> str:
-        """Names the experience, even where a workflow doesn't number its steps."""
+        """Names the experience, even where a workflow doesn't number its turns."""
         return f"{self.rid}/{self.step}/{self.suffix}"
 
 

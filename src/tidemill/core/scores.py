@@ -9,7 +9,7 @@ from tidemill.core.errors import InputError
 
 class Score(NamedTuple):
     reward: float | None
-    """None where the function chose not to judge the answer."""
+    """It is None where the function chose not to judge the answer."""
     parts: dict[str, float]
 
 

@@ -64,7 +64,7 @@ def forget_user_files() -> None:
 
 
 def describe(error: BaseException) -> str:
-    """A failure around a user's code: our own message as it is, and any other error with its traceback."""
+    """The text of an error from a user's code: a `TidemillError`'s message, or any other error's traceback."""
     return str(error) if isinstance(error, TidemillError) else user_traceback(error)
 
 
@@ -79,6 +79,6 @@ def user_traceback(error: BaseException) -> str:
 
 
 def user_stack(frames: traceback.StackSummary) -> str:
-    """Where a user's code stands: the frames from the first that is neither Tidemill's nor Python's own."""
+    """The stack of a user's code: the frames from the first that is neither Tidemill's nor Python's own."""
     kept = dropwhile(lambda frame: frame.filename.startswith((*_OUR_SOURCE, *_THREADS_AND_LOOPS)), frames)
     return "".join(traceback.format_list(list(kept)))

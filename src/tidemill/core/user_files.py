@@ -1,8 +1,8 @@
-"""Carrying the user's code to nodes that share no file system with the driver.
+"""Shipping the user's code to nodes that share no file system with the driver.
 
-What travels is the folder of each reward or workflow: the Python files in it, the packages below it, any other module
-that was imported from it, and the data that the config names. A node that has the same code at the same path uses
-that, with all that lies beside it.
+What is shipped is the folder of each reward or workflow: the Python files in it, the packages below it, any other
+module that was imported from it, and the data that the config names. A node that has the same code at the same path
+uses that, with all that lies beside it.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from pathlib import Path
 from tidemill.core.errors import InputError, quote
 
 MAX_BYTES, MAX_FILES = 64 * 2**20, 10_000
-# In the environment, so that a runner's graders find the copies too.
+# This variable maps the driver's paths to their copies. It is in the environment so that graders inherit it.
 _COPIES = "TIDEMILL_COPIES"
 
 
@@ -32,14 +32,14 @@ class UserFolder:
 
 
 def collect(references: Iterable[object], patterns: Sequence[str]) -> list[UserFolder]:
-    """`references` are as in a config, or the functions and classes themselves. They have been imported."""
+    """Reads the folders of `references`: names as in a config, or functions and classes. All must be imported."""
     roots: dict[Path, list[Path]] = {}
-    for root, file in filter(None, map(_home, references)):
+    for root, file in filter(None, map(_import_root, references)):
         roots.setdefault(root, []).append(file)
     unmatched, folders, size, number = set(patterns), [], 0, 0
     for root, named in roots.items():
         files = {}
-        for file in _chosen(root, named, patterns, unmatched):
+        for file in _files_to_ship(root, named, patterns, unmatched):
             if (name := str(file.relative_to(root))) in files or not file.is_file():
                 continue
             size, number = size + file.stat().st_size, number + 1
@@ -61,19 +61,19 @@ def collect(references: Iterable[object], patterns: Sequence[str]) -> list[UserF
 
 
 def install(folders: Sequence[UserFolder], scratch: Path) -> None:
-    """On a node: make the code importable, from copies in `scratch` where the originals are not to be had."""
+    """On a node: make the code importable, from copies in `scratch` where the originals are missing or differ."""
     copies: dict[str, str] = {}
     for index, folder in enumerate(folders):
-        home = Path(folder.path)
-        if not all(_holds(home / name, folder.files[name]) for name in folder.named + folder.imported):
+        root = Path(folder.path)
+        if not all(_has_content(root / name, folder.files[name]) for name in folder.named + folder.imported):
             if not copies:
                 scratch.mkdir(mode=0o700)  # one that exists is somebody else's
-            home = scratch / str(index)
+            root = scratch / str(index)
             for name, data in folder.files.items():
-                (home / name).parent.mkdir(parents=True, exist_ok=True)
-                (home / name).write_bytes(data)
-            copies |= {str(Path(folder.path, name)): str(home / name) for name in folder.named}
-        sys.path.append(str(home))
+                (root / name).parent.mkdir(parents=True, exist_ok=True)
+                (root / name).write_bytes(data)
+            copies |= {str(Path(folder.path, name)): str(root / name) for name in folder.named}
+        sys.path.append(str(root))
     os.environ[_COPIES] = json.dumps(copies)
 
 
@@ -82,8 +82,8 @@ def local_copy(path: Path) -> Path:
     return Path(json.loads(os.environ.get(_COPIES, "{}")).get(str(path), path))
 
 
-def _home(reference: object) -> tuple[Path, Path] | None:
-    """The folder from which its module is imported, and that module's file. None for an installed package."""
+def _import_root(reference: object) -> tuple[Path, Path] | None:
+    """The folder from which a reference's module is imported, and that module's file. None if it is installed."""
     source = reference.rpartition(":")[0] if isinstance(reference, str) else getattr(reference, "__module__", "")
     if source.endswith(".py"):
         return Path(source).parent, Path(source)
@@ -94,7 +94,7 @@ def _home(reference: object) -> tuple[Path, Path] | None:
     return (file.parents[depth], file) if file.is_file() else None
 
 
-def _chosen(root: Path, named: list[Path], patterns: Sequence[str], unmatched: set[str]) -> Iterator[Path]:
+def _files_to_ship(root: Path, named: list[Path], patterns: Sequence[str], unmatched: set[str]) -> Iterator[Path]:
     yield from named
     yield from root.glob("*.py")
     for marker in root.glob("*/__init__.py"):
@@ -123,7 +123,7 @@ def _is_installed(file: Path) -> bool:
     return any(map(file.is_relative_to, [*libraries, str(Path(__file__).parents[1])]))
 
 
-def _holds(file: Path, data: bytes) -> bool:
+def _has_content(file: Path, data: bytes) -> bool:
     try:
         return file.read_bytes() == data
     except OSError:

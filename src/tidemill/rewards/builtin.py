@@ -15,13 +15,13 @@ _DIGITS = r"(?:(?:\d{1,3}(?:,\d{3}(?!\d))+|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 # A hyphen after a word or a number, as in "3-5", is no sign.
 _NUMBER = re.compile(rf"((?<![\w)])-[$€£]?)?({_DIGITS}(?:[eE][-+]?\d{{1,3}}(?!\d))?)(?:/([1-9]\d*))?", re.ASCII)
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
-_MARK = re.compile(r"\\boxed\{|####|<answer>")
+_ANSWER_MARKER = re.compile(r"\\boxed\{|####|<answer>")
 _LONGEST_NUMBER = 1000
 
 
 def exact_match(response: str, answer: Answer) -> float:
-    """1 if the response is the answer, space at either end and the encoding of accents aside, and otherwise 0."""
-    return float(_plain(response) == _text(answer, "exact_match"))
+    """1 if the response equals the answer, ignoring surrounding space and how accents are encoded. Otherwise 0."""
+    return float(_normalised(response) == _text(answer, "exact_match"))
 
 
 def number(response: str, answer: Answer, *, tolerance: float = 0.0) -> float:
@@ -43,7 +43,7 @@ def regex(response: str, pattern: str, answer: Answer | None = None) -> float:
     if "answer" not in compiled.groupindex:
         return float(compiled.search(response) is not None)
     expected, matches = _text(answer, "regex"), list(compiled.finditer(response))
-    return float(bool(matches) and _plain(matches[-1]["answer"] or "") == expected)
+    return float(bool(matches) and _normalised(matches[-1]["answer"] or "") == expected)
 
 
 def math(response: str, answer: Answer) -> float:
@@ -63,18 +63,18 @@ def math(response: str, answer: Answer) -> float:
 def _text(answer: Any, reward: str) -> str:
     if isinstance(answer, bool) or not isinstance(answer, str | int | float):
         raise ValueError(f"{reward} needs the answer as text or a number, not {quote(answer)}")
-    return _plain(str(answer))
+    return _normalised(str(answer))
 
 
-def _plain(text: str) -> str:
+def _normalised(text: str) -> str:
     # Text from a Mac or a PDF may have its accents as characters of their own, which a model would never match.
     return unicodedata.normalize("NFC", text.strip())
 
 
 def _final_number(text: str) -> Fraction | None:
-    """The first after the last mark of an answer, or with no such mark the last of all."""
+    """The first number after the last answer marker, such as `####`. With no marker, the last number in the text."""
     text = _LATEX_FRACTION.sub(r"\1/\2", text.replace("\u2212", "-").replace("{,}", ","))
-    *before, marked = _MARK.split(text)
+    *before, marked = _ANSWER_MARKER.split(text)
     if not (numbers := _NUMBER.findall(marked)):
         return None
     sign, digits, divisor = numbers[0 if before else -1]
@@ -84,5 +84,5 @@ def _final_number(text: str) -> Fraction | None:
 
 
 BUILT_IN: dict[str, Callable[..., Any]] = {each.__name__: each for each in (exact_match, number, regex, math)}
-QUICK = ("exact_match", "number")
-"""These run in the runner itself. A pattern may backtrack for ever, and Math-Verify needs a main thread."""
+IN_PROCESS = ("exact_match", "number")
+"""These run in the runner itself. The others can't: a pattern may backtrack for ever, and Math-Verify uses signals."""

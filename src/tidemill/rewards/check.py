@@ -10,7 +10,7 @@ from tidemill.rewards.function import RewardFunction
 
 
 def columns_of_reward(config: RewardConfig) -> list[str]:
-    """Those that it takes by name."""
+    """The columns that the reward's functions take by name."""
     functions = [RewardFunction(part.name, part.args, key) for key, part in config.by_key().items()]
     return [name for function in functions for name in function.named_columns]
 

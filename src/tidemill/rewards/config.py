@@ -9,9 +9,9 @@ from tidemill.core.options import Options, option
 
 @dataclass(frozen=True, kw_only=True)
 class RewardPart(Options):
-    name: str | Callable[..., Any] = option(..., "As `reward.name`.")
-    weight: float = option(1.0, "What it is multiplied by.")
-    args: dict[str, Any] = option({}, "As `reward.args`.")
+    name: str | Callable[..., Any] = option(..., "The function, as in `reward.name`.")
+    weight: float = option(1.0, "What this part's reward is multiplied by.")
+    args: dict[str, Any] = option({}, "Keyword arguments for it, as in `reward.args`.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,11 +28,11 @@ class RewardConfig(Options):
         {}, "In place of `name`, a weighted sum: a table for each part, with a `name`, a `weight` and `args`."
     )
     processes: int = option(
-        2, "For a plain function: how many answers each runner scores at once.", resumable=True, ge=1
+        2, "How many answers each runner scores at once, if the function is not async.", resumable=True, ge=1
     )
 
     def by_key(self) -> dict[str, RewardPart]:
-        """What is summed, by the config key of each. Empty if there is no reward."""
+        """The parts of the sum, by their config keys. It is empty if there is no reward."""
         if self.name is not None:
             return {"reward": RewardPart(name=self.name, args=self.args)}
         return {f"reward.parts.{label}": part for label, part in self.parts.items()}

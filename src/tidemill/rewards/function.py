@@ -12,7 +12,7 @@ from tidemill.rewards.builtin import BUILT_IN
 Reference = str | Callable[..., Any]
 
 
-class Reply(NamedTuple):
+class Completion(NamedTuple):
     text: str
     tokens: list[int] | None = None
 
@@ -46,27 +46,28 @@ class RewardFunction:
         self.named_columns = [each.name for each in columns]
         self.required_columns = [each.name for each in columns if each.default is each.empty]
 
-    async def __call__(self, replies: Sequence[Reply], row: Mapping[str, Any]) -> list[Score]:
+    async def __call__(self, completions: Sequence[Completion], row: Mapping[str, Any]) -> list[Score]:
         if not self.takes_lists:
-            return [read_score(await self._call(reply.text, **self.columns(row))) for reply in replies]
+            return [read_score(await self._call(text, **self.columns(row))) for text, _ in completions]
         # As in TRL, completions are chats where the prompt is one.
         is_chat = isinstance(prompt := row.get("prompt"), list)
-        lists = {name: [value] * len(replies) for name, value in self.columns(row).items() if name != "prompt"} | {
-            "prompts": [prompt] * len(replies),
-            "completions": [[{"role": "assistant", "content": text}] if is_chat else text for text, _ in replies],
-            "completion_ids": [reply.tokens for reply in replies],
+        lists = {name: [value] * len(completions) for name, value in self.columns(row).items() if name != "prompt"}
+        lists |= {
+            "prompts": [prompt] * len(completions),
+            "completions": [[{"role": "assistant", "content": text}] if is_chat else text for text, _ in completions],
+            "completion_ids": [completion.tokens for completion in completions],
         }
         results = await self._call(**{name: value for name, value in lists.items() if self._takes(name)})
         results = results.tolist() if hasattr(results, "tolist") else results
-        if not isinstance(results, list | tuple) or len(results) != len(replies):
+        if not isinstance(results, list | tuple) or len(results) != len(completions):
             raise InputError(
                 f"The reward function returned {results!r:.80}. Since it takes completions, it must return a list "
-                f"with a reward for each of the {len(replies)}."
+                f"with a reward for each of the {len(completions)}."
             )
         return list(map(read_score, results))
 
     def columns(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that the function gets."""
+        """The row's columns that the function gets."""
         taken = (name for name in row if self._takes(name) and name not in self._given and name not in self._args)
         return {name: row[name] for name in taken}
 

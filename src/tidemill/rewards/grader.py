@@ -1,7 +1,7 @@
 """A process that runs a user's reward function: `python -m tidemill.rewards.grader FD`.
 
 The function runs on the main thread here, which it can't in a Ray actor. Graders that time themselves out by
-signals need that, and some of them, denied it, score every answer 0 without a word.
+signals need that, and some of them, without it, silently score every answer 0.
 
 The descriptor is a socket pair shared with the runner alone. The process ends, with any that the function has
 started, as soon as the runner's end closes.
@@ -18,7 +18,7 @@ from typing import Any
 import cloudpickle
 
 from tidemill.core.user_code import describe
-from tidemill.rewards.function import Reply, RewardFunction
+from tidemill.rewards.function import Completion, RewardFunction
 
 
 async def serve(runner: Connection) -> None:
@@ -27,15 +27,15 @@ async def serve(runner: Connection) -> None:
     tasks: set[asyncio.Task[None]] = set()
     function: RewardFunction | None = None
 
-    async def score(number: int, replies: list[Reply], row: dict[str, Any]) -> None:
+    async def score(number: int, completions: list[Completion], row: dict[str, Any]) -> None:
         nonlocal function
         try:
             function = function or RewardFunction(*cloudpickle.loads(pickled))
-            runner.send((number, await function(replies, row), None))
+            runner.send((number, await function(completions, row), None))
         except BaseException as error:  # exit() too is the function's failure, and not ours
             runner.send((number, None, describe(error)))
 
-    def start(call: tuple[int, list[Reply], dict[str, Any]]) -> None:
+    def start(call: tuple[int, list[Completion], dict[str, Any]]) -> None:
         tasks.add(task := asyncio.create_task(score(*call)))
         task.add_done_callback(tasks.discard)
 

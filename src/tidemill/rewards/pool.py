@@ -17,14 +17,14 @@ from typing import Any
 
 from tidemill.core.errors import UserCodeError
 from tidemill.core.scores import Score
-from tidemill.rewards.function import Reply
+from tidemill.rewards.function import Completion
 
 
 async def grade(
-    pickled: bytes, processes: int, calls_each: int, replies: list[Reply], row: dict[str, Any]
+    pickled: bytes, processes: int, calls_per_grader: int, completions: list[Completion], row: dict[str, Any]
 ) -> list[Score]:
     """`pickled` holds the arguments of a `RewardFunction`. Calls with equal first arguments share their graders."""
-    scoring = _pool(pickled, processes, calls_each).score(replies, row)
+    scoring = _pool(pickled, processes, calls_per_grader).score(completions, row)
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(scoring, _graders_loop()))
 
 
@@ -44,12 +44,12 @@ class _Grader:
         self._connection.send((sys.path, pickled))
         threading.Thread(target=self._listen, args=[asyncio.get_running_loop()], daemon=True).start()
 
-    async def score(self, replies: list[Reply], row: dict[str, Any]) -> list[Score]:
+    async def score(self, completions: list[Completion], row: dict[str, Any]) -> list[Score]:
         number = next(self._numbers)
         self.calls[number] = asyncio.get_running_loop().create_future()
         try:
             with contextlib.suppress(OSError):  # the listener reports the death
-                self._connection.send((number, replies, row))
+                self._connection.send((number, completions, row))
             return await self.calls[number]
         except asyncio.CancelledError:
             self.usable = False  # the function may never return, and only killing it can stop it
@@ -62,13 +62,13 @@ class _Grader:
     def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
         with contextlib.suppress(EOFError, OSError, RuntimeError):  # the process has ended, or the loop has
             while True:
-                loop.call_soon_threadsafe(self._settle, *self._connection.recv())
+                loop.call_soon_threadsafe(self._resolve, *self._connection.recv())
         self._kill()
         status = self._process.wait()
         with contextlib.suppress(RuntimeError):
             loop.call_soon_threadsafe(self._ended, status)
 
-    def _settle(self, number: int, scores: list[Score] | None, error: str | None) -> None:
+    def _resolve(self, number: int, scores: list[Score] | None, error: str | None) -> None:
         if (call := self.calls.get(number)) is None or call.done():
             return
         if scores is None:
@@ -81,35 +81,35 @@ class _Grader:
         self._connection.close()
         how = f"signal {-status}" if status < 0 else f"exit status {status}"
         for number in self.calls:
-            self._settle(number, None, f"its process ended with {how}.")
+            self._resolve(number, None, f"its process ended with {how}.")
 
     def _kill(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
 
 
-class _Pool:
-    def __init__(self, pickled: bytes, processes: int, calls_each: int) -> None:
+class _GraderPool:
+    def __init__(self, pickled: bytes, processes: int, calls_per_grader: int) -> None:
         self._pickled = pickled
-        self._calls_each = calls_each
-        self._room = asyncio.Semaphore(processes * calls_each)
+        self._calls_per_grader = calls_per_grader
+        self._capacity = asyncio.Semaphore(processes * calls_per_grader)
         self._graders: list[_Grader] = []
 
-    async def score(self, replies: list[Reply], row: dict[str, Any]) -> list[Score]:
-        async with self._room:
+    async def score(self, completions: list[Completion], row: dict[str, Any]) -> list[Score]:
+        async with self._capacity:
             self._graders = [grader for grader in self._graders if grader.usable]
-            grader = next((each for each in self._graders if len(each.calls) < self._calls_each), None)
+            grader = next((each for each in self._graders if len(each.calls) < self._calls_per_grader), None)
             if grader is None:
                 self._graders.append(grader := _Grader(self._pickled))
-            return await grader.score(replies, row)
+            return await grader.score(completions, row)
 
 
 @cache
 def _graders_loop() -> asyncio.AbstractEventLoop:
-    """Their own, since a plain workflow makes a new event loop for every call."""
+    """The graders have an event loop of their own, since a sync workflow makes a new event loop for every call."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="graders", daemon=True).start()
     return loop
 
 
-_pool = cache(_Pool)
+_pool = cache(_GraderPool)

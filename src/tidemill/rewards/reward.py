@@ -10,9 +10,9 @@ import cloudpickle
 
 from tidemill.core.experience import Experience
 from tidemill.core.scores import Score
-from tidemill.rewards.builtin import QUICK
+from tidemill.rewards.builtin import IN_PROCESS
 from tidemill.rewards.config import RewardConfig, RewardPart
-from tidemill.rewards.function import Reply, RewardFunction
+from tidemill.rewards.function import Completion, RewardFunction
 from tidemill.rewards.pool import grade
 
 Result = TypeVar("Result")
@@ -27,34 +27,34 @@ class _Term:
     pickled: bytes
     takes_lists: bool
     processes: int
-    """0 for a function that runs in place."""
-    calls_each: int
+    """How many graders it may have, or 0 if the function runs in the runner's own process."""
+    calls_per_grader: int
 
-    async def score(self, replies: list[Reply], row: dict[str, Any]) -> list[Score]:
+    async def score(self, completions: list[Completion], row: dict[str, Any]) -> list[Score]:
         if not self.processes:
-            return await RewardFunction(*cloudpickle.loads(self.pickled))(replies, row)
-        calls = [replies] if self.takes_lists else [[reply] for reply in replies]
-        results = await _all(grade(self.pickled, self.processes, self.calls_each, call, row) for call in calls)
+            return await RewardFunction(*cloudpickle.loads(self.pickled))(completions, row)
+        calls = [completions] if self.takes_lists else [[completion] for completion in completions]
+        results = await _all(grade(self.pickled, self.processes, self.calls_per_grader, call, row) for call in calls)
         return [score for scores in results for score in scores]
 
 
 class Reward:
-    """Small and picklable, since it travels with every task."""
+    """It is small and picklable, since it travels with every task."""
 
     def __init__(self, config: RewardConfig) -> None:
         self._terms = [_term(part, config.processes) for part in config.by_key().values()]
         self._labels = list(config.parts)
 
     async def __call__(self, response: str, row: Mapping[str, Any]) -> Score:
-        return (await self._score([Reply(response)], row))[0]
+        return (await self._score([Completion(response)], row))[0]
 
     async def of_group(self, answers: Sequence[Experience], row: Mapping[str, Any]) -> list[Score]:
-        """A function in TRL's form gets them all in one call."""
-        replies = [Reply(each.response_text or "", each.tokens[each.prompt_length :].tolist()) for each in answers]
-        return await self._score(replies, row)
+        """Scores a group's answers. A function in TRL's form gets them all in one call."""
+        group = [Completion(each.response_text or "", each.tokens[each.prompt_length :].tolist()) for each in answers]
+        return await self._score(group, row)
 
-    async def _score(self, replies: list[Reply], row: Mapping[str, Any]) -> list[Score]:
-        by_term = await _all(term.score(replies, dict(row)) for term in self._terms)
+    async def _score(self, completions: list[Completion], row: Mapping[str, Any]) -> list[Score]:
+        by_term = await _all(term.score(completions, dict(row)) for term in self._terms)
         return [self._sum(scores) for scores in zip(*by_term, strict=True)] if self._labels else by_term[0]
 
     def _sum(self, scores: Sequence[Score]) -> Score:
@@ -70,7 +70,7 @@ class Reward:
 
 def _term(part: RewardPart, processes: int) -> _Term:
     function = RewardFunction(part.name, part.args)
-    pool = (0, 0) if part.name in QUICK else (1, _ASYNC_CALLS) if function.is_async else (processes, 1)
+    pool = (0, 0) if part.name in IN_PROCESS else (1, _ASYNC_CALLS) if function.is_async else (processes, 1)
     return _Term(part.weight, cloudpickle.dumps((part.name, part.args)), function.takes_lists, *pool)
 
 

@@ -13,7 +13,7 @@ from tidemill.core.options import Options, option
 class DynamicTimeoutConfig(Options):
     """A limit for each attempt that follows how long tasks have been taking."""
 
-    enable: bool = option(False, "Whether the limit follows. It is never above `max_timeout`.", resumable=True)
+    enable: bool = option(False, "Whether the limit is dynamic. It is never above `max_timeout`.", resumable=True)
     ratio: float = option(3.0, "The limit is this many times the mean time of recent tasks.", resumable=True, ge=1)
     warmup_tasks: int = option(
         16, "Training tasks that must succeed first. Until then the limit is `max_timeout`.", resumable=True, ge=1
@@ -35,12 +35,12 @@ class SchedulerConfig(Options):
     runner_per_model: int = option(1, "Runner processes for each model.", resumable=True, ge=1)
     max_concurrent_tasks: int = option(
         256,
-        "Pieces of async work that one runner overlaps. A plain `run` has its runner to itself.",
+        "Async subtasks that one runner overlaps. A synchronous `run()` has its runner to itself.",
         resumable=True,
         ge=1,
     )
     max_repeat_times_per_runner: int | None = option(
-        None, "Split a task's runs into pieces of at most this many. By default, no split.", resumable=True, ge=1
+        None, "Split a task into subtasks of at most this many rollouts. By default, no split.", resumable=True, ge=1
     )
     max_timeout: float = option(3600.0, "Seconds for one attempt, from when it starts.", resumable=True, gt=0)
     max_retry_times: int = option(2, "Further attempts after a failure.", resumable=True, ge=0)
@@ -54,7 +54,7 @@ class SchedulerConfig(Options):
         {}, "Ray resources that each runner holds, such as `{ CPU = 0.25 }`. By default, none.", resumable=True
     )
     runner_state_report_interval: float = option(
-        1.0, "Seconds within which what a workflow says of its state reaches the scheduler.", resumable=True, ge=0
+        1.0, "Seconds within which the state that a workflow sets reaches the scheduler.", resumable=True, ge=0
     )
     dynamic_timeout: DynamicTimeoutConfig = field(default_factory=DynamicTimeoutConfig)
     over_rollout: OverRolloutConfig = field(default_factory=OverRolloutConfig)
@@ -66,7 +66,7 @@ class SchedulerConfig(Options):
 
 
 def checked(config: SchedulerConfig) -> SchedulerConfig:
-    """A copy whose values are all within their bounds. A program may have set any of them to anything."""
+    """Returns a copy whose values are all within their bounds. A program may have set any of them to anything."""
 
     def values(options: Any) -> Any:
         if not isinstance(options, Options):

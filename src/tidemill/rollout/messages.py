@@ -1,43 +1,47 @@
-"""What the scheduler and a runner send each other."""
+"""What the scheduler and a runner send each other, and the time limits that both sides go by."""
 
 from typing import Any, NamedTuple
 
-from tidemill.rollout.payload import Parcel
-from tidemill.rollout.scheduler.work import BatchId
+from tidemill.rollout.payload import Payload
+
+BatchId = int | str
+
+GRACE_S = 2.0
+"""How long an async attempt has to end, once it is cancelled or out of time. A sync one can't be interrupted."""
+IMPORT_S = 30.0
+"""How long importing a workflow may take, if that is more than its attempt's limit."""
 
 
-class Order(NamedTuple):
-    """One attempt at some of a task's runs."""
+class Assignment(NamedTuple):
+    """Tells a runner to make one attempt at some of a task's rollouts."""
 
     attempt: int
-    workflow: Parcel
-    task: Parcel
+    workflow: Payload
+    task: Payload
     batch: BatchId
     step: int
-    number: int
-    runs: tuple[int, ...]
+    task_number: int
+    rollouts: tuple[int, ...]
     limit_s: float
 
 
 class Routes(NamedTuple):
-    """Where a run's requests and rows go. Of two, the one with the higher number holds."""
+    """The engines that take a runner's requests, by name, and the address of the store that takes its rows."""
 
-    number: int
     engines: dict[str, Any]
     store: str | None
 
 
-class Report(NamedTuple):
+class RunnerReport(NamedTuple):
     """What has happened on a runner since its last report."""
 
-    outcomes: list[tuple[int, Parcel]]
+    outcomes: list[tuple[int, Payload]]
     state: dict[str, Any]
     is_last: bool
 
 
-class Verdict(NamedTuple):
-    """Why a runner is stuck."""
+class Diagnosis(NamedTuple):
+    """Why a runner is stuck: the attempt at fault, if that is known, and the stack of the code that hangs."""
 
     culprit: int | None
-    """The attempt, if it is known."""
-    where: str
+    stack: str

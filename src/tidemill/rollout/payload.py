@@ -1,7 +1,7 @@
 """Pickling for the trip between the scheduler and a runner, over Ray's own channel.
 
-Each task and each outcome is a parcel of its own, so one that can't be packed or opened fails alone, and not the
-whole call that carries it. Tensors go as their bytes, many times faster than by torch's own pickling. Ray's
+Each task and each outcome is a payload of its own, so one that can't be packed or unpacked fails alone, and not
+the whole call that carries it. Tensors go as their bytes, many times faster than by torch's own pickling. Ray's
 references go beside the bytes, where Ray can see and count them.
 """
 
@@ -17,11 +17,11 @@ import numpy as np
 import ray
 from ray import cloudpickle
 
-Parcel = tuple[bytes, tuple[Any, ...]]
+Payload = tuple[bytes, tuple[Any, ...]]
 """The bytes and the references. A plain tuple is the quickest to send, and the garbage collector passes over it."""
 
 
-def pack(value: Any) -> Parcel:
+def pack(value: Any) -> Payload:
     buffer = io.BytesIO()
     pickler = _Pickler(buffer)
     pickler.references = []
@@ -29,8 +29,8 @@ def pack(value: Any) -> Parcel:
     return buffer.getvalue(), tuple(pickler.references)
 
 
-def unpack(parcel: Parcel) -> Any:
-    data, references = parcel
+def unpack(payload: Payload) -> Any:
+    data, references = payload
     if not references:
         return pickle.loads(data)
     unpickler = _Unpickler(io.BytesIO(data))
@@ -38,8 +38,8 @@ def unpack(parcel: Parcel) -> Any:
     return unpickler.load()
 
 
-def pack_code(code: Any) -> Parcel:
-    """A class or a reference to one, with what it takes to find it: this process's search path, or its code."""
+def pack_code(code: Any) -> Payload:
+    """Packs a class or its name with this process's `sys.path`. A module that can't be imported goes by value."""
     module = sys.modules.get(getattr(code, "__module__", ""))
     if module is None or module.__name__ == "__main__" or _can_be_imported(module.__name__.partition(".")[0]):
         data, references = pack(code)
@@ -53,30 +53,30 @@ def pack_code(code: Any) -> Parcel:
 
 
 class CodePacker:
-    """`pack_code`, remembered for the classes of a script or notebook, which take milliseconds to pack.
+    """`pack_code` with a cache for the classes of a script or notebook, which take milliseconds to pack.
 
     One is packed again once any global there, or any attribute of its own, has been given a new value.
     """
 
     def __init__(self) -> None:
-        self._packed: dict[str, tuple[list[Any], Parcel]] = {}
+        self._packed: dict[str, tuple[list[Any], Payload]] = {}
 
-    def __call__(self, code: Any) -> Parcel:
+    def __call__(self, code: Any) -> Payload:
         if not isinstance(code, type) or code.__module__ != "__main__" or "<locals>" in code.__qualname__:
             return pack_code(code)
         scopes = [sys.modules["__main__"], *code.__mro__]
         values = [code, *(value for scope in scopes for value in vars(scope).values())]
-        before, parcel = self._packed.get(code.__qualname__, ([], None))
-        if parcel is None or len(before) != len(values) or not all(map(operator.is_, before, values)):
-            self._packed[code.__qualname__] = values, (parcel := pack_code(code))
-        return parcel
+        before, payload = self._packed.get(code.__qualname__, ([], None))
+        if payload is None or len(before) != len(values) or not all(map(operator.is_, before, values)):
+            self._packed[code.__qualname__] = values, (payload := pack_code(code))
+        return payload
 
 
 @lru_cache(maxsize=64)
-def unpack_code(parcel: Parcel) -> Any:
-    search_path, data = pickle.loads(parcel[0])
+def unpack_code(payload: Payload) -> Any:
+    search_path, data = pickle.loads(payload[0])
     sys.path += [entry for entry in search_path if entry not in sys.path]
-    return unpack((data, parcel[1]))
+    return unpack((data, payload[1]))
 
 
 @cache
@@ -117,4 +117,4 @@ def _tensor(data: bytearray, dtype: str, shape: tuple[int, ...]) -> Any:
 
 
 def _reference(index: int) -> Any:
-    raise AssertionError("_Unpickler puts the parcel's own references in its place")
+    raise AssertionError("_Unpickler puts the payload's own references in its place")

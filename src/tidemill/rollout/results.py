@@ -12,8 +12,8 @@ from tidemill.store.meta import BatchMeta
 _PASS_MARK = 1.0
 
 
-class Run(NamedTuple):
-    """A run that has succeeded."""
+class RolloutResult(NamedTuple):
+    """A rollout that has succeeded."""
 
     reward: float | None
     metrics: dict[str, float]
@@ -21,17 +21,17 @@ class Run(NamedTuple):
 
 @dataclass
 class Outcome:
-    """Of one attempt at some of a task's runs."""
+    """How one attempt at some of a task's rollouts has ended."""
 
-    failed_runs: list[int] = field(default_factory=list)
+    failed_rollouts: list[int] = field(default_factory=list)
     error: str | None = None
     dropped: bool = False
-    """The failure is one that no retry can mend."""
+    """Whether the failure is one that no retry can fix."""
     timed_out: bool = False
-    held_up: bool = False
-    """Its event loop was blocked when its time ran out, perhaps by another attempt."""
+    loop_blocked: bool = False
+    """Whether the event loop was blocked when its time ran out, perhaps by another attempt."""
     seconds: float = 0.0
-    runs: list[Run] = field(default_factory=list)
+    rollouts: list[RolloutResult] = field(default_factory=list)
     experiences: list[Experience] = field(default_factory=list)
     rows: BatchMeta | None = None
     """Where the experiences are instead, if the scheduler has a store."""
@@ -39,7 +39,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Status:
-    """How a task ended. It is `ok` only if every one of its runs succeeded."""
+    """How a task ended. It is `ok` only if every one of its rollouts succeeded."""
 
     task: int
     """Its number, as in `eid.task`. Tasks are numbered from 0 in the order they are scheduled."""
@@ -47,7 +47,7 @@ class Status:
     message: str | None
     dropped: bool
     attempts: int
-    """Those that count against `max_retry_times`, of the piece that needed most."""
+    """The attempts that count against `max_retry_times`, for the subtask that needed most."""
     timeouts: int
     interruptions: int
     """Attempts that were lost through no known fault of their own, and so not counted."""
@@ -58,9 +58,9 @@ class Status:
     """Its rows in the store: those of accepted attempts only, and none unless it is `ok`."""
 
 
-def timed_out(limit: float, where: str = "") -> str:
+def timeout_message(limit: float, stack: str) -> str:
     message = f"The attempt timed out after {limit:.3g} s."
-    return f"It was at:\n{where.rstrip()}\n{message}" if where else message
+    return f"It was at:\n{stack.rstrip()}\n{message}" if stack else message
 
 
 def mean_by_name(reports: Iterable[Mapping[str, float]]) -> dict[str, float]:
@@ -73,7 +73,7 @@ def mean_by_name(reports: Iterable[Mapping[str, float]]) -> dict[str, float]:
 
 
 def reward_statistics(rewards: Sequence[float]) -> dict[str, float]:
-    """Of an evaluation task's runs, each of which passes with 1 or more."""
+    """The mean, spread and pass@k of an evaluation task's rollouts. One passes with a reward of 1 or more."""
     count = len(rewards)
     if not count or not all(map(math.isfinite, rewards)):
         return {}
@@ -83,10 +83,10 @@ def reward_statistics(rewards: Sequence[float]) -> dict[str, float]:
 
 
 def pass_at(k: int, passing: int, count: int) -> float:
-    """The chance that some of k runs, drawn from `count`, is one of those that pass (Chen et al., 2021)."""
+    """pass@k: the chance that at least one of k rollouts, drawn from `count`, passes (Chen et al., 2021)."""
     return 1 - math.comb(count - passing, k) / math.comb(count, k)
 
 
 def sizes_up_to(count: int) -> list[int]:
-    """The powers of two, and `count` itself."""
+    """The values of k to report: the powers of two below `count`, and `count` itself."""
     return sorted({2**power for power in range(count.bit_length())} | {count})

@@ -1,7 +1,7 @@
-"""A model as one run of a workflow sees it.
+"""A model as one call of a workflow sees it.
 
-It gives each request its seed and the run's sampling options, and remembers what the model has said, so that a
-later turn builds on the sampled ids. Cancelling an async call cancels the request in the engine.
+It gives each request its seed and the task's sampling options, and remembers the model's replies, so that a later
+turn builds on the sampled ids. Cancelling an async call cancels the request in the engine.
 """
 
 from __future__ import annotations
@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tidemill.core.errors import InputError
 from tidemill.core.experience import Experience, Message
 from tidemill.core.seeds import derive_seed
-from tidemill.serving.requests import Call, Requests
-from tidemill.serving.router import Preferred
+from tidemill.serving.router import Arguments, FailoverRouter, Requests
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 Scalar = str | int | float | bool | None
 
 
-class _Said(NamedTuple):
+class _PastTurn(NamedTuple):
     messages: list[Message]
     reply: str
     tokens: Tensor
@@ -36,15 +35,15 @@ class ModelWrapper:
     """
 
     def __init__(self, model: Any) -> None:
-        self._requests = model if isinstance(model, Requests) else Requests(Preferred([model]))
+        self._requests = model if isinstance(model, Requests) else Requests(FailoverRouter([model]))
         self._report_state: Callable[[dict[str, Scalar]], None] = lambda state: None
         self._begin({}, None, range(1))
 
-    def _begin(self, options: Mapping[str, Any], seed: int | None, runs: Sequence[int]) -> None:
+    def _begin(self, options: Mapping[str, Any], seed: int | None, rollouts: Sequence[int]) -> None:
         """The runner calls this before each use by a workflow."""
-        self._options, self._seed, self._runs = options, seed, runs
-        self._turn, self._opening = 0, b""
-        self._said: list[_Said] = []
+        self._options, self._seed, self._rollouts = options, seed, rollouts
+        self._turn, self._prefix_hash = 0, b""
+        self._history: list[_PastTurn] = []
 
     def chat(self, messages: Sequence[Message], **options: Any) -> list[Experience]:
         """Answers to a conversation. Put an answer's `response_text` back unchanged to continue from its ids."""
@@ -77,7 +76,7 @@ class ModelWrapper:
         return self._requests.get("get_model_version", [((), {})])[0]
 
     async def set_workflow_state(self, state: Mapping[str, Scalar]) -> None:
-        """Say how far the workflow has come. The scheduler shows it in this runner's state."""
+        """Report how far the workflow has come. The scheduler shows it in this runner's state."""
         for key, value in state.items():
             if type(key) is not str or type(value) not in (str, int, float, bool, type(None)):
                 raise InputError(
@@ -89,42 +88,42 @@ class ModelWrapper:
     async def _demonstration(self, messages: Sequence[Message], reply: Message, **options: Any) -> Experience:
         return (await self._requests.get_async("demonstration", [((list(messages), reply), options)]))[0]
 
-    def _for_run(self, run: int) -> ModelWrapper:
-        """For one of this one's runs that goes its own way."""
+    def _for_rollout(self, rollout: int) -> ModelWrapper:
+        """A wrapper for just one of this one's rollouts, with its own turn count and history."""
         own = copy.copy(self)
-        own._begin(self._options, self._seed, [run])
+        own._begin(self._options, self._seed, [rollout])
         return own
 
     def _prefix(self, prompt: object) -> bytes:
-        """That of the run's first request, which its later turns begin with and the task's other runs share."""
-        self._opening = self._opening or hashlib.blake2b(ascii(prompt).encode(), digest_size=8).digest()
-        return self._opening
+        """A hash of the rollout's first prompt, which its later turns begin with and the rest of its group shares."""
+        self._prefix_hash = self._prefix_hash or hashlib.blake2b(ascii(prompt).encode(), digest_size=8).digest()
+        return self._prefix_hash
 
-    def _chat(self, messages: list[Message], options: dict[str, Any]) -> Call:
-        for said in reversed(self._said):
-            turn = len(said.messages)
+    def _chat(self, messages: list[Message], options: dict[str, Any]) -> Arguments:
+        for past in reversed(self._history):
+            turn = len(past.messages)
             reply = messages[turn] if len(messages) > turn else {}
-            is_reply = (reply.get("role"), reply.get("content")) == ("assistant", said.reply)
-            if is_reply and messages[:turn] == said.messages:
-                options["earlier"] = (said.tokens.tolist(), said.prompt, said.reply)
+            is_reply = (reply.get("role"), reply.get("content")) == ("assistant", past.reply)
+            if is_reply and messages[:turn] == past.messages:
+                options["earlier"] = (past.tokens.tolist(), past.prompt, past.reply)
                 break
         return (messages,), self._request(options)
 
-    def _generate(self, prompts: str | Sequence[str], options: dict[str, Any]) -> list[Call]:
+    def _generate(self, prompts: str | Sequence[str], options: dict[str, Any]) -> list[Arguments]:
         return [((text,), self._request(options)) for text in ([prompts] if isinstance(prompts, str) else prompts)]
 
     def _request(self, options: dict[str, Any]) -> dict[str, Any]:
         request = {**self._options, **options}
         if self._seed is not None:
-            # The i-th answer is taken to be the i-th run's, so that how a task is split into pieces changes no seed.
-            places = (divmod(index, len(self._runs)) for index in range(request.get("n", 1)))
-            request["seeds"] = [derive_seed(self._seed, self._runs[run], self._turn, extra) for extra, run in places]
+            # The i-th answer is taken to be the i-th rollout's, so that how a task is split changes no seed.
+            places = (divmod(index, len(self._rollouts)) for index in range(request.get("n", 1)))
+            request["seeds"] = [derive_seed(self._seed, self._rollouts[i], self._turn, extra) for extra, i in places]
         self._turn += 1
         return request
 
     def _remember(self, messages: list[Message], answers: list[Experience]) -> list[Experience]:
-        self._said += [
-            _Said(messages, each.response_text, each.tokens, each.prompt_text)
+        self._history += [
+            _PastTurn(messages, each.response_text, each.tokens, each.prompt_text)
             for each in answers
             if each.prompt_text is not None and each.response_text is not None
         ]

@@ -1,1 +1,1 @@
-"""What one task does."""
+"""Workflows, which make a task's rollouts: one turn, a conversation with an environment or tools, or an agent."""

@@ -30,8 +30,10 @@ class WorkflowConfig(Options):
         None,
         "Your `Workflow`, as `file.py:Class` or `module:Class`. From Python, also the class or its registered name.",
     )
-    environment: str | type | None = option(None, "In place of that: `treasure`, `textarena`, or your class.")
-    agent: str | Callable[..., Any] | None = option(None, "In place of either: your `solve(base_url, api_key, **row)`.")
+    environment: str | type | None = option(None, "In place of `name`: `treasure`, `textarena`, or your class.")
+    agent: str | Callable[..., Any] | None = option(
+        None, "In place of `name` or `environment`: your `solve(base_url, api_key, **row)`."
+    )
     args: dict[str, Any] = option(
         {}, "Keyword arguments of the environment or the agent; a workflow's `workflow_args`."
     )
@@ -40,16 +42,18 @@ class WorkflowConfig(Options):
     )
     tool_parser: ParserName = option("hermes", "How the model writes a call of a tool.")
     max_turns: int = option(20, "The most replies of the model in an episode.", ge=1)
-    max_episode_tokens: int | None = option(None, "The most tokens that it samples in one.", ge=1)
-    max_episode_s: float | None = option(None, "An episode ends after so long, with what it has earned.", gt=0)
-    unfinished_reward: float = option(0.0, "For an episode that a limit ends before its answer, with no environment.")
+    max_episode_tokens: int | None = option(None, "The most tokens that the model samples in an episode.", ge=1)
+    max_episode_s: float | None = option(None, "An episode ends after so many seconds, with its reward so far.", gt=0)
+    unfinished_reward: float = option(
+        0.0, "The reward of an episode that a limit ends before its answer, if there is no environment."
+    )
     error_reward: float | None = option(
-        None, "For an episode that an error ends, if such errors are the model's fault."
+        None, "The reward of an episode that an error ends, if such errors are the model's fault."
     )
     curriculum: Literal["none", "forward", "backward"] = option(
         "none", "The policy plays only the [first or the last turns](distillation.md#curricula), and ever more of them."
     )
-    stage_steps: int = option(5, "Steps until the curriculum gives it one more turn.", ge=1)
+    stage_steps: int = option(5, "Steps until the curriculum gives the policy one more turn.", ge=1)
 
     @property
     def is_conversation(self) -> bool:

@@ -11,37 +11,37 @@ from tidemill.core.experience import Message
 from tidemill.core.scores import Score
 from tidemill.workflows.api.openai_format import call_id
 from tidemill.workflows.environment import Environment
-from tidemill.workflows.episode import Episode, OutOfRoom
-from tidemill.workflows.episodic import Episodic, Standing
+from tidemill.workflows.episode import Episode, LimitReached
+from tidemill.workflows.episodic import EpisodeResult, EpisodeWorkflow
 from tidemill.workflows.tool_calls import read_reply
 from tidemill.workflows.tools import Toolbox
 
 
-class Conversations(Episodic):
-    async def play(self, episode: Episode, standing: Standing, replayed: list[str]) -> None:
-        rules, task = self.rules, self.task
+class Conversations(EpisodeWorkflow):
+    async def play(self, episode: Episode, result: EpisodeResult, replayed: list[str]) -> None:
+        settings, task = self.settings, self.task
         async with AsyncExitStack() as stack:
             environment, observed = None, []
-            if rules.config.environment:
-                opened = Environment.open(rules.config, self.auxiliary_models or [])
+            if settings.config.environment:
+                opened = Environment.open(settings.config, self.auxiliary_models or [])
                 environment = await stack.enter_async_context(opened)
-                observed, standing.score = await environment.reset(task.raw_task, task.seed), Score(0.0, {})
-            tools = Toolbox([*rules.config.tools, *(environment.tools if environment else [])])
-            chat = opening(task.messages or rules.messages, observed)
-            offer: dict[str, Any] = {"tools": tools.schemas} if tools.schemas else {}
-            script = task.raw_task["expert"] if rules.demonstrates else replayed
+                observed, result.score = await environment.reset(task.raw_task, task.seed), Score(0.0, {})
+            tools = Toolbox([*settings.config.tools, *(environment.tools if environment else [])])
+            chat = opening(task.messages or settings.messages, observed)
+            options: dict[str, Any] = {"tools": tools.schemas} if tools.schemas else {}
+            script = task.raw_task["expert"] if settings.demonstrates else replayed
 
-            while not (rules.demonstrates and episode.turn == len(script)):
+            while not (settings.demonstrates and episode.turn == len(script)):
                 if episode.turn >= len(script):
-                    text = (await episode.ask(chat, **offer))[0].response_text or ""
+                    text = (await episode.ask(chat, **options))[0].response_text or ""
                     if episode.ending:
-                        raise OutOfRoom
-                elif rules.demonstrates:
-                    await episode.demonstrate(chat, text := script[episode.turn], **offer)
+                        raise LimitReached
+                elif settings.demonstrates:
+                    await episode.demonstrate(chat, text := script[episode.turn], **options)
                 else:
                     text, episode.turn = script[episode.turn], episode.turn + 1
                 chat.append({"role": "assistant", "content": text})
-                if not (following := await self._react(text, episode.turn - 1, tools, environment, standing)):
+                if not (following := await self._react(text, episode.turn - 1, tools, environment, result)):
                     break
                 chat += map(_encodable, following)
 
@@ -49,25 +49,25 @@ class Conversations(Episodic):
                 raise TaskDropped(
                     f"the episode has ended after {episode.turn} of the expert's actions, in their replay"
                 )
-            standing.score = standing.score if environment else Score(None, {})
-            standing.answer = None if rules.demonstrates else text
+            result.score = result.score if environment else Score(None, {})
+            result.answer = None if settings.demonstrates else text
 
     async def _react(
-        self, text: str, turn: int, tools: Toolbox, environment: Environment | None, standing: Standing
+        self, text: str, turn: int, tools: Toolbox, environment: Environment | None, result: EpisodeResult
     ) -> list[Message]:
-        """What the model is told next. Nothing if the episode is over."""
+        """Returns the messages that follow the model's reply, or none if the episode is over."""
         if tools.schemas:
-            reply = read_reply(text, self.rules.config.tool_parser, tools.schemas)
-            if reply.fault:
-                return [_result(turn, 0, "", f"Error: {reply.fault}")]
-            if reply.calls:  # in turn, since one may depend on the last
-                return [_result(turn, i, each.name, await tools.use(each)) for i, each in enumerate(reply.calls)]
+            reply = read_reply(text, self.settings.config.tool_parser, tools.schemas)
+            if reply.error:
+                return [_tool_message(turn, 0, "", f"Error: {reply.error}")]
+            if reply.calls:  # in order, since a call may depend on the one before
+                return [_tool_message(turn, i, call.name, await tools.use(call)) for i, call in enumerate(reply.calls)]
         if not environment:
             return []
         step = await environment.step(text)
-        standing.score = Score((standing.score.reward or 0.0) + step.reward, standing.score.parts | step.metrics)
+        result.score = Score((result.score.reward or 0.0) + step.reward, result.score.parts | step.metrics)
         if step.is_truncated and not step.is_done:
-            standing.ending = "turns"
+            result.ending = "turns"
         return step.messages
 
 
@@ -82,7 +82,7 @@ def opening(before: list[Message], observed: list[Message]) -> list[Message]:
     return chat
 
 
-def _result(turn: int, index: int, name: str, content: str) -> Message:
+def _tool_message(turn: int, index: int, name: str, content: str) -> Message:
     return {"role": "tool", "tool_call_id": call_id(turn, index), "name": name, "content": content}
 
 

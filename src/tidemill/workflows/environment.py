@@ -12,7 +12,7 @@ from tidemill.core.errors import InputError, listing, quote
 from tidemill.core.experience import Message
 from tidemill.core.user_code import load_object
 from tidemill.data.task_file import prompt_fault
-from tidemill.workflows.calling import call, named_by
+from tidemill.workflows.calling import accepted_by, call
 from tidemill.workflows.config import WorkflowConfig
 
 BUILT_IN = {
@@ -21,7 +21,7 @@ BUILT_IN = {
 }
 
 
-class Step(NamedTuple):
+class StepResult(NamedTuple):
     messages: list[Message]
     reward: float
     is_done: bool
@@ -30,35 +30,37 @@ class Step(NamedTuple):
 
 
 class Environment:
-    def __init__(self, own: Any) -> None:
-        self._own = own
+    def __init__(self, instance: Any) -> None:
+        self._instance = instance
+        self._name = type(instance).__name__
 
     @classmethod
     @contextlib.asynccontextmanager
     async def open(cls, config: WorkflowConfig, auxiliary_models: Sequence[Any]) -> AsyncIterator["Environment"]:
         kind = load_environment(config)
-        own = await call(kind, **copy.deepcopy(config.args), **named_by(kind, {"auxiliary_models": auxiliary_models}))
+        models = accepted_by(kind, {"auxiliary_models": auxiliary_models})
+        instance = await call(kind, **copy.deepcopy(config.args), **models)
         try:
-            yield cls(own)
+            yield cls(instance)
         finally:
-            if hasattr(own, "close"):
-                await call(own.close)
+            if hasattr(instance, "close"):
+                await call(instance.close)
 
     @staticmethod
     def needs_models(config: WorkflowConfig) -> bool:
-        return bool(named_by(load_environment(config), {"auxiliary_models": []}))
+        return bool(accepted_by(load_environment(config), {"auxiliary_models": []}))
 
     @property
     def tools(self) -> list[Any]:
-        return list(getattr(self._own, "tools", []))
+        return list(getattr(self._instance, "tools", []))
 
     async def reset(self, row: Mapping[str, Any], seed: int | None) -> list[Message]:
-        seeding = named_by(self._own.reset, {"seed": None if seed is None else seed % 2**32})
-        result = await call(self._own.reset, copy.deepcopy(row), **seeding)
+        seeding = accepted_by(self._instance.reset, {"seed": None if seed is None else seed % 2**32})
+        result = await call(self._instance.reset, copy.deepcopy(row), **seeding)
         return self._messages(result[0] if isinstance(result, tuple) and result else result, "reset")
 
-    async def step(self, action: str) -> Step:
-        match result := await call(self._own.step, action):
+    async def step(self, action: str) -> StepResult:
+        match result := await call(self._instance.step, action):
             case (observation, reward, done, truncated, Mapping() as info):
                 pass
             case (observation, reward, done, Mapping() as info):
@@ -67,18 +69,18 @@ class Environment:
                 truncated, info = False, {}
             case _:
                 form = "(observation, reward, done), or Gymnasium's five values"
-                raise InputError(f"{type(self._own).__name__}.step returned {result!r:.80}. It must return {form}.")
+                raise InputError(f"{self._name}.step returned {result!r:.80}. It must return {form}.")
         if not (hasattr(reward, "__float__") and math.isfinite(reward)):
-            raise InputError(f"{type(self._own).__name__}.step gave the reward {reward!r:.80}. It must be a number.")
+            raise InputError(f"{self._name}.step gave the reward {reward!r:.80}. It must be a number.")
         metrics = {str(name): float(value) for name, value in info.items() if isinstance(value, Real)}
         messages = [] if done or truncated else self._messages(observation, "step") or [{"role": "user", "content": ""}]
-        return Step(messages, float(reward), bool(done), bool(truncated), metrics)
+        return StepResult(messages, float(reward), bool(done), bool(truncated), metrics)
 
     def _messages(self, observation: Any, method: str) -> list[Message]:
         if observation is None or isinstance(observation, str):
             return [{"role": "user", "content": observation}] if observation else []
         if fault := prompt_fault(observation):
-            raise InputError(f"The observation of {type(self._own).__name__}.{method} {fault}")
+            raise InputError(f"The observation of {self._name}.{method} {fault}")
         return copy.deepcopy(observation)
 
 
@@ -86,13 +88,13 @@ def load_environment(config: WorkflowConfig) -> type:
     kind: Any = config.environment
     if isinstance(kind, str):
         if ":" not in (reference := BUILT_IN.get(kind, kind)):
-            mend = f'Built in: {listing(BUILT_IN)}. Name yours as "file.py:Class".'
-            raise InputError(f"workflow.environment: there is no {quote(kind)}. {mend}")
+            hint = f'Built in: {listing(BUILT_IN)}. Name yours as "file.py:Class".'
+            raise InputError(f"workflow.environment: there is no {quote(kind)}. {hint}")
         kind = load_object(reference)
     if not (isinstance(kind, type) and hasattr(kind, "reset") and hasattr(kind, "step")):
         raise InputError("workflow.environment must be a class with reset(row) and step(action).")
     try:
-        inspect.signature(kind).bind(**config.args | named_by(kind, {"auxiliary_models": []}))
+        inspect.signature(kind).bind(**config.args | accepted_by(kind, {"auxiliary_models": []}))
     except TypeError as error:
         raise InputError(f"workflow.args don't suit {kind.__name__}: {error}.") from None
     return kind

@@ -1,4 +1,4 @@
-"""One run's turns with the policy, within its limits. Environments and the endpoint both ask through one."""
+"""One rollout's turns with the policy, within its limits. Conversations and agents both sample through this."""
 
 import asyncio
 from dataclasses import dataclass
@@ -14,23 +14,23 @@ Ending = Literal["done", "turns", "tokens", "context", "time", "error"]
 
 
 @dataclass(frozen=True)
-class Limits:
+class EpisodeLimits:
     turns: int
     tokens_per_turn: int
     tokens: int | None = None
-    """Sampled ones, over all turns."""
+    """The most sampled tokens, over all turns."""
 
 
-class OutOfRoom(Exception):
+class LimitReached(Exception):
     """The episode has reached a limit, which its `ending` names."""
 
 
 class Episode:
-    def __init__(self, model: "ModelWrapper", limits: Limits) -> None:
+    def __init__(self, model: "ModelWrapper", limits: EpisodeLimits) -> None:
         self._model, self._limits = model, limits
         self.turns: list[Experience] = []
         self.turn = 0
-        """The next one's number. Turns that were replayed count."""
+        """The next turn's number. Turns that were replayed count."""
         self.ending: Ending | None = None
         """The limit that has refused the latest turn or cut it short, if one has."""
         self._tokens = 0
@@ -41,7 +41,7 @@ class Episode:
         left = limits.tokens_per_turn if limits.tokens is None else limits.tokens - self._tokens
         self.ending = "turns" if self.turn >= limits.turns else "tokens" if left <= 0 else None
         if self.ending:
-            raise OutOfRoom(f"The episode has used up its {self.ending}.")
+            raise LimitReached(f"The episode has used up its {self.ending}.")
         number, self.turn = self.turn, self.turn + 1
         usual = min(limits.tokens_per_turn, max_new_tokens or limits.tokens_per_turn)
         try:
@@ -53,7 +53,7 @@ class Episode:
             if not self.turns:
                 raise
             self.ending = "context"
-            raise OutOfRoom(f"The episode has filled the context: {error}.") from None
+            raise LimitReached(f"The episode has filled the context: {error}.") from None
         for answer in answers:
             answer.eid.step = number
             self._tokens += (length := len(answer.tokens) - answer.prompt_length)

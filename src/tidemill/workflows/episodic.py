@@ -1,7 +1,7 @@
-"""What environments and agents have in common: a task's runs as episodes side by side, each with its ending.
+"""What environments and agents have in common: a task's rollouts as concurrent episodes, each with its ending.
 
-An error in the user's code is never scored. Its run has no reward, and keeps the traceback. If every run has one, or it
-comes before the first turn, the attempt fails. With `error_reward`, the user has said that it is the model's doing.
+An error in the user's code is never scored. Its rollout has no reward, and keeps the traceback. If every rollout has an
+error, or one comes before the first turn, the attempt fails. With `error_reward`, errors count as the model's doing.
 """
 
 import asyncio
@@ -14,68 +14,81 @@ from tidemill.core.scores import Score
 from tidemill.core.user_code import user_traceback
 from tidemill.core.waiting import cancel
 from tidemill.workflows.config import WorkflowConfig
-from tidemill.workflows.curricula import share_of
-from tidemill.workflows.episode import Ending, Episode, Limits, OutOfRoom
+from tidemill.workflows.episode import Ending, Episode, EpisodeLimits, LimitReached
 from tidemill.workflows.workflow import Workflow
 
 
 @dataclass(frozen=True)
-class Rules:
-    """These workflows' one argument, as `rules`."""
+class EpisodeSettings:
+    """The one argument of these workflows, in `workflow_args`."""
 
     config: WorkflowConfig
     messages: list[Message]
-    """Those that come before every prompt."""
+    """The messages that come before every prompt."""
     steps_done: int | None
-    """None in an evaluation."""
+    """The training steps so far, or None in an evaluation."""
     demonstrates: bool = False
-    """The expert's turns are to be learnt, and the policy plays none."""
+    """Whether the expert's turns are to be learnt, in which case the policy plays none."""
+
+    def curriculum(self, expert_turns: int) -> tuple[int, int]:
+        """How many of the expert's actions to replay first, and the turn limit with those (TCOD, arXiv 2604.24005)."""
+        config = self.config
+        if self.steps_done is None or config.curriculum == "none":
+            return 0, config.max_turns
+        stage = self.steps_done // config.stage_steps
+        if config.curriculum == "forward":
+            return 0, min(config.max_turns, 1 + stage)
+        return max(0, expert_turns - 1 - stage), config.max_turns
+
+
+Rules = EpisodeSettings
 
 
 @dataclass
-class Standing:
-    """What a run has earned if it ends now."""
+class EpisodeResult:
+    """An episode's score and ending, if it ends now."""
 
     score: Score
     ending: Ending = "done"
     answer: str | None = None
-    """For the config's reward to add its score of."""
+    """The final answer. The config's reward scores it, and that is added to `score`."""
 
 
-class Episodic(Workflow, ABC):
+class EpisodeWorkflow(Workflow, ABC):
     is_async = can_repeat = True
 
     @property
-    def rules(self) -> Rules:
+    def settings(self) -> EpisodeSettings:
         return self.task.workflow_args["rules"]
 
     @abstractmethod
-    async def play(self, episode: Episode, standing: Standing, replayed: list[str]) -> None:
-        """One run, after the `replayed` actions. A limit may end it at any turn, so keep `standing` up to date."""
+    async def play(self, episode: Episode, result: EpisodeResult, replayed: list[str]) -> None:
+        """Play one episode after the `replayed` actions. A limit may end it at any turn, so keep `result` current."""
 
     async def run_async(self) -> list[Experience]:
         numbers = range(self.run_id_base, self.run_id_base + self.repeat_times)
-        playing = [asyncio.create_task(self._run(number)) for number in numbers]
+        playing = [asyncio.create_task(self._rollout(number)) for number in numbers]
         try:
-            runs = await asyncio.gather(*playing)
+            rollouts = await asyncio.gather(*playing)
         finally:
             await cancel(playing)
-        if not (runs := [turns for turns in runs if turns]):
+        if not (rollouts := [turns for turns in rollouts if turns]):
             raise RunError("No turn has ended within workflow.max_episode_s.")
-        if self.rules.config.error_reward is None and all("error" in turns[-1].info for turns in runs):
-            raise RunError(runs[0][-1].info["error"])
-        return [turn for turns in runs for turn in turns]
+        if self.settings.config.error_reward is None and all("error" in turns[-1].info for turns in rollouts):
+            raise RunError(rollouts[0][-1].info["error"])
+        return [turn for turns in rollouts for turn in turns]
 
-    async def _run(self, number: int) -> list[Experience]:
-        config, expert = self.rules.config, self.task.raw_task.get("expert")
-        replayed, turns = share_of(config, self.rules.steps_done, len(expert) if isinstance(expert, list) else 0)
-        limits = Limits(turns, self.task.rollout_args.get("max_new_tokens", 256), config.max_episode_tokens)
-        episode, standing = Episode(self.model._for_run(number), limits), Standing(Score(config.unfinished_reward, {}))
-        info = {}
+    async def _rollout(self, number: int) -> list[Experience]:
+        config, expert = self.settings.config, self.task.raw_task.get("expert")
+        expert = expert if isinstance(expert, list) else []
+        replayed, turns = self.settings.curriculum(len(expert))
+        limits = EpisodeLimits(turns, self.task.rollout_args.get("max_new_tokens", 256), config.max_episode_tokens)
+        episode = Episode(self.model._for_rollout(number), limits)
+        result, info = EpisodeResult(Score(config.unfinished_reward, {})), {}
         try:
             async with asyncio.timeout(config.max_episode_s) as clock:
-                await self.play(episode, standing, expert[:replayed] if isinstance(expert, list) else [])
-        except OutOfRoom:
+                await self.play(episode, result, expert[:replayed])
+        except LimitReached:
             pass
         except TidemillError:
             raise
@@ -85,19 +98,19 @@ class Episodic(Workflow, ABC):
             if not episode.turns:
                 raise
             if clock.expired():
-                standing.ending = "time"
+                result.ending = "time"
             else:
-                standing, episode.ending = Standing(Score(config.error_reward, {}), "error"), None
+                result, episode.ending = EpisodeResult(Score(config.error_reward, {}), "error"), None
                 info["error"] = user_traceback(error)
         if not (played := sorted(episode.turns, key=lambda turn: turn.eid.step)):
             raise RunError("The episode has ended without asking the model anything.")
-        if standing.answer is not None and self.task.reward_fn:  # with the clock stopped
-            reward, parts = await self.task.reward_fn(standing.answer, self.task.raw_task)
-            total = None if reward is None else reward + (standing.score.reward or 0.0)
-            standing.score = Score(total, standing.score.parts | parts)
+        if result.answer is not None and self.task.reward_fn:  # scoring doesn't count towards max_episode_s
+            reward, parts = await self.task.reward_fn(result.answer, self.task.raw_task)
+            total = None if reward is None else reward + (result.score.reward or 0.0)
+            result.score = Score(total, result.score.parts | parts)
         for turn in played:
             turn.eid.run = number
         last = played[-1]
-        last.reward, last.metrics = standing.score
-        last.info |= info | {"ending": episode.ending or standing.ending}
+        last.reward, last.metrics = result.score
+        last.info |= info | {"ending": episode.ending or result.ending}
         return played

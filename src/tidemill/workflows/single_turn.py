@@ -13,9 +13,9 @@ class SingleTurn(Workflow):
 
     async def run_async(self) -> list[Experience]:
         answers = await self.model.chat_async(self.task.messages, n=self.repeat_times)
-        reward: Any = self.task.reward_fn  # the run's own, which can take a group at once
+        reward: Any = self.task.reward_fn  # a `Reward`, which can score a whole group at once
         scores = await reward.of_group(answers, self.task.raw_task) if reward else [Score(None, {})] * len(answers)
-        for run, (answer, score) in enumerate(zip(answers, scores, strict=True), start=self.run_id_base):
-            answer.eid.run, answer.reward = run, score.reward
+        for rollout, (answer, score) in enumerate(zip(answers, scores, strict=True), start=self.run_id_base):
+            answer.eid.run, answer.reward = rollout, score.reward
             answer.metrics.update(score.parts)
         return answers

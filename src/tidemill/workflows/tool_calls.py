@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 ParserName = Literal["hermes", "qwen3_xml", "json"]
 Schema = dict[str, Any]
-"""Of one tool, in OpenAI's form."""
+"""One tool's description, in OpenAI's form."""
 
 
 class ToolCall(NamedTuple):
@@ -18,22 +18,22 @@ class ToolCall(NamedTuple):
     arguments: dict[str, Any]
 
 
-class Reply(NamedTuple):
+class ParsedReply(NamedTuple):
     content: str
     """The text beside the calls."""
     calls: list[ToolCall]
-    fault: str | None = None
-    """What is wrong with a call. There are then no others."""
+    error: str | None = None
+    """What is wrong with a malformed call. `calls` is then empty."""
 
 
-def read_reply(text: str, parser: ParserName, tools: Sequence[Schema]) -> Reply:
-    # A call that the model only thinks about is none.
-    thoughts, closed, said = text.rpartition("</think>")
+def read_reply(text: str, parser: ParserName, tools: Sequence[Schema]) -> ParsedReply:
+    # A call inside the model's reasoning doesn't count.
+    thoughts, closed, answer = text.rpartition("</think>")
     try:
-        content, calls = _PARSERS[parser](said, tools)
+        content, calls = _PARSERS[parser](answer, tools)
     except ValueError as error:
-        return Reply(text, [], f"The tool call is malformed: {error}.")
-    return Reply((thoughts + closed + content).strip(), calls) if calls else Reply(text, [])
+        return ParsedReply(text, [], f"The tool call is malformed: {error}.")
+    return ParsedReply((thoughts + closed + content).strip(), calls) if calls else ParsedReply(text, [])
 
 
 def _hermes(text: str, tools: Sequence[Schema]) -> tuple[str, list[ToolCall]]:
@@ -53,7 +53,7 @@ def _qwen3_xml(text: str, tools: Sequence[Schema]) -> tuple[str, list[ToolCall]]
 
 
 def _bare_json(text: str, tools: Sequence[Schema]) -> tuple[str, list[ToolCall]]:
-    if "<tool_call>" in text:  # as it is told to, where its template has no tools
+    if "<tool_call>" in text:  # the form that the system message asks for, where the template has no tools
         return _hermes(text, tools)
     if not (re.match(r'\s*(\[\s*)?\{\s*"(name|type)"', text) and re.search('"(parameters|arguments)"', text)):
         return text, []
@@ -70,18 +70,18 @@ _PARSERS: dict[str, Callable[[str, Sequence[Schema]], tuple[str, list[ToolCall]]
 
 def _between(text: str, opening: str, closing: str) -> Iterator[str]:
     """A closing tag may be missing, since it is a common stop string."""
-    return (piece.partition(closing)[0] for piece in text.split(opening)[1:])
+    return (part.partition(closing)[0] for part in text.split(opening)[1:])
 
 
 def _outside(text: str) -> str:
     first, *others = text.split("<tool_call>")
-    return first + "".join(piece.partition("</tool_call>")[2] for piece in others)
+    return first + "".join(part.partition("</tool_call>")[2] for part in others)
 
 
 def _json(text: str) -> Any:
     # Unlike the standard parser, this one bounds nesting, and refuses half a surrogate pair.
     value = from_json(text, allow_inf_nan=False)
-    json.dumps(value, allow_nan=False)  # 1e999
+    json.dumps(value, allow_nan=False)  # refuses 1e999, which parses as infinity
     return value
 
 

@@ -51,7 +51,7 @@ class _WithoutTitles(GenerateJsonSchema):
 
 
 def _schema(function: Any) -> Schema:
-    """The docstring describes it, and its `Args:` each parameter."""
+    """The function's docstring describes the tool, and its `Args:` section describes each parameter."""
     name = function.__name__
     try:
         parameters = TypeAdapter(function).json_schema(schema_generator=_WithoutTitles)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tidemill.serving.wrapper import ModelWrapper
 
 RewardFn = Callable[[str, Mapping[str, Any]], Awaitable[tuple[float | None, dict[str, float]]]]
-"""From a response and its row to the reward and its named parts."""
+"""Takes a response and its row, and returns the reward and its named parts."""
 
 
 @dataclass
@@ -33,15 +33,15 @@ class Task:
     rollout_args: dict[str, Any] = field(default_factory=dict, kw_only=True)
     """The sampling options of every request, unless the request gives its own."""
     seed: int | None = field(default=None, kw_only=True)
-    """Each request's seed comes from this, its run and its turn."""
+    """Each request's seed comes from this, its rollout and its turn."""
 
 
 class Workflow:
-    """Define `run`, or set `is_async` and define `run_async`. Either returns one run's experiences, at least one."""
+    """Define `run`, or set `is_async` and define `run_async`. Either returns a rollout's experiences, at least one."""
 
     is_async = False
     can_repeat = False
-    """One call makes `repeat_times` runs, and numbers them in `eid.run` from `run_id_base`."""
+    """One call makes `repeat_times` rollouts, and numbers them in `eid.run` from `run_id_base`."""
     can_reset = False
     """A runner keeps the instance, and calls `reset` before each later use."""
 

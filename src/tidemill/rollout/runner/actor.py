@@ -1,8 +1,8 @@
 """The Ray actor that runs workflows.
 
-Orders come in batches through `submit`. Outcomes go back in batches through `collect`, of which the scheduler keeps
-one call open. A batch is whatever has gathered since the last, so a lone task waits for nothing and a flood costs
-few calls.
+Assignments come in batches through `submit`. Outcomes go back in batches through `collect`, of which the scheduler
+keeps one call open. A batch is whatever has gathered since the last, so a single task waits for nothing and many tasks
+cost few calls.
 
 Ray's threads, on which these methods run, never run a workflow, so they answer when one is stuck. No method may be
 async, or Ray would put them all on one event loop.
@@ -22,20 +22,19 @@ import ray
 from tidemill.cluster.runtime import reaper
 from tidemill.core.imports import import_for_good
 from tidemill.core.user_files import UserFolder, install
-from tidemill.rollout.messages import Order, Report, Routes, Verdict
-from tidemill.rollout.payload import Parcel, unpack_code
-from tidemill.rollout.runner.execution import CANCELLING_S, PLAIN_THREAD, Workshop
+from tidemill.rollout.messages import Assignment, Diagnosis, Routes, RunnerReport
+from tidemill.rollout.payload import Payload, unpack_code
+from tidemill.rollout.runner.execution import CANCELLING_S, SYNC_THREAD, RunnerContext
 from tidemill.rollout.runner.inbox import Inbox
 from tidemill.rollout.runner.outbox import Outbox
 from tidemill.rollout.runner.workflow_loop import WorkflowLoop, stack_of
-from tidemill.serving.requests import Requests
-from tidemill.serving.router import Pool, Preferred, Replicas
+from tidemill.serving.router import FailoverRouter, PrefixRouter, Requests, Router
 from tidemill.serving.wrapper import ModelWrapper
 from tidemill.store.client import connect
 from tidemill.workflows.workflow import WORKFLOWS
 
 THREADS = 4
-# At retirement. A child process is as likely to be what the workflow leaks as to be work in progress.
+# How long a retiring runner waits for its child processes, which are as likely to be leaked as to be at work.
 _CHILDREN_S = 5.0
 
 
@@ -45,58 +44,65 @@ class Runner:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Ray's handler would wait for the `collect` that is open
         threading.Thread(target=_exit_with_main_thread, daemon=True).start()
         self._interval_s = report_interval_s / 3  # one to ask the model, one to report, and one for the way
-        self._pool, self._routes, self._routing = Pool(), Routes(-1, {}, None), threading.Lock()
+        self._router, self._routes_lock = PrefixRouter(), threading.Lock()
+        self._routes, self._routes_number = Routes({}, None), -1
         self._loop = WorkflowLoop()
         self._outbox = Outbox(self._interval_s)
 
-    def prepare(self, models: list[list[Any]], files: Sequence[UserFolder], is_routed: bool) -> dict[str, Any]:
+    def prepare(
+        self, number: int, models: list[list[Any]], files: Sequence[UserFolder], is_routed: bool
+    ) -> dict[str, Any]:
         """Take the replicas of each model, and the user's files. Returns where the runner is."""
         install(files, self._scratch)
-        import_for_good("tidemill.store.codec.tensors")  # with torch, which would otherwise hold up the first answer
-        replicas: list[Replicas] = [self._pool if is_routed else Preferred(models[0]), *map(Preferred, models[1:])]
-        self._workshop = Workshop(replicas, self._outbox.add_state)
-        self._inbox = Inbox(self._loop, self._workshop, self._outbox)
+        import_for_good("tidemill.store.codec.tensors")  # and so torch, which would otherwise delay the first task
+        routers: list[Router] = [FailoverRouter(replicas, number) for replicas in models]
+        if is_routed:
+            routers[0] = self._router
+        self._context = RunnerContext(routers, self._outbox.add_state)
+        self._inbox = Inbox(self._loop, self._context, self._outbox)
         self._loop.call(self._loop.start, self._inbox.follow_version(self._interval_s))
         return {"pid": os.getpid(), "node": ray.get_runtime_context().get_node_id()}
 
-    def import_workflows(self, workflows: Sequence[Parcel]) -> None:
+    def import_workflows(self, workflows: Sequence[Payload]) -> None:
         for workflow in workflows:
-            with contextlib.suppress(Exception, SystemExit):  # which its attempts will report
+            with contextlib.suppress(Exception, SystemExit):  # the workflow's attempts will report the error
                 WORKFLOWS.get(unpack_code(workflow))
 
     def model_version(self) -> int:
-        return ModelWrapper(Requests(self._workshop.models[0])).model_version
+        return ModelWrapper(Requests(self._context.routers[0])).model_version
 
-    def submit(self, number: int, orders: Sequence[Order], cancelled: Sequence[int], routes: Routes | None) -> None:
-        if routes:  # here, since the event loop may be blocked by a request that waits for an engine
-            self._follow(routes)
-        self._outbox.expect(order.attempt for order in orders)
-        self._loop.call(self._inbox.receive, number, orders, cancelled)
+    def submit(
+        self, number: int, assignments: Sequence[Assignment], cancelled: Sequence[int], routes: Routes | None
+    ) -> None:
+        if routes:  # on this thread, since the event loop may be blocked by a request that waits for an engine
+            self._follow(number, routes)
+        self._outbox.expect(each.attempt for each in assignments)
+        self._loop.call(self._inbox.receive, number, assignments, cancelled)
 
-    def collect(self) -> Report:
+    def collect(self) -> RunnerReport:
         return self._outbox.take()
 
-    def examine(self, attempt: int, is_async: bool, is_cancelled: bool) -> Verdict | None:
-        """Why an overdue attempt hasn't ended. After a verdict, the runner is of no use.
+    def diagnose(self, attempt: int, is_async: bool, is_cancelled: bool) -> Diagnosis | None:
+        """Finds why an overdue attempt hasn't ended. After a diagnosis, the runner is of no more use.
 
-        None if it has ended by now, or began so late that it still has time.
+        Returns None if the attempt has ended by now, or began so late that it still has time.
         """
         if not is_cancelled and self._inbox.has_time_left(attempt):
             return None
         if not is_async:
-            plain = (thread for thread in threading.enumerate() if thread.name.startswith(f"{PLAIN_THREAD}_"))
-            verdict = Verdict(attempt, "".join(map(stack_of, plain)))
+            threads = (thread for thread in threading.enumerate() if thread.name.startswith(f"{SYNC_THREAD}_"))
+            diagnosis = Diagnosis(attempt, "".join(map(stack_of, threads)))
         elif self._loop.is_blocked():
-            verdict = Verdict(self._loop.current_attempt(), stack_of(self._loop.thread))
+            diagnosis = Diagnosis(self._loop.current_attempt(), stack_of(self._loop.thread))
         else:
-            verdict = Verdict(attempt, "")
+            diagnosis = Diagnosis(attempt, "")
         if not self._outbox.close_unless_finished(attempt):
             return None
         self.abandon()
-        return verdict
+        return diagnosis
 
     def abandon(self) -> None:
-        """Before being killed: take back every request from the engines, and end every child process."""
+        """Prepare to be killed: cancel every request in the engines, and end every child process."""
         self._outbox.close()  # the failures that this causes are not the workflows' own
         if references := self._inbox.cancel_requests():
             ray.wait(references, num_returns=len(references), timeout=CANCELLING_S, fetch_local=False)
@@ -110,7 +116,7 @@ class Runner:
         last_resort.start()
         self._outbox.close()
         self._loop.finish(timeout)
-        self._workshop.plain_thread.shutdown(wait=False)
+        self._context.sync_thread.shutdown(wait=False)
         ours = {threading.main_thread(), threading.current_thread(), self._loop.thread}
         for thread in threading.enumerate():
             if not thread.daemon and thread not in ours:
@@ -119,13 +125,14 @@ class Runner:
         reaper.kill(psutil.Process().children(recursive=True))
         ray.actor.exit_actor()
 
-    def _follow(self, routes: Routes) -> None:
-        with self._routing:
-            if routes.number > self._routes.number:
+    def _follow(self, number: int, routes: Routes) -> None:
+        """Ray may reorder submissions, so the routes of the one with the highest number hold."""
+        with self._routes_lock:
+            if number > self._routes_number:
                 if routes.store and routes.store != self._routes.store:
-                    self._workshop.store = connect(routes.store)
-                self._pool.replace(routes.engines)
-                self._routes = routes
+                    self._context.store = connect(routes.store)
+                self._router.replace(routes.engines)
+                self._routes, self._routes_number = routes, number
 
 
 def _exit_with_main_thread() -> None:

@@ -4,57 +4,57 @@ import threading
 import time
 from collections.abc import Iterable
 
-from tidemill.rollout.messages import Report
-from tidemill.rollout.payload import Parcel
+from tidemill.rollout.messages import RunnerReport
+from tidemill.rollout.payload import Payload
 from tidemill.serving.wrapper import Scalar
 
 
 class Outbox:
     def __init__(self, state_interval_s: float) -> None:
         self._interval_s = state_interval_s
-        self._news = threading.Condition()
+        self._changed = threading.Condition()
         self._unfinished: set[int] = set()
-        self._outcomes: list[tuple[int, Parcel]] = []
+        self._outcomes: list[tuple[int, Payload]] = []
         self._state: dict[str, Scalar] = {}
         self._taken_at = 0.0
         self._is_closed = False
 
     def expect(self, attempts: Iterable[int]) -> None:
-        with self._news:
+        with self._changed:
             self._unfinished.update(attempts)
 
-    def add_outcome(self, attempt: int, outcome: Parcel) -> None:
-        with self._news:
+    def add_outcome(self, attempt: int, outcome: Payload) -> None:
+        with self._changed:
             if not self._is_closed:
                 self._unfinished.discard(attempt)
                 self._outcomes.append((attempt, outcome))
-                self._news.notify()
+                self._changed.notify()
 
     def add_state(self, state: dict[str, Scalar]) -> None:
-        with self._news:
+        with self._changed:
             self._state.update(state)
-            self._news.notify()
+            self._changed.notify()
 
-    def take(self) -> Report:
+    def take(self) -> RunnerReport:
         """Wait for an outcome, or for a change of state once the last report is an interval old."""
-        with self._news:
+        with self._changed:
             while not self._outcomes and not self._is_closed:
                 delay = self._taken_at + self._interval_s - time.monotonic() if self._state else None
                 if delay is not None and delay <= 0:
                     break
-                self._news.wait(delay)
-            report = Report(self._outcomes, self._state, is_last=self._is_closed)
+                self._changed.wait(delay)
+            report = RunnerReport(self._outcomes, self._state, is_last=self._is_closed)
             self._outcomes, self._state, self._taken_at = [], {}, time.monotonic()
         return report
 
     def close(self) -> None:
         """Take no more outcomes."""
-        with self._news:
+        with self._changed:
             self._is_closed = True
-            self._news.notify()
+            self._changed.notify()
 
     def close_unless_finished(self, attempt: int) -> bool:
-        with self._news:
+        with self._changed:
             if attempt in self._unfinished:
                 self.close()
             return self._is_closed

@@ -1,27 +1,40 @@
-"""Experiences as rows of the store. What the trainer couldn't use is refused here, where its task can still fail."""
+"""Experiences as rows of the store. What the trainer couldn't use is refused here, where its task can still fail.
+
+Each turn is a row. Turns that extend one another are joined into one sequence, so that a rollout's cost is linear in
+its tokens. The last row of a sequence has all its tokens, with only the sampled ones in the mask, and the others have
+none. A row that continues another keeps only the new part of its prompt.
+"""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from tidemill.core.errors import InputError
 from tidemill.core.experience import Experience
-from tidemill.rollout.runner.joining import join
+
+Row = dict[str, Any]
 
 TOKEN_FIELDS = ["tokens", "logprobs", "versions", "action_mask", "temperature"]
-"""What the trainer reads of them. Those with an entry for each token cover the ones after the prompt."""
+"""The fields that the trainer reads. `logprobs`, `versions` and `action_mask` cover the tokens after the prompt."""
 SUMMARY_FIELDS = ["run", "turn", "reward", "prompt", "response", "prompt_tokens", "response_tokens", "finish_reason"]
 SUMMARY_FIELDS += ["continues", "ending", "error"]
-"""What advantages and the run's record need."""
+"""The fields that the advantages and the run's record need."""
+
+# The fields with an entry for each token, and that entry for the tokens between two turns, which were not sampled.
+_FILL = {"logprobs": 0.0, "versions": -1, "action_mask": False, "turns": -1}
 
 
 def to_columns(experiences: Sequence[Experience]) -> dict[str, list[Any]]:
-    join(rows := [_row(experience) for experience in experiences])
+    rows = [_row(experience) for experience in experiences]
+    for sequence in _sequences(rows):
+        if len(sequence) > 1:
+            _join(sequence)
     return {name: [row[name] for row in rows] for name in rows[0]}
 
 
 def oldest_versions(columns: dict[str, list[Any]], default: int) -> list[int]:
-    """Of each row's sampled tokens: a row is as stale as the oldest of them."""
+    """Each row's policy version, which is that of its oldest sampled token."""
     sampled = [
         versions[mask & (versions >= 0)]
         for versions, mask in zip(columns["versions"], columns["action_mask"], strict=True)
@@ -29,10 +42,10 @@ def oldest_versions(columns: dict[str, list[Any]], default: int) -> list[int]:
     return [int(versions.min()) if len(versions) else default for versions in sampled]
 
 
-def _row(experience: Experience) -> dict[str, Any]:
-    import torch
+def _row(experience: Experience) -> Row:
+    import torch  # the driver imports this module for the fields' names
 
-    tokens = torch.as_tensor(experience.tokens).to(torch.int32)
+    tokens = torch.as_tensor(experience.tokens, dtype=torch.int32)
     if tokens.ndim != 1 or not 1 <= experience.prompt_length <= len(tokens):
         raise InputError("An experience needs one sequence of tokens, and a prompt_length from 1 to its length.")
     length = len(tokens) - experience.prompt_length
@@ -41,13 +54,13 @@ def _row(experience: Experience) -> dict[str, Any]:
         value = getattr(experience, name)
         if value is None and default is not None:
             return torch.full([length], default, dtype=dtype)
-        if value is None or torch.as_tensor(value).shape != (length,):
+        if value is None or (tensor := torch.as_tensor(value, dtype=dtype)).shape != (length,):
             raise InputError(f"An experience's {name} needs an entry for each of the {length} tokens after its prompt.")
-        return torch.as_tensor(value).to(dtype)
+        return tensor
 
     reward = None if experience.reward is None else float(experience.reward)
     if reward is not None and not math.isfinite(reward):
-        raise InputError(f"An experience's reward is {reward}. It must be finite, or None to leave the run out.")
+        raise InputError(f"An experience's reward is {reward}. It must be finite, or None to leave the rollout out.")
     mask = per_token("action_mask", torch.bool, default=1)
     return {
         "tokens": tokens,
@@ -68,3 +81,37 @@ def _row(experience: Experience) -> dict[str, Any]:
         "ending": str(experience.info.get("ending", "")),
         "error": str(experience.info.get("error", "")).encode(errors="replace").decode(),
     }
+
+
+def _sequences(rows: Sequence[Row]) -> list[list[Row]]:
+    """Groups each rollout's rows into lists in which every turn extends the one before."""
+    by_rollout: dict[int, list[list[Row]]] = defaultdict(list)
+    for row in sorted(rows, key=lambda row: row["turn"]):
+        sequences = by_rollout[row["run"]]
+        if sequence := next((each for each in reversed(sequences) if _extends(row, each[-1])), None):
+            sequence.append(row)
+        else:
+            sequences.append([row])
+    return [sequence for sequences in by_rollout.values() for sequence in sequences]
+
+
+def _extends(row: Row, earlier: Row) -> bool:
+    length = len(earlier["tokens"])
+    fits = length <= row["prompt_tokens"] and row["temperature"] == earlier["temperature"]
+    return fits and row["tokens"][:length].equal(earlier["tokens"])
+
+
+def _join(sequence: list[Row]) -> None:
+    """Moves the tokens of all the rows to the last one, in place."""
+    offset, tokens = sequence[0]["prompt_tokens"], sequence[-1]["tokens"]
+    joined = {name: sequence[0][name].new_full([len(tokens) - offset], fill) for name, fill in _FILL.items()}
+    earlier_tokens, earlier_text = 0, ""
+    for row in sequence:
+        start, end, text = row["prompt_tokens"], len(row["tokens"]), row["prompt"] + row["response"]
+        for name in _FILL:
+            joined[name][start - offset : end - offset] = row[name]
+        row |= {name: row[name].new_empty(0) for name in ("tokens", *_FILL)}
+        row |= {"prompt_tokens": start - earlier_tokens, "continues": earlier_tokens > 0}
+        row["prompt"] = row["prompt"].removeprefix(earlier_text)
+        earlier_tokens, earlier_text = end, text
+    sequence[-1] |= joined | {"tokens": tokens}

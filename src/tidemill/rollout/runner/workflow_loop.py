@@ -20,7 +20,9 @@ _PING_S = 0.2
 _THREADS = 4096
 
 
-class _Threads(ThreadPoolExecutor):
+class _TrackingExecutor(ThreadPoolExecutor):
+    """Records each job under the attempt that submits it."""
+
     def submit(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future[Any]:
         jobs = _JOBS.get(set())
         jobs.add(job := super().submit(function, *arguments, **options))
@@ -37,7 +39,7 @@ class WorkflowLoop:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._loop.set_task_factory(self._new_task)
-        self._loop.set_default_executor(_Threads(_THREADS))
+        self._loop.set_default_executor(_TrackingExecutor(_THREADS))
         self._attempts = weakref.WeakKeyDictionary[asyncio.Task[Any], int | None]()
         self._started: set[asyncio.Task[None]] = set()
         # Not a daemon, or the threads that workflows start would be too, and couldn't be told from real daemons.
@@ -45,11 +47,11 @@ class WorkflowLoop:
         self.thread.start()
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> None:
-        """From another thread."""
+        """Call the function on the loop, from another thread."""
         self._loop.call_soon_threadsafe(function, *arguments)
 
     def start(self, work: Coroutine[Any, Any, None], attempt: int | None = None) -> None:
-        """On the loop. Every task that `work` starts counts as the attempt's too."""
+        """Start `work`, from the loop's own thread. Every asyncio task that it starts counts as the attempt's too."""
         context = contextvars.Context()
         context.run(_ATTEMPT.set, attempt)
         context.run(_JOBS.set, set())

@@ -1,4 +1,4 @@
-"""Amounts of resources, as Ray counts them."""
+"""Amounts of resources, as Ray counts them. Checking a config needs these, so Ray is not imported here."""
 
 import math
 from collections.abc import Mapping
@@ -16,8 +16,8 @@ def check_amounts(resources: Mapping[str, float]) -> None:
 
 
 def fit_on(name: str, amount: float, node: Mapping[str, float]) -> int:
-    """How many runners the node has room for, by one resource."""
-    if name == "GPU" and amount < 1:  # a share can't span two of them
+    """How many runners fit on the node, counting only one resource."""
+    if name == "GPU" and amount < 1:  # a fraction can't span two GPUs
         return int(node.get(name, 0)) * (UNITS // units(amount))
     return round(node.get(name, 0) * UNITS) // units(amount)
 

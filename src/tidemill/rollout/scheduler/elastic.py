@@ -1,4 +1,4 @@
-"""The scheduler as a run uses it: it may gain and lose runners and engines while it works."""
+"""The scheduler as a training run uses it: it may gain and lose runners and engines while it works."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -8,25 +8,25 @@ import ray
 from tidemill.cluster.autoscale.lease import NodeLease
 from tidemill.core.user_files import UserFolder
 from tidemill.rollout.config import SchedulerConfig
-from tidemill.rollout.messages import Routes
+from tidemill.rollout.messages import BatchId, Routes
 from tidemill.rollout.scheduler.scheduler import Scheduler, leading_number
-from tidemill.rollout.scheduler.work import RUNNERS_OWN_STATE, BatchId
+from tidemill.rollout.scheduler.work import RUNNERS_OWN_STATE
 from tidemill.workflows.workflow import Task
 
 
 class ElasticScheduler(Scheduler):
     """Its runners use the engines and the store that it has last been told of, and wait while there is no engine.
 
-    It starts with `runners`, and has those that `occupy` brings.
+    It starts with so many `runners`, and `occupy` adds more.
     """
 
     def __init__(
         self, config: SchedulerConfig, auxiliary: Sequence[Any] = (), runners: int = 0, files: Sequence[UserFolder] = ()
     ) -> None:
-        super().__init__(config, [None], auxiliary)
-        self._fleet.files = ray.put(files) if files else ()
-        self._fleet.routes = self._routes = Routes(0, {}, None)
-        self._runners = runners
+        super().__init__(config, [None], auxiliary)  # the policy's replicas come from `use_engines`
+        self._initial_runners = runners
+        self._pool.files = ray.put(files) if files else ()
+        self._pool.routes = self._routes = Routes({}, None)
         self.on_schedule: Callable[[], None] = lambda: None
 
     @property
@@ -34,11 +34,13 @@ class ElasticScheduler(Scheduler):
         return self._queue.finished_tasks
 
     def use_engines(self, engines: Mapping[str, Any]) -> None:
-        """`InferenceModel` actors, by names that are never used again."""
-        self._route(engines=dict(engines))
+        """`engines` are `InferenceModel` actors, by names that are never used again."""
+        self._routes = Routes(dict(engines), self._routes.store)
+        self._pool.route(self._routes)
 
     def use_store(self, address: str) -> None:
-        self._route(store=address)
+        self._routes = Routes(self._routes.engines, address)
+        self._pool.route(self._routes)
 
     def schedule(self, tasks: Iterable[Task], batch_id: BatchId, *, step: int | None = None) -> list[int]:
         """`step` is the tasks' priority, lowest first, and the `global_step` of their rows in the store."""
@@ -46,37 +48,30 @@ class ElasticScheduler(Scheduler):
         self.on_schedule()
         return numbers
 
-    async def occupy(self, site: NodeLease, runners: int) -> None:
-        """Keep so many runners at the site. Returns once they have left."""
-        await self._fleet.occupy(site, runners)
+    async def occupy(self, lease: NodeLease, runners: int) -> None:
+        """Keep so many runners on the leased node until it drains. Returns once they have left."""
+        await self._pool.occupy(lease, runners)
 
     def slots(self) -> int:
-        """That the work in hand would take. A runner has `max_concurrent_tasks`."""
+        """The slots that the waiting and running work would take. A runner has `max_concurrent_tasks` of them."""
         return self._queue.slots()
 
-    def running_at(self, site: NodeLease) -> int:
-        return self._fleet.running_at(site)
+    def running_at(self, lease: NodeLease) -> int:
+        return self._pool.running_at(lease)
 
     def runners(self) -> list[dict[str, Any]]:
-        """Those that are ready."""
+        """Describes each runner that is ready."""
         return [
-            {"id": number, "pid": link.place["pid"], "node_id": link.place["node"]}
-            | {"running_tasks": len(self._queue.attempts_on(number)), "state": dict(self._fleet.states[number])}
-            for number, link in sorted(self._fleet.links.items())
+            {"id": number, "pid": handle.location["pid"], "node_id": handle.location["node"]}
+            | {"running_tasks": len(self._queue.attempts_on(number)), "state": self.get_runner_state(number)}
+            for number, handle in sorted(self._pool.ready.items())
         ]
 
     def workflow_state(self, runner: int) -> dict[str, Any]:
-        """What workflows have said there."""
+        """The part of the runner's state that workflows have set."""
         return {key: value for key, value in self.get_runner_state(runner).items() if key not in RUNNERS_OWN_STATE}
 
     def fail(self, error: BaseException) -> None:
-        """No more runners will come. Whoever waits for results gets the error."""
-        self._fleet.fault = error
+        """Declare that no more runners will come. Whoever waits for results gets the error."""
+        self._pool.fault = error
         self._wake()
-
-    def _first_runners_per_model(self) -> int:
-        return self._runners
-
-    def _route(self, **changes: Any) -> None:
-        self._routes = self._routes._replace(number=self._routes.number + 1, **changes)
-        self._fleet.route(self._routes)

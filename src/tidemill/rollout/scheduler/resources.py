@@ -15,14 +15,14 @@ _RELEASE_S = 5.0
 
 
 def actor_options(resources: Mapping[str, float]) -> dict[str, Any]:
-    """With no CPU unless asked: the cores stay on offer to the Ray tasks that workflows start."""
+    """A runner holds no CPU unless asked to, so that the cores stay free for the Ray tasks that workflows start."""
     custom = dict(resources)
     options = {"num_cpus": custom.pop("CPU", 0), "num_gpus": custom.pop("GPU", 0)}
     return options | ({"memory": custom.pop("memory")} if "memory" in custom else {}) | {"resources": custom}
 
 
 async def require(resources: Mapping[str, float], runners: int) -> None:
-    """Raise unless the cluster has room for so many runners, or can grow to have it."""
+    """Raise unless so many runners fit on the cluster, or it can grow until they do."""
     check_amounts(resources)
     if not runners or not (wanted := {name: amount for name, amount in resources.items() if amount}):
         return
@@ -31,7 +31,7 @@ async def require(resources: Mapping[str, float], runners: int) -> None:
     if beyond and all(most.get(name, 0) >= wanted[name] * runners for name in beyond):
         return
 
-    def refusal(name: str, reason: str) -> InputError:
+    def shortage(name: str, reason: str) -> InputError:
         need = f"{runners} runners need {wanted[name] * runners:g} of {name}"
         return InputError(f"scheduler.runner_resources: {need}, {reason}.")
 
@@ -39,7 +39,7 @@ async def require(resources: Mapping[str, float], runners: int) -> None:
     for name, amount in wanted.items():
         if (fit := sum(fit_on(name, amount, node) for node in nodes)) < runners:
             total = sum(node.get(name, 0) for node in nodes)
-            raise refusal(name, f"and the cluster has {total:g}" + (f", with room for {fit}" if total else ""))
+            raise shortage(name, f"and the cluster has {total:g}" + (f", with room for {fit}" if total else ""))
     if (fit := sum(min(fit_on(name, amount, node) for name, amount in wanted.items()) for node in nodes)) < runners:
         together = " and ".join(wanted)
         raise InputError(f"scheduler.runner_resources: nodes that have {together} hold {fit} of {runners} runners.")
@@ -52,5 +52,5 @@ async def require(resources: Mapping[str, float], runners: int) -> None:
         if not lacking:
             return
         if time.monotonic() > deadline:
-            raise refusal(lacking[0], f"and others hold all but {free.get(lacking[0], 0):g}")
+            raise shortage(lacking[0], f"and others hold all but {free.get(lacking[0], 0):g}")
         await asyncio.sleep(0.05)

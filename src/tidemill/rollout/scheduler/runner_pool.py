@@ -1,289 +1,308 @@
-"""The runners: starting, feeding, watching and replacing them. It acts on events.
+"""The runner pool: it starts runners, sends them their work, watches them and replaces them. It acts on events.
 
-Each runner number is a seat with a keeper, which sees to it that a process serves there. Whatever ends the process,
-the queue hears of it before the next one starts, and no caller waits for that one. A seat at a site ends with the
-site. Any other is wherever Ray puts it, and moves when its node drains.
+Each runner number has a supervisor task, which keeps a process running under that number. Whatever ends the process,
+the queue hears of it before the next one starts, and no caller waits for that one. A runner on a leased node ends with
+the lease. Any other is wherever Ray puts it, and moves when its node drains.
 """
 
 import asyncio
+import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterable
+from dataclasses import dataclass
+from itertools import count, islice
 from typing import Any
 
 from ray.exceptions import ActorUnschedulableError
 
 from tidemill.cluster.autoscale.lease import DrainNotice, NodeLease, takes_work
 from tidemill.core.errors import RunError, first_line
+from tidemill.core.restarts import RestartBudget
 from tidemill.core.waiting import cancel, unless_set
 from tidemill.rollout.config import SchedulerConfig
-from tidemill.rollout.messages import Routes, Verdict
-from tidemill.rollout.payload import Parcel
-from tidemill.rollout.runner.execution import IMPORT_S
+from tidemill.rollout.messages import IMPORT_S, Diagnosis, Routes
+from tidemill.rollout.payload import Payload
 from tidemill.rollout.scheduler import resources
+from tidemill.rollout.scheduler.drains import DrainWatcher
 from tidemill.rollout.scheduler.queue import Queue
-from tidemill.rollout.scheduler.runner_handle import Link
-from tidemill.rollout.scheduler.slots import Drains, Seat, Seating
+from tidemill.rollout.scheduler.runner_handle import RETRY_S, RunnerHandle
 from tidemill.rollout.scheduler.work import Attempt
 from tidemill.serving.requests import DEATHS, own_errors
 
-_STARTS_IN_A_ROW = 5
-_AGAIN_S = 0.1
+
+@dataclass
+class _SupervisedRunner:
+    number: int
+    lease: NodeLease | None = None
+    handle: RunnerHandle | None = None
+    """Its newest process."""
 
 
-class Fleet:
+class RunnerPool:
     def __init__(
         self, config: SchedulerConfig, queue: Queue, models: list[list[Any]], on_change: Callable[[], None]
     ) -> None:
-        """`models` has the replicas of the model, and then those of each auxiliary model."""
+        """`models` has the replicas of the policy, and then those of each auxiliary model."""
         self._config = config
         self._queue = queue
-        self._seating = Seating(models)
-        self._drains = Drains()
+        self._models = models
         self._on_change = on_change
-        self._processes: set[Link] = set()
-        self._keepers: set[asyncio.Task[Any]] = set()
-        self.links: dict[int, Link] = {}
-        """The runners that are ready."""
+        self._numbers = count()
+        self._leased: dict[NodeLease, list[int]] = {}
+        self._drains = DrainWatcher()
+        self._processes: set[RunnerHandle] = set()  # also those that are starting or retiring
+        self._background: set[asyncio.Task[Any]] = set()
+        self.ready: dict[int, RunnerHandle] = {}
         self.states: dict[int, dict[str, Any]] = {}
-        self.workflows: dict[str, Parcel] = {}
-        """By name: those that a new runner imports before it is ready."""
+        self.workflows: dict[str, Payload] = {}
+        """The workflows that a new runner imports before it is ready, by name."""
         self.files: Any = ()
         """The user's folders for nodes that lack them, or Ray's reference to those."""
         self.routes: Routes | None = None
-        """If set, runners follow these, and not the models that they were given."""
+        """If set, runners use its engines in place of the policy's replicas in `models`."""
         self.replacements = 0
         self.fault: BaseException | None = None
-        """Why a runner can't be kept."""
+        """Why the pool can't go on."""
 
-    async def start(self, runners_per_model: int) -> None:
-        seats = self._seating.anywhere(runners_per_model)
-        self.fault = None
+    async def start(self, runners: int) -> None:
+        self._numbers, self.fault = count(runners), None
         try:
             # Spawned, so that a `stop` meanwhile cancels them.
-            await self._spawn(resources.require(self._config.runner_resources, len(seats)))
-            links = await asyncio.gather(
-                *(self._spawn(self._launch(seat, ask_model=not self.routes)) for seat in seats)
-            )
+            await self._spawn(resources.require(self._config.runner_resources, runners))
+            launches = (self._launch(number, ask_model=not self.routes) for number in range(runners))
+            handles = await asyncio.gather(*map(self._spawn, launches))
         except BaseException:
             await self.stop()
             raise
-        for seat, link in zip(seats, links, strict=True):
-            self._admit(seat.number, link)
-            self._spawn(self._keep(seat, link))
+        for number, handle in enumerate(handles):
+            self._admit(number, handle)
+            self._spawn(self._supervise(_SupervisedRunner(number, handle=handle)))
         self._spawn(self._drains.watch())
         self.dispatch()
 
-    async def occupy(self, site: NodeLease, runners: int) -> None:
-        """Keep so many runners at the site until its notice. Returns once they have left."""
-        with self._seating.at(site, runners) as seats:
-            keepers = [self._spawn(self._keep_at(site, seat)) for seat in seats]
-            try:
-                await asyncio.wait(keepers)
-            finally:
-                await cancel(keepers)
+    async def occupy(self, lease: NodeLease, runners: int) -> None:
+        """Keep so many runners on the leased node until it drains. Returns once they have left."""
+        self._leased[lease] = list(islice(self._numbers, runners))
+        supervisors = [self._spawn(self._supervise_on(lease, number)) for number in self._leased[lease]]
+        try:
+            await asyncio.wait(supervisors)
+        finally:
+            del self._leased[lease]
+            await cancel(supervisors)
 
     def route(self, routes: Routes) -> None:
         self.routes = routes
-        for link in self.links.values():
-            link.route(routes)
+        for handle in self.ready.values():
+            handle.route(routes)
 
-    def running_at(self, site: NodeLease) -> int:
-        return sum(len(self._queue.attempts_on(seat.number)) for seat in self._seating.of(site))
+    def running_at(self, lease: NodeLease) -> int:
+        return sum(len(self._queue.attempts_on(number)) for number in self._leased.get(lease, []))
 
     async def stop(self) -> None:
-        links = list(self.links.values())
-        for number in list(self.links):
+        handles = list(self.ready.values())
+        for number in list(self.ready):
             self._queue.runner_left(number)
             self._dismiss(number)
         try:
-            await cancel(self._keepers)
-            await asyncio.gather(*(link.abandon() for link in links))
+            await cancel(self._background)
+            await asyncio.gather(*(handle.abandon() for handle in handles))
         finally:
-            for link in (killed := list(self._processes)):
-                self._kill(link)
-        await asyncio.gather(*(link.until_gone() for link in killed))
+            for handle in (killed := list(self._processes)):
+                self._kill(handle)
+        await asyncio.gather(*(handle.until_gone() for handle in killed))
 
     def dispatch(self, cancelled: Iterable[Attempt] = ()) -> None:
         """Send each runner what it must start and stop, in one call. Follows every change to the queue."""
-        news: dict[int, tuple[list[Attempt], list[Attempt]]] = defaultdict(lambda: ([], []))
+        changes: dict[int, tuple[list[Attempt], list[Attempt]]] = defaultdict(lambda: ([], []))
         for attempt in self._queue.assign(time.monotonic()):
-            news[attempt.runner][0].append(attempt)
+            changes[attempt.runner][0].append(attempt)
         for attempt in cancelled:
-            news[attempt.runner][1].append(attempt)
-        for number, (started, stopped) in news.items():
-            self.links[number].send(started, stopped)
+            changes[attempt.runner][1].append(attempt)
+        for number, (started, stopped) in changes.items():
+            self.ready[number].send(started, stopped)
             if started:
-                piece = started[-1].piece
-                name = f"{piece.task.batch}/{piece.task.number}/{piece.runs[0]}"
+                subtask = started[-1].subtask
+                name = f"{subtask.task.batch}/{subtask.task.number}/{subtask.rollouts[0]}"
                 self.states[number].update(workflow_id=name, begin_time=time.time(), terminate_time=None)
         self._on_change()
 
-    async def _launch(self, seat: Seat, *, ask_model: bool = False) -> Link:
-        for _ in range(_STARTS_IN_A_ROW):
-            self._processes.add(link := Link(self._config, seat.placement))
-            try:
-                link.place = await link.actor.prepare.remote(seat.models, self.files, self.routes is not None)
-                if self.workflows:
-                    async with asyncio.timeout(IMPORT_S):
-                        await link.actor.import_workflows.remote(list(self.workflows.values()))
-                now = time.time()
-                state = {"workflow_id": None, "begin_time": now, "terminate_time": now}
-                state = self.states.setdefault(seat.number, state)
-                if ask_model:
-                    with own_errors():
-                        state["model_version"] = await link.actor.model_version.remote()
-                return link
-            except BaseException as error:
-                self._kill(link)
-                if not isinstance(error, (*DEATHS, TimeoutError, ActorUnschedulableError)):
-                    raise
-                self.workflows.clear()  # if an import was the cause, only its own tasks must suffer
-                cause = error
-        raise RunError(
-            f"Runner {seat.number} has died {_STARTS_IN_A_ROW} times in a row while starting. Ray says: {cause}"
-        )
-
-    async def _keep(self, seat: Seat, link: Link) -> None:
-        while True:
-            with self._drains.notice_for(link) as notice:
-                if await self._serve(seat.number, link, notice):
-                    self._spawn(self._retire(link, notice))
+    async def _supervise(self, runner: _SupervisedRunner) -> None:
+        """Replace each of the runner's processes when it ends. Returns only when the runner's lease has ended."""
+        lease = runner.lease
+        while (handle := runner.handle) and runner.number in self.ready:
+            with contextlib.nullcontext(lease.notice) if lease else self._drains.notice_for(handle) as notice:
+                is_alive = await self._serve(runner.number, handle, notice)
+            retirement = self._spawn(self._retire(handle, notice)) if is_alive else None
+            if lease and notice.given.is_set():
+                if retirement:
+                    await retirement
+                return
             self.replacements += 1
-            if link.is_remote and not self.links:  # its node may have been the only one with room
+            if not lease and handle.is_remote and not self.ready:  # its node may have been the only one that fits
                 await resources.require(self._config.runner_resources, 1)
-            self._admit(seat.number, link := await self._launch(seat))
+            await self._add_process(runner)
+
+    async def _supervise_on(self, lease: NodeLease, number: int) -> None:
+        """Start and supervise a runner on a leased node. However that ends, nothing of the runner is left."""
+        runner = _SupervisedRunner(number, lease)
+        try:
+            if not lease.notice.given.is_set():
+                await self._add_process(runner)
+                await self._supervise(runner)
+        except Exception as error:  # the node's failure, and not the scheduler's
+            lease.report_fault(str(error))
+        finally:
+            if number in self.ready:
+                self._queue.runner_left(number)
+                self._dismiss(number)
+                self.dispatch()
+            if runner.handle:
+                self._kill(runner.handle)
+            self.states.pop(number, None)
+
+    async def _add_process(self, runner: _SupervisedRunner) -> None:
+        """Launch the runner's next process and give it work, unless its leased node starts to drain first."""
+        lease = runner.lease
+        draining = lease.notice.given if lease else asyncio.Event()
+        runner.handle = await unless_set(self._launch(runner.number, lease), draining)
+        if runner.handle and not draining.is_set():
+            self._admit(runner.number, runner.handle)
+            if lease:
+                lease.report_ready()
             self.dispatch()
 
-    async def _keep_at(self, site: NodeLease, seat: Seat) -> None:
-        notice, link = site.notice, None
-        try:
-            while not notice.given.is_set() and (link := await unless_set(self._launch(seat), notice.given)):
-                if notice.given.is_set():
-                    return
-                self._admit(seat.number, link)
-                site.report_ready()
-                self.dispatch()
-                is_alive = await self._serve(seat.number, link, notice)
-                retiring = self._spawn(self._retire(link, notice)) if is_alive else None
-                if not notice.given.is_set():
-                    self.replacements += 1
-                elif retiring:
-                    await retiring
-        except Exception as error:  # the site's failure, and not the scheduler's
-            site.report_fault(str(error))
-        finally:
-            if seat.number in self.links:
-                self._queue.runner_left(seat.number)
-                self._dismiss(seat.number)
-                self.dispatch()
-            if link:
-                self._kill(link)
-            self.states.pop(seat.number, None)
+    async def _launch(self, number: int, lease: NodeLease | None = None, *, ask_model: bool = False) -> RunnerHandle:
+        budget, deaths = RestartBudget(), 0
+        while True:
+            self._processes.add(handle := RunnerHandle(self._config, lease.placement if lease else None))
+            try:
+                is_routed = self.routes is not None
+                handle.location = await handle.actor.prepare.remote(number, self._models, self.files, is_routed)
+                if self.workflows:
+                    async with asyncio.timeout(IMPORT_S):
+                        await handle.actor.import_workflows.remote(list(self.workflows.values()))
+                now = time.time()
+                state = self.states.setdefault(number, {"workflow_id": None, "begin_time": now, "terminate_time": now})
+                if ask_model:
+                    with own_errors():
+                        state["model_version"] = await handle.actor.model_version.remote()
+                return handle
+            except BaseException as error:
+                self._kill(handle)
+                if not isinstance(error, (*DEATHS, TimeoutError, ActorUnschedulableError)):
+                    raise
+                self.workflows.clear()  # if an import was the cause, only that workflow's tasks must fail
+                deaths += 1
+                if budget.is_spent_by(0):  # a process that never starts makes no progress
+                    died = f"Runner {number} has died {deaths} times in a row while starting"
+                    raise RunError(f"{died}. Ray says: {error}") from None
 
-    async def _serve(self, number: int, link: Link, notice: DrainNotice) -> bool:
-        """Until the process is spent, stuck, dead or out of time on its node. It is then out of the queue.
+    async def _serve(self, number: int, handle: RunnerHandle, notice: DrainNotice) -> bool:
+        """Use the process until it is exhausted, stuck, dead or out of time on its node, and take it out of the queue.
 
-        Returns whether it is still there, to be retired.
+        Returns whether it is still alive, and so must be retired.
         """
         queue, is_alive = self._queue, False
-        work = self._collect(number, link), self._watch(number, link), self._obey(number, notice)
-        duties = [*map(asyncio.create_task, work)]
+        loops = self._collect(number, handle), self._watch(number, handle), self._drain(number, notice)
+        tasks = [*map(asyncio.create_task, loops)]
         try:
-            done, _ = await asyncio.wait(duties, return_when=asyncio.FIRST_COMPLETED)
-            verdict = done.pop().result()
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            diagnosis = done.pop().result()
         except DEATHS as error:
-            if await self._has_lost_its_node(number, link, notice):
+            if await self._has_lost_its_node(number, handle, notice):
                 queue.node_left(number)
             else:
                 queue.runner_died(number, f"The runner died, perhaps for lack of memory: {first_line(error)}")
         else:
-            if is_alive := verdict is None:
-                queue.node_left(number)  # if it is spent, nothing is on it
+            if is_alive := diagnosis is None:
+                queue.node_left(number)  # if it is exhausted, no attempt is left on it
             else:
-                queue.runner_stuck(number, *verdict, time.monotonic())
+                queue.runner_stuck(number, *diagnosis, time.monotonic())
         finally:
-            for duty in duties:
-                duty.cancel()
-                duty.add_done_callback(lambda duty: duty.cancelled() or duty.exception())  # several may see a death
+            for task in tasks:
+                task.cancel()
+                task.add_done_callback(lambda task: task.cancelled() or task.exception())  # several may see a death
         if not is_alive:
-            self._kill(link)
+            self._kill(handle)
         self._dismiss(number)
         self.dispatch()
         return is_alive
 
-    async def _obey(self, number: int, notice: DrainNotice) -> Verdict | None:
-        """Returns once the runner must go. If its work ends sooner, it is spent."""
+    async def _collect(self, number: int, handle: RunnerHandle) -> Diagnosis | None:
+        """Pass the runner's outcomes to the queue. Returns once the runner is exhausted."""
+        queue = self._queue
+        while not queue.is_exhausted(number):
+            outcomes, state, is_last = await handle.actor.collect.remote()
+            for attempt_id, payload in outcomes:
+                attempt = queue.running.get(attempt_id)
+                queue.finish(number, attempt_id, handle.unpack_outcome(payload, attempt) if attempt else None)
+            self.states[number].update(state)
+            if outcomes and queue.is_idle(number):
+                self.states[number]["terminate_time"] = time.time()
+            self.dispatch()
+            if is_last:  # it has been found stuck, and `_watch` is about to return the diagnosis
+                await asyncio.Event().wait()
+        return None
+
+    async def _watch(self, number: int, handle: RunnerHandle) -> Diagnosis | None:
+        """Ask the runner about each overdue attempt. Returns once the runner is stuck."""
+        while True:
+            await handle.alarm.wait()
+            handle.alarm.clear()
+            for attempt in sorted(self._queue.attempts_on(number), key=lambda attempt: attempt.due):
+                if attempt.due > time.monotonic():
+                    handle.set_alarm(attempt.due)
+                    break
+                if diagnosis := await handle.diagnose(attempt):
+                    return diagnosis
+                handle.set_alarm(time.monotonic() + RETRY_S)  # it may have time left, or not have arrived
+
+    async def _drain(self, number: int, notice: DrainNotice) -> Diagnosis | None:
+        """Give the runner no more work once its node drains. Returns at the deadline, or at once if it is idle."""
         await notice.given.wait()
         self._queue.close_runner(number)
         if not self._queue.is_idle(number):
             await notice.due.wait()
         return None
 
-    async def _has_lost_its_node(self, number: int, link: Link, notice: DrainNotice) -> bool:
+    async def _has_lost_its_node(self, number: int, handle: RunnerHandle, notice: DrainNotice) -> bool:
         self._queue.close_runner(number)
-        if notice.given.is_set() or not link.is_remote or self._queue.is_idle(number):
+        if notice.given.is_set() or not handle.is_remote or self._queue.is_idle(number):
             return notice.given.is_set()
-        return not await unless_set(takes_work(link.place["node"]), notice.given)
+        return not await unless_set(takes_work(handle.location["node"]), notice.given)
 
-    async def _collect(self, number: int, link: Link) -> Verdict | None:
-        """Returns once the runner is spent."""
-        queue = self._queue
-        while not queue.is_spent(number):
-            outcomes, state, is_last = await link.actor.collect.remote()
-            for attempt_id, parcel in outcomes:
-                attempt = queue.running.get(attempt_id)
-                queue.finish(number, attempt_id, link.open(parcel, attempt) if attempt else None)
-            self.states[number].update(state)
-            if outcomes and queue.is_idle(number):
-                self.states[number]["terminate_time"] = time.time()
-            self.dispatch()
-            if is_last:  # it has been found stuck, and the verdict is on its way
-                await asyncio.Event().wait()
-        return None
-
-    async def _watch(self, number: int, link: Link) -> Verdict | None:
-        """Returns once the runner is stuck."""
-        while True:
-            await link.alarm.wait()
-            link.alarm.clear()
-            for attempt in sorted(self._queue.attempts_on(number), key=lambda attempt: attempt.due):
-                if attempt.due > time.monotonic():
-                    link.set_alarm(attempt.due)
-                    break
-                if verdict := await link.examine(attempt):
-                    return verdict
-                link.set_alarm(time.monotonic() + _AGAIN_S)  # it may have time left, or not have arrived
-
-    async def _retire(self, link: Link, notice: DrainNotice) -> None:
+    async def _retire(self, handle: RunnerHandle, notice: DrainNotice) -> None:
         if not notice.due.is_set():
-            await unless_set(link.retire(), notice.due)
+            await unless_set(handle.retire(), notice.due)
         if notice.due.is_set():
-            await link.abandon()
-        self._kill(link)
+            await handle.abandon()
+        self._kill(handle)
 
-    def _admit(self, number: int, link: Link) -> None:
-        self.links[number] = link
+    def _admit(self, number: int, handle: RunnerHandle) -> None:
+        self.ready[number] = handle
         if self.routes:
-            link.route(self.routes)
+            handle.route(self.routes)
         self._queue.runner_ready(number)
 
     def _dismiss(self, number: int) -> None:
-        del self.links[number]
+        del self.ready[number]
         if self.states[number]["terminate_time"] is None:
             self.states[number]["terminate_time"] = time.time()
 
-    def _kill(self, link: Link) -> None:
-        self._processes.discard(link)
-        link.kill()
+    def _kill(self, handle: RunnerHandle) -> None:
+        self._processes.discard(handle)
+        handle.kill()
 
     def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Run it in the background until `stop`. If it raises, that is the pool's `fault`."""
+
         def ended(task: asyncio.Task[Any]) -> None:
-            self._keepers.discard(task)
+            self._background.discard(task)
             if not task.cancelled() and task.exception():
                 self.fault = task.exception()
                 self._on_change()
 
-        self._keepers.add(task := asyncio.create_task(work))
+        self._background.add(task := asyncio.create_task(work))
         task.add_done_callback(ended)
         return task

@@ -1,4 +1,4 @@
-"""The scheduler as its callers see it: the queue, which decides, joined to the fleet of runners.
+"""The scheduler as its callers see it: the queue, which decides, joined to the runner pool, which acts.
 
 All its methods belong to the event loop on which `start` was awaited.
 """
@@ -15,11 +15,11 @@ from typing import Any
 from tidemill.core.errors import FleetError, InputError, RunError, first_line
 from tidemill.core.experience import Experience
 from tidemill.rollout.config import SchedulerConfig, checked
-from tidemill.rollout.payload import CodePacker, Parcel, pack
+from tidemill.rollout.messages import BatchId
+from tidemill.rollout.payload import CodePacker, Payload, pack
 from tidemill.rollout.results import Status
 from tidemill.rollout.scheduler.queue import Queue
-from tidemill.rollout.scheduler.runner_pool import Fleet
-from tidemill.rollout.scheduler.work import BatchId
+from tidemill.rollout.scheduler.runner_pool import RunnerPool
 from tidemill.workflows.workflow import WORKFLOWS, Task, Workflow
 
 
@@ -37,14 +37,15 @@ class Scheduler:
             raise InputError("A scheduler needs at least one model, and at least one replica of each auxiliary model.")
         self._config = checked(config)
         self._queue = Queue(self._config)
-        self._fleet = Fleet(self._config, self._queue, [list(models), *auxiliary], self._wake)
+        self._pool = RunnerPool(self._config, self._queue, [list(models), *auxiliary], self._wake)
+        self._initial_runners = len(models) * self._config.runner_per_model
         self._pack_code = CodePacker()
         self._waiters: dict[asyncio.Future[None], Callable[[], bool]] = {}
         self._is_started = False
 
     @property
     def pending_tasks(self) -> Sized:
-        """The pieces that wait for a runner."""
+        """The subtasks that wait for a runner."""
         return self._queue.waiting
 
     @property
@@ -58,7 +59,7 @@ class Scheduler:
 
     @property
     def total_running_time(self) -> float:
-        """The seconds that those took on their runners."""
+        """The seconds that those tasks took on their runners."""
         return self._queue.training_seconds
 
     @property
@@ -68,7 +69,7 @@ class Scheduler:
 
     @property
     def replaced_runners(self) -> int:
-        return self._fleet.replacements
+        return self._pool.replacements
 
     async def start(self) -> None:
         """Returns when every runner is ready and its model has answered, or says which resource is lacking."""
@@ -76,7 +77,7 @@ class Scheduler:
             return
         self._is_started = True
         try:
-            await self._fleet.start(self._first_runners_per_model())
+            await self._pool.start(self._initial_runners)
         except BaseException:
             self._is_started = False
             self._wake()
@@ -87,37 +88,11 @@ class Scheduler:
         self._is_started = False
         self._queue.cancel(None, time.monotonic())
         self._wake()
-        await self._fleet.stop()
+        await self._pool.stop()
 
     def schedule(self, tasks: Iterable[Task], batch_id: BatchId) -> list[int]:
         """Queue the tasks as they are now, all of them or none. Returns at once, with their numbers."""
         return self._schedule(tasks, batch_id, leading_number(batch_id))
-
-    def _schedule(self, tasks: Iterable[Task], batch_id: BatchId, step: int | None) -> list[int]:
-        workflows: dict[object, tuple[type[Workflow], Parcel]] = {}
-        prepared = []
-        for task in tasks:
-            if type(task.repeat_times) is not int or task.repeat_times < 1:
-                raise InputError(f"A task's repeat_times must be a whole number from 1, not {task.repeat_times!r}.")
-            if task.workflow not in workflows:
-                kind = WORKFLOWS.get(task.workflow)
-                # A runner can import a file's class by its reference, but knows nothing of this process's registry.
-                code = task.workflow if isinstance(task.workflow, str) and ":" in task.workflow else kind
-                workflows[task.workflow] = kind, _pickled(self._pack_code, code, f"The workflow {kind.__name__}")
-            kind, workflow = workflows[task.workflow]
-            bare = copy.copy(task)
-            bare.workflow = task.workflow if isinstance(task.workflow, str) else None
-            prepared.append(((workflow, _pickled(pack, bare, "A task")), bare, kind))
-
-        self._fleet.workflows |= {f"{kind.__module__}:{kind.__qualname__}": code for kind, code in workflows.values()}
-        numbers = [
-            self._queue.add(
-                batch_id, payload, task.repeat_times, step=step, is_async=kind.is_async, is_eval=task.is_eval
-            )
-            for payload, task, kind in prepared
-        ]
-        self._fleet.dispatch()
-        return numbers
 
     async def get_results(
         self,
@@ -152,16 +127,16 @@ class Scheduler:
         """Wait until nothing waits or runs. If no task finishes for `timeout` seconds, cancel all and raise."""
         queue, finished = self._queue, 0
 
-        def has_moved() -> bool:
+        def has_progressed() -> bool:
             return queue.finished_tasks > finished or not (queue.waiting or queue.running)
 
         while queue.waiting or queue.running:
             finished = queue.finished_tasks
             try:
                 async with asyncio.timeout(timeout):
-                    await self._until(has_moved)
+                    await self._until(has_progressed)
             except TimeoutError:
-                if has_moved():
+                if has_progressed():
                     continue
                 oldest = "".join(
                     "\n  task {task} of batch {batch}: {seconds:.1f} s on runner {runner} (pid {pid})".format(**each)
@@ -183,32 +158,55 @@ class Scheduler:
         """The oldest running attempts, and where they are."""
         now = time.monotonic()
         return [
-            {"batch": attempt.piece.task.batch, "task": attempt.piece.task.number, "runs": list(attempt.piece.runs)}
-            | {"seconds": now - attempt.started, "limit": attempt.limit, "runner": attempt.runner}
-            | self._fleet.links[attempt.runner].place
-            for attempt in islice(self._queue.running.values(), limit)
+            {"batch": each.subtask.task.batch, "task": each.subtask.task.number, "runs": list(each.subtask.rollouts)}
+            | {"seconds": now - each.started, "limit": each.limit, "runner": each.runner}
+            | self._pool.ready[each.runner].location
+            for each in islice(self._queue.running.values(), limit)
         ]
 
     def get_all_state(self) -> dict[int, dict[str, Any]]:
-        """By runner number: its newest piece of work, and whatever workflows have set there."""
-        return {number: dict(state) for number, state in sorted(self._fleet.states.items())}
+        """Each runner's state, by its number: its newest subtask, and whatever workflows have set there."""
+        return {number: dict(state) for number, state in sorted(self._pool.states.items())}
 
     def get_key_state(self, key: str) -> dict[int, Any]:
-        """Of the runners that have the key."""
+        """One key's value on each runner that has it."""
         return {number: state[key] for number, state in self.get_all_state().items() if key in state}
 
     def get_runner_state(self, runner_id: int) -> dict[str, Any]:
-        return dict(self._fleet.states.get(runner_id, {}))
+        return dict(self._pool.states.get(runner_id, {}))
 
-    def _first_runners_per_model(self) -> int:
-        return self._config.runner_per_model
+    def _schedule(self, tasks: Iterable[Task], batch_id: BatchId, step: int | None) -> list[int]:
+        workflows: dict[object, tuple[type[Workflow], Payload]] = {}
+        prepared = []
+        for task in tasks:
+            if type(task.repeat_times) is not int or task.repeat_times < 1:
+                raise InputError(f"A task's repeat_times must be a whole number from 1, not {task.repeat_times!r}.")
+            if task.workflow not in workflows:
+                kind = WORKFLOWS.get(task.workflow)
+                # A runner can import a file's class by its reference, but knows nothing of this process's registry.
+                code = task.workflow if isinstance(task.workflow, str) and ":" in task.workflow else kind
+                workflows[task.workflow] = kind, _pickled(self._pack_code, code, f"The workflow {kind.__name__}")
+            kind, workflow = workflows[task.workflow]
+            bare = copy.copy(task)
+            bare.workflow = task.workflow if isinstance(task.workflow, str) else None
+            prepared.append(((workflow, _pickled(pack, bare, "A task")), bare, kind))
+
+        self._pool.workflows |= {f"{kind.__module__}:{kind.__qualname__}": code for kind, code in workflows.values()}
+        numbers = [
+            self._queue.add(
+                batch_id, payload, task.repeat_times, step=step, is_async=kind.is_async, is_eval=task.is_eval
+            )
+            for payload, task, kind in prepared
+        ]
+        self._pool.dispatch()
+        return numbers
 
     def _cancel(self, batches: Sequence[BatchId] | None) -> None:
-        self._fleet.dispatch(self._queue.cancel(batches, time.monotonic()))
+        self._pool.dispatch(self._queue.cancel(batches, time.monotonic()))
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
-            if isinstance(fault := self._fleet.fault, FleetError):
+            if isinstance(fault := self._pool.fault, FleetError):
                 raise fault
             if fault:
                 raise RunError(f"The scheduler can't go on: {fault}") from fault
@@ -222,7 +220,7 @@ class Scheduler:
 
     def _wake(self) -> None:
         for waiter, condition in self._waiters.items():
-            if not waiter.done() and (condition() or self._fleet.fault or not self._is_started):
+            if not waiter.done() and (condition() or self._pool.fault or not self._is_started):
                 waiter.set_result(None)
 
 
@@ -234,7 +232,7 @@ def leading_number(batch_id: BatchId) -> int | None:
     return int(match[0]) if match else None
 
 
-def _pickled(packer: Callable[[Any], Parcel], value: Any, what: str) -> Parcel:
+def _pickled(packer: Callable[[Any], Payload], value: Any, what: str) -> Payload:
     try:
         return packer(value)
     except Exception as error:  # pickling runs the objects' own code

@@ -1,18 +1,16 @@
-"""The units of the queue: a task, the pieces that its runs are split into, and the attempts at a piece."""
+"""The units of the queue: a task, the subtasks that its rollouts are split into, and the attempts at a subtask."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from tidemill.core.experience import Experience
+from tidemill.rollout.messages import GRACE_S, BatchId
 from tidemill.rollout.results import Outcome, Status, mean_by_name, reward_statistics
 from tidemill.store.meta import BatchMeta
 
-BatchId = int | str
-Rank = tuple[float, str, int, int]
-"""A piece's place in the queue: its batch's step and name, its task's number, and its first run."""
+Priority = tuple[float, str, int, int]
+"""A subtask's step, batch id, task number and first rollout. The lowest goes first."""
 
-GRACE_S = 2.0
-"""How long an async attempt has to end, once it is cancelled or out of time. A plain one can't be made to."""
 RUNNERS_OWN_STATE = ("workflow_id", "begin_time", "terminate_time", "model_version")
 """The keys of a runner's state that no workflow has set."""
 
@@ -23,12 +21,12 @@ class QueuedTask:
     step: int | None
     """Lower steps go first, and tasks without one go last."""
     number: int
-    runs: int
+    group_size: int
     payload: Any
-    """For the runner. The queue doesn't look inside."""
+    """What the runner gets. The queue doesn't look inside."""
     is_async: bool
     is_eval: bool
-    open_pieces: int = 0
+    open_subtasks: int = 0
     attempts: int = 0
     interruptions: int = 0
     outcomes: list[Outcome] = field(default_factory=list)
@@ -42,10 +40,10 @@ class QueuedTask:
 
     @property
     def status(self) -> Status:
-        runs = [run for outcome in self.outcomes for run in outcome.runs]
-        metrics = mean_by_name(run.metrics for run in runs)
+        rollouts = [rollout for outcome in self.outcomes for rollout in outcome.rollouts]
+        metrics = mean_by_name(rollout.metrics for rollout in rollouts)
         if self.is_eval:
-            metrics = reward_statistics([run.reward for run in runs if run.reward is not None]) | metrics
+            metrics = reward_statistics([each.reward for each in rollouts if each.reward is not None]) | metrics
         return Status(
             task=self.number,
             ok=self.failure is None,
@@ -54,38 +52,38 @@ class QueuedTask:
             attempts=self.attempts,
             timeouts=sum(outcome.timed_out for outcome in self.outcomes),
             interruptions=self.interruptions,
-            completed_runs=len(runs),
-            total_runs=self.runs,
+            completed_runs=len(rollouts),
+            total_runs=self.group_size,
             metrics=[metrics],
             rows=BatchMeta.concat(outcome.rows for outcome in self.outcomes if outcome.rows and not self.failure),
         )
 
 
 @dataclass(eq=False, slots=True)
-class Piece:
+class Subtask:
     task: QueuedTask
-    runs: tuple[int, ...]
-    alone: bool
-    """It needs a runner to itself."""
+    rollouts: tuple[int, ...]
+    exclusive: bool
+    """Whether it needs a runner to itself."""
     failures: int = 0
     lost_nodes: int = 0
     """How often its node has left while it ran."""
 
     @property
-    def rank(self) -> Rank:
-        step = self.task.step
-        return float("inf") if step is None else step, str(self.task.batch), self.task.number, self.runs[0]
+    def priority(self) -> Priority:
+        task = self.task
+        return float("inf") if task.step is None else task.step, str(task.batch), task.number, self.rollouts[0]
 
 
 @dataclass(eq=False, slots=True)
 class Attempt:
     id: int
-    piece: Piece
+    subtask: Subtask
     runner: int
     started: float
     limit: float
     cancelled: float | None = None
-    """When its task was cancelled. It holds its place on the runner until that says it has ended."""
+    """When its task was cancelled. It holds its slot on the runner until the runner reports that it has ended."""
 
     @property
     def due(self) -> float:
@@ -93,4 +91,8 @@ class Attempt:
         end = self.started + self.limit
         if self.cancelled is not None:
             end = min(end, self.cancelled)
-        return end + GRACE_S if self.piece.task.is_async else end
+        return end + GRACE_S if self.subtask.task.is_async else end
+
+    def failure(self, error: str, **details: Any) -> Outcome:
+        """The outcome in which all its rollouts have failed."""
+        return Outcome(list(self.subtask.rollouts), error, **details)

@@ -1,4 +1,4 @@
-"""The OpenAI-compatible endpoint of a runner's agents, on loopback. A key names one run, and ends with it.
+"""The OpenAI-compatible endpoint of a runner's agents, on loopback. A key names one rollout, and ends with it.
 
 It has a thread of its own, so an async agent that makes a blocking call still gets its answer.
 """
@@ -20,8 +20,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tidemill.core.waiting import unless_raised
-from tidemill.workflows.api.openai_format import Refusal, events, read_request
-from tidemill.workflows.api.session import Caller
+from tidemill.workflows.api.openai_format import ApiError, events, read_request
+from tidemill.workflows.api.session import AgentSession
 
 MAX_BODY_BYTES = 8 * 2**20
 _HOST = "127.0.0.1"
@@ -29,11 +29,11 @@ _HOST = "127.0.0.1"
 _KEEP_ALIVE_S = 3600
 
 
-class Endpoint:
+class ChatEndpoint:
     def __init__(self) -> None:
-        self._callers: dict[str, Caller] = {}
+        self._sessions: dict[str, AgentSession] = {}
         routes = [Route("/v1/models", self._models), Route("/v1/chat/completions", self._chat, methods=["POST"])]
-        app = Starlette(routes=routes, exception_handlers={Refusal: _refuse, HTTPException: _refuse})
+        app = Starlette(routes=routes, exception_handlers={ApiError: _error_response, HTTPException: _error_response})
         config = uvicorn.Config(
             app, log_config=None, log_level="error", lifespan="off", ws="none", timeout_keep_alive=_KEEP_ALIVE_S
         )
@@ -45,66 +45,66 @@ class Endpoint:
         threading.Thread(target=uvicorn.Server(config).run, args=([listener],), name="endpoint", daemon=True).start()
 
     @contextlib.contextmanager
-    def admitting(self, caller: Caller) -> Iterator[str]:
-        """Yields its key."""
-        self._callers[key := f"tm-{secrets.token_hex(24)}"] = caller
+    def register(self, session: AgentSession) -> Iterator[str]:
+        """Serve the session for the length of the block. Yields its API key."""
+        self._sessions[key := f"tm-{secrets.token_hex(24)}"] = session
         try:
             yield key
         finally:
-            del self._callers[key]
-            caller.gone.set_result(None)
+            del self._sessions[key]
+            session.ended.set_result(None)
 
     async def _models(self, request: Request) -> Response:
-        self._caller_of(request)
+        self._session_of(request)
         model = {"id": "policy", "object": "model", "created": 0, "owned_by": "tidemill"}
         return JSONResponse({"object": "list", "data": [model]})
 
     async def _chat(self, request: Request) -> Response:
-        caller, body = self._caller_of(request), bytearray()
+        session, body = self._session_of(request), bytearray()
         async for chunk in request.stream():
             body += chunk
             if len(body) > MAX_BODY_BYTES:
-                raise Refusal(413, f"A request may have at most {MAX_BODY_BYTES >> 20} MiB.", "request_too_large")
+                raise ApiError(413, f"A request may have at most {MAX_BODY_BYTES >> 20} MiB.", "request_too_large")
         # An answer that the agent never gets must not be trained on, or take the engine's time.
-        answering = caller.answer(asked := read_request(bytes(body)))
-        whole = await unless_raised(answering, _hanging_up(request), _ending(caller))
-        if asked.stream:
-            return Response("".join(events(asked, whole)), media_type="text/event-stream")
-        return JSONResponse(whole)
+        answering = session.answer(chat := read_request(bytes(body)))
+        completion = await unless_raised(answering, _raise_on_disconnect(request), _raise_on_end(session))
+        if chat.stream:
+            return Response("".join(events(chat, completion)), media_type="text/event-stream")
+        return JSONResponse(completion)
 
-    def _caller_of(self, request: Request) -> Caller:
+    def _session_of(self, request: Request) -> AgentSession:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and (caller := self._callers.get(key)):
-            return caller
+        if scheme.lower() == "bearer" and (session := self._sessions.get(key)):
+            return session
         raise _wrong_key()
 
 
 @cache
-def own_endpoint() -> Endpoint:
-    """This process's."""
-    # Or an agent's client would send its requests, with the key, to the site's proxy.
+def process_endpoint() -> ChatEndpoint:
+    """Returns this process's one endpoint, and starts it on first use."""
+    # Without this, an agent's client would send its requests, with the key, to any configured HTTP proxy.
     exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     if exempt != "*":
         os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, [exempt, _HOST]))
-    return Endpoint()
+    return ChatEndpoint()
 
 
-async def _hanging_up(request: Request) -> None:
-    await request.receive()  # after the body, the only news is of that
-    raise Refusal(400, "The client has hung up.")
+async def _raise_on_disconnect(request: Request) -> None:
+    await request.receive()  # after the body, the only message is the disconnection
+    raise ApiError(400, "The client has hung up.")
 
 
-async def _ending(caller: Caller) -> None:
-    await asyncio.wrap_future(caller.gone)
+async def _raise_on_end(session: AgentSession) -> None:
+    await asyncio.wrap_future(session.ended)
     raise _wrong_key()
 
 
-def _wrong_key() -> Refusal:
-    return Refusal(401, "The key is wrong, or its run has ended. Use the api_key that you get.", "invalid_api_key")
+def _wrong_key() -> ApiError:
+    return ApiError(401, "The key is wrong, or its rollout has ended. Use the api_key that you get.", "invalid_api_key")
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = Refusal(error.status_code, "There are only GET /v1/models and POST /v1/chat/completions.")
-    assert isinstance(error, Refusal)
+        error = ApiError(error.status_code, "There are only GET /v1/models and POST /v1/chat/completions.")
+    assert isinstance(error, ApiError)
     return JSONResponse(error.body, error.status, {"x-should-retry": "false"})

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Json, ValidationError
 
 from tidemill.core.experience import Experience, Message
-from tidemill.workflows.tool_calls import Reply, Schema
+from tidemill.workflows.tool_calls import ParsedReply, Schema
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         kind = "server_error" if status >= 500 else "invalid_request_error"
         self.status, self.body = status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
@@ -26,25 +26,25 @@ def _as_text(content: Any) -> Any:
     return "".join(part["text"] for part in content)
 
 
-class _Shape(BaseModel):
+class _Strict(BaseModel):
     model_config = ConfigDict(strict=True)
 
 
-class _Called(_Shape):
+class _CalledFunction(_Strict):
     name: str
     arguments: Json[dict[str, Any]] | str = Field(union_mode="left_to_right")
 
 
-class _Call(_Shape):
+class _ToolCall(_Strict):
     id: str = ""
-    function: _Called
+    function: _CalledFunction
 
 
-class _Message(_Shape):
+class _Message(_Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, BeforeValidator(_as_text)] = ""
     name: str | None = None
-    tool_calls: list[_Call] | None = Field(None, fail_fast=True)
+    tool_calls: list[_ToolCall] | None = Field(None, fail_fast=True)
     tool_call_id: str | None = None
 
     def for_template(self) -> Message:
@@ -54,25 +54,25 @@ class _Message(_Shape):
         return message | {"role": role} | ({"tool_calls": calls} if calls else {})
 
 
-class _Function(_Shape):
+class _Function(_Strict):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
 
 
-class _Tool(_Shape):
+class _Tool(_Strict):
     type: Literal["function"]
     function: _Function
 
 
-class _StreamOptions(_Shape):
+class _StreamOptions(_Strict):
     include_usage: bool | None = None
 
 
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 
-class ChatRequest(_Shape):
+class ChatRequest(_Strict):
     """Other fields are ignored, the temperature among them."""
 
     model: str = "policy"
@@ -100,11 +100,11 @@ def read_request(body: bytes) -> ChatRequest:
         return ChatRequest.model_validate_json(body)
     except ValidationError as invalid:
         error = invalid.errors(include_input=False)[0]
-        place = ".".join(map(str, error["loc"]))[:200]
-        raise Refusal(400, f"{place or 'The body'}: {error['msg']}.", param=place or None) from None
+        param = ".".join(map(str, error["loc"]))[:200]
+        raise ApiError(400, f"{param or 'The body'}: {error['msg']}.", param=param or None) from None
 
 
-def completion(request: ChatRequest, answers: Sequence[Experience], replies: Sequence[Reply]) -> dict[str, Any]:
+def completion(request: ChatRequest, answers: Sequence[Experience], replies: Sequence[ParsedReply]) -> dict[str, Any]:
     prompt, sampled = answers[0].prompt_length, sum(len(each.tokens) - each.prompt_length for each in answers)
     return {
         "id": f"chatcmpl-{uuid.uuid4().hex}",
@@ -116,14 +116,14 @@ def completion(request: ChatRequest, answers: Sequence[Experience], replies: Seq
     }
 
 
-def events(request: ChatRequest, whole: dict[str, Any]) -> Iterator[str]:
+def events(request: ChatRequest, finished: dict[str, Any]) -> Iterator[str]:
     """A finished completion as server-sent events."""
 
     def event(*choices: dict[str, Any], usage: dict[str, int] | None = None) -> str:
-        chunk = whole | {"object": "chat.completion.chunk", "choices": choices, "usage": usage}
+        chunk = finished | {"object": "chat.completion.chunk", "choices": choices, "usage": usage}
         return f"data: {json.dumps(chunk)}\n\n"
 
-    for choice in whole["choices"]:
+    for choice in finished["choices"]:
         message, unfinished = choice["message"], {"index": choice["index"], "finish_reason": None}
         yield event(unfinished | {"delta": {"role": "assistant"}})
         yield event(unfinished | {"delta": {"content": message["content"]}, "logprobs": choice["logprobs"]})
@@ -131,16 +131,16 @@ def events(request: ChatRequest, whole: dict[str, Any]) -> Iterator[str]:
             yield event(unfinished | {"delta": {"tool_calls": [{"index": index} | call]}})
         yield event(unfinished | {"delta": {}, "finish_reason": choice["finish_reason"]})
     if request.stream_options and request.stream_options.include_usage:
-        yield event(usage=whole["usage"])
+        yield event(usage=finished["usage"])
     yield "data: [DONE]\n\n"
 
 
 def call_id(turn: int, index: int) -> str:
-    """Nine letters and digits, as the strictest templates want, and the same in every run of a task."""
+    """Nine letters and digits, as the strictest templates want, and the same in every rollout of a task."""
     return f"c{turn:05d}{index:03d}"
 
 
-def _choice(index: int, answer: Experience, reply: Reply) -> dict[str, Any]:
+def _choice(index: int, answer: Experience, reply: ParsedReply) -> dict[str, Any]:
     message: dict[str, Any] = {"role": "assistant", "content": reply.content}
     finish_reason = "length" if answer.finish_reason == "length" else "stop"
     if reply.calls:

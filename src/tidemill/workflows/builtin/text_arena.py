@@ -15,10 +15,10 @@ _GLOBAL_RANDOM = threading.Lock()
 
 
 class TextArena:
-    """A row's `game` takes the place of the config's, and its `seed` decides the deal. `options` go to the game."""
+    """A row's `game` takes the place of the config's, and its `seed` seeds the game. `options` go to the game."""
 
     def __init__(self, game: str | None = None, **options: Any) -> None:
-        self._chance = random.Random().getstate()
+        self._random_state = random.Random().getstate()
         try:
             with self._own_random():
                 import textarena
@@ -35,18 +35,18 @@ class TextArena:
             guess = nearest(name, [each.removesuffix("-raw") for each in games if each.endswith("-raw")])
             raise InputError(f"TextArena has no game {quote(name)}." + (f" Did you mean {guess}?" if guess else ""))
         seed = row.get("seed", seed)
-        self._chance = random.Random(seed).getstate()
+        self._random_state = random.Random(seed).getstate()
         with self._own_random():
             self._game = self._arena.make(raw, **self._options)
             self._game.reset(num_players=1, seed=seed)
-            return self._news()
+            return self._observation()
 
     def step(self, action: str) -> tuple[str, float, bool]:
         with self._own_random():
             is_done, _ = self._game.step(action)
-            return ("", self._game.close()[0][0], True) if is_done else (self._news(), 0.0, False)
+            return ("", self._game.close()[0][0], True) if is_done else (self._observation(), 0.0, False)
 
-    def _news(self) -> str:
+    def _observation(self) -> str:
         _, messages = self._game.get_observation()
         return "\n".join(text for _, text, kind in messages if kind != self._arena.ObservationType.PLAYER_ACTION)
 
@@ -54,9 +54,9 @@ class TextArena:
     def _own_random(self) -> Iterator[None]:
         with _GLOBAL_RANDOM:
             others = random.getstate()
-            random.setstate(self._chance)
+            random.setstate(self._random_state)
             try:
                 yield
             finally:
-                self._chance = random.getstate()
+                self._random_state = random.getstate()
                 random.setstate(others)

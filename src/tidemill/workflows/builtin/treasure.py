@@ -28,12 +28,12 @@ class Treasure:
         self._length, self._moves = notes, moves
 
     def reset(self, row: Mapping[str, Any], seed: int | None = None) -> str:
-        chance = random.Random(str(row.get("seed", seed)))
+        rng = random.Random(str(row.get("seed", seed)))
         self._trail, self._notes, self._found, self._made = [""], [], 0, 0
         for _ in range(self._length):
-            right, wrong = chance.sample([room for room in _ROOMS if room != self._trail[-1]], 2)
+            right, wrong = rng.sample([room for room in _ROOMS if room != self._trail[-1]], 2)
             self._trail.append(right)
-            self._notes.append(chance.choice(_NOTES).format(right=right, wrong=wrong))
+            self._notes.append(rng.choice(_NOTES).format(right=right, wrong=wrong))
         return self._notes[0]
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, float]]:

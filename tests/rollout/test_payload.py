@@ -35,4 +35,4 @@ def test_a_script_s_class_is_packed_again_only_when_something_has_a_new_value(mo
     second = packer(script.Cell)
     script.Cell.is_async = True
     assert packer(script.Cell) != second
-    assert [unpack_code(parcel)().say() for parcel in (first, second)] == ["old", "new"]
+    assert [unpack_code(payload)().say() for payload in (first, second)] == ["old", "new"]

@@ -45,7 +45,7 @@ class Repeating(Workflow):
                 eid=EID(run=run, step=step),
                 reward=float(run == 0),
                 metrics={"step": step} | ({"late": torch.tensor(step)} if step else {}),
-                info={"piece": self.repeat_times},
+                info={"subtask": self.repeat_times},
             )
             for run in runs
             for step in range(run + 1)
@@ -71,9 +71,13 @@ async def test_two_calls_with_one_id_give_each_result_once_in_order_with_unique_
     assert again.eid.tid not in {each.eid.tid for each in experiences}
 
 
-async def test_a_split_task_has_one_status_whose_metrics_are_means_over_steps_and_then_runs(scheduler):
+async def test_a_split_task_has_one_status_whose_metrics_are_means_over_turns_and_then_rollouts(scheduler):
     (status,), experiences = await run(scheduler, Task(Repeating, repeat_times=3))
-    assert [(each.eid.run, each.info["piece"]) for each in experiences if not each.eid.step] == [(0, 2), (1, 2), (2, 1)]
+    assert [(each.eid.run, each.info["subtask"]) for each in experiences if not each.eid.step] == [
+        (0, 2),
+        (1, 2),
+        (2, 1),
+    ]
     assert (status.completed_runs, status.total_runs) == (3, 3)
     assert status.metrics == [{"step": pytest.approx((0 + 0.5 + 1) / 3), "late": pytest.approx((1 + 1.5) / 2)}]
 
@@ -156,7 +160,7 @@ class Reporting(Scripted):
         return await super().run_async()
 
 
-async def test_state_shows_each_runner_s_piece_and_keeps_what_workflows_set(scheduler, model, tmp_path):
+async def test_state_shows_each_runner_s_subtask_and_keeps_what_workflows_set(scheduler, model, tmp_path):
     scheduler.schedule([Task(Reporting, {"gate": tmp_path / "gate"}, {"turn": 1, "room": "hall"}, 4)], 0)
     await wait_for(lambda: scheduler.get_key_state("turn") == {0: 1, 1: 1})
     await model.set_version.remote(8)
@@ -195,7 +199,7 @@ async def test_classes_work_from_a_function_and_from_a_module_that_cannot_be_imp
     assert [each.response_text for each in (await run(scheduler, *tasks))[1]] == ["one", "two", "cell", "cell"]
 
 
-async def test_each_run_has_a_task_of_its_own_and_may_get_ray_objects_in_it(scheduler):
+async def test_each_rollout_has_a_task_of_its_own_and_may_get_ray_objects_in_it(scheduler):
     class Greedy(Workflow):
         def run(self):
             self.task.raw_task["seen"].append(ray.get(self.task.workflow_args["table"])[3])
@@ -223,7 +227,7 @@ async def test_a_bad_task_is_refused_with_its_whole_call(scheduler, bad, message
     assert not scheduler.has_step(0)
 
 
-async def test_a_split_workflow_that_misnumbers_its_runs_is_told_so(scheduler):
+async def test_a_split_workflow_that_misnumbers_its_rollouts_is_told_so(scheduler):
     class Misnumbered(Workflow):
         can_repeat = True
 
@@ -264,7 +268,7 @@ async def test_the_lowest_batch_goes_first_and_a_runner_overlaps_only_so_many(mo
         assert [each["batch"] for each in scheduler.waiting_for()] == [3, 3]
 
 
-async def test_a_plain_run_has_its_runner_to_itself(scheduler, tmp_path):
+async def test_a_sync_workflow_has_its_runner_to_itself(scheduler, tmp_path):
     scheduler.schedule([scripted(tmp_path / "plain", None, Plain, gate=tmp_path / "gate")], 0)
     _, experiences = await run(scheduler, *[Task(Scripted)] * 6, batch=1)
     (tmp_path / "gate").touch()
@@ -322,8 +326,11 @@ async def test_with_a_store_only_statuses_come_back_and_name_the_accepted_rows(m
         await scheduler.start()
         tasks = [scripted(tmp_path / "log", "raise", repeats=3), Task(Repeating)]
         (status, untrainable), experiences = await run(scheduler, *tasks, batch=5)
+        scheduler.schedule([Task(Scripted)], "3/named", step=8)
+        (later,), _ = await scheduler.get_results("3/named")
         await scheduler.stop()
         assert experiences == []
+        assert list(client.get_meta(["run"], 1, 8, "train").rows) == list(later.rows.rows)
         assert sorted(client.get_columns(status.rows)["run"]) == [0, 1, 2]
     assert (untrainable.ok, len(untrainable.rows)) == (False, 0)
     assert "logprobs" in untrainable.message

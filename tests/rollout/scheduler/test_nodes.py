@@ -51,8 +51,8 @@ async def elastic(model, **options):
 
 
 def occupy(scheduler, node, runners=1):
-    site = NodeLease(node)
-    return site, asyncio.create_task(scheduler.occupy(site, runners))
+    lease = NodeLease(node)
+    return lease, asyncio.create_task(scheduler.occupy(lease, runners))
 
 
 def is_listed(node):
@@ -63,30 +63,30 @@ async def test_on_a_drain_work_finishes_if_it_can_and_otherwise_runs_again_for_f
     quick, slow, later, gate = (tmp_path / name for name in ("quick", "slow", "later", "gate"))
     async with elastic(model) as scheduler:
         scheduler.schedule([scripted(quick, gate=gate), scripted(slow, "ask")], 0)
-        site, staying = occupy(scheduler, nodes.add())
+        lease, staying = occupy(scheduler, nodes.add())
         await until_called(quick, slow)
         await model.until_in_progress.remote(1)
-        assert (site.serves, scheduler.running_at(site)) == (True, 2)
+        assert (lease.serves, scheduler.running_at(lease)) == (True, 2)
 
-        site.notice.give(1000)
+        lease.notice.give(1000)
         await asyncio.sleep(0)
         scheduler.schedule([scripted(later)], 0)
         gate.touch()
         (finished,), _ = await scheduler.get_results(0, 1, clear_timeout_tasks=False)
         assert (finished.ok, finished.interruptions, pids(later)) == (True, 0, [])
 
-        site.notice.give(0)
+        lease.notice.give(0)
         await staying
         assert (await model.get_in_progress.remote(), scheduler.runners(), scheduler.get_all_state()) == (0, [], {})
         occupy(scheduler, ray.get_runtime_context().get_node_id())
         statuses, _ = await scheduler.get_results(0)
         assert [(each.ok, each.attempts, each.interruptions) for each in statuses] == [(True, 1, 1), (True, 1, 0)]
-        assert (scheduler.replaced_runners, site.fault) == (0, None)
+        assert (scheduler.replaced_runners, lease.fault) == (0, None)
 
 
 async def test_a_runners_death_is_charged_but_not_that_of_its_node(model, nodes, tmp_path):
     async with elastic(model) as scheduler:
-        site, staying = occupy(scheduler, node := nodes.add())
+        lease, staying = occupy(scheduler, node := nodes.add())
         (crashed,), _ = await run(scheduler, scripted(tmp_path / "crashes", "os._exit", Plain))
         assert not crashed.ok and "died" in crashed.message
 
@@ -94,7 +94,7 @@ async def test_a_runners_death_is_charged_but_not_that_of_its_node(model, nodes,
         await until_called(tmp_path / "innocent")
         nodes.kill(node)
         await staying
-        assert site.fault
+        assert lease.fault
         occupy(scheduler, ray.get_runtime_context().get_node_id())
         (status,), _ = await scheduler.get_results(1)
         assert (status.ok, status.attempts, status.interruptions) == (True, 1, 1)
@@ -117,10 +117,10 @@ async def test_a_request_whose_engine_dies_waits_for_the_next_and_is_charged_not
         assert (answer.response_text, status.attempts) == ("b", 1)
 
 
-async def test_a_plain_schedulers_runner_moves_off_a_drained_node_and_says_when_it_cannot(model, nodes, tmp_path):
-    first = nodes.add(seat=1)
-    async with started(model, runner_resources={"seat": 1}, max_retry_times=0) as scheduler:
-        second = nodes.add(seat=1)
+async def test_a_standalone_schedulers_runner_moves_off_a_drained_node_and_says_when_it_cannot(model, nodes, tmp_path):
+    first = nodes.add(sandbox=1)
+    async with started(model, runner_resources={"sandbox": 1}, max_retry_times=0) as scheduler:
+        second = nodes.add(sandbox=1)
         scheduler.schedule([scripted(tmp_path / "moved", "wait", Scripted)], 0)
         await until_called(tmp_path / "moved")
         drain(first, deadline_s=1)
@@ -130,5 +130,5 @@ async def test_a_plain_schedulers_runner_moves_off_a_drained_node_and_says_when_
 
         scheduler.schedule([scripted(tmp_path / "stranded", "wait")], 1)
         drain(second, deadline_s=0)
-        with pytest.raises(TidemillError, match="need 1 of seat"):
+        with pytest.raises(TidemillError, match="need 1 of sandbox"):
             await scheduler.get_results(1)

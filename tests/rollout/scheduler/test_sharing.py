@@ -79,12 +79,11 @@ def once_open(gate, value, lasting_s=0):
 
 
 @pytest.mark.parametrize("work", ["coroutine", "thread", "ray task", "result"])
-async def test_a_spent_runner_finishes_its_background_work_and_what_it_returned_stays_readable(
+async def test_an_exhausted_runner_finishes_its_background_work_and_what_it_returned_stays_readable(
     model, tmp_path, monkeypatch, work
 ):
-    monkeypatch.setattr(
-        "tidemill.rollout.scheduler.runner_handle._RETIREMENT_S", 120
-    )  # however slowly the next runner starts
+    # Long enough however slowly the next runner starts.
+    monkeypatch.setattr("tidemill.rollout.scheduler.runner_handle._RETIREMENT_S", 120)
     gate, done = tmp_path / "gate", tmp_path / work
 
     class Leaving(Workflow):

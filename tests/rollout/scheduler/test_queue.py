@@ -6,7 +6,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from tidemill.core.experience import EID, Experience
 from tidemill.rollout.config import SchedulerConfig
-from tidemill.rollout.results import Outcome, Run
+from tidemill.rollout.results import Outcome, RolloutResult
 from tidemill.rollout.scheduler.queue import LOST_NODES_TO_CHARGE, Queue
 from tidemill.rollout.scheduler.scheduler import leading_number
 
@@ -20,18 +20,18 @@ def queue(runners=1, **options):
     return made
 
 
-def outcome(task, runs, failed=(), **more):
-    experiences = [Experience(tokens=[], eid=EID(task=task, run=run)) for run in runs if run not in failed]
-    successes = [Run(None, {})] * len(experiences)
-    return Outcome(list(failed), "failed" if failed else None, runs=successes, experiences=experiences, **more)
+def outcome(task, rollouts, failed=(), **more):
+    experiences = [Experience(tokens=[], eid=EID(task=task, run=run)) for run in rollouts if run not in failed]
+    successes = [RolloutResult(None, {})] * len(experiences)
+    return Outcome(list(failed), "failed" if failed else None, rollouts=successes, experiences=experiences, **more)
 
 
 def succeed(tasks, attempt):
-    return tasks.finish(attempt.runner, attempt.id, outcome(attempt.piece.task.number, attempt.piece.runs))
+    return tasks.finish(attempt.runner, attempt.id, outcome(attempt.subtask.task.number, attempt.subtask.rollouts))
 
 
 def numbers(attempts):
-    return [attempt.piece.task.number for attempt in attempts]
+    return [attempt.subtask.task.number for attempt in attempts]
 
 
 class Histories(RuleBasedStateMachine):
@@ -48,22 +48,26 @@ class Histories(RuleBasedStateMachine):
         self.added, self.sent, self.cancelled = [], [], set()
         self.statuses, self.delivered = [], Counter()
 
-    @rule(batch=BATCHES, runs=st.integers(1, 4), is_async=st.booleans(), count=st.integers(1, 4))
-    def add(self, batch, runs, is_async, count):
+    @rule(batch=BATCHES, rollouts=st.integers(1, 4), is_async=st.booleans(), count=st.integers(1, 4))
+    def add(self, batch, rollouts, is_async, count):
         for _ in range(count):
             options = {"step": leading_number(batch), "is_async": is_async, "is_eval": batch == "1/eval"}
-            assert self.queue.add(batch, None, runs, **options) == len(self.added)
-            self.added.append((batch, runs))
+            assert self.queue.add(batch, None, rollouts, **options) == len(self.added)
+            self.added.append((batch, rollouts))
 
     @precondition(lambda self: self.sent)
     @rule(
-        pick=PICKS, how=st.sampled_from(["ok", "ok", "fails", "timed_out", "held_up", "dropped"]), is_live=st.booleans()
+        pick=PICKS,
+        how=st.sampled_from(["ok", "ok", "fails", "timed_out", "loop_blocked", "dropped"]),
+        is_live=st.booleans(),
     )
     def answer(self, pick, how, is_live):
         among = [each for each in self.sent if each[0].id in self.queue.running or not is_live] or self.sent
-        attempt, runs = among[-1 - pick % len(among)]
+        attempt, rollouts = among[-1 - pick % len(among)]
         is_wanted, flags = attempt.id in self.queue.running, {} if how in ("ok", "fails") else {how: True}
-        answer = outcome(attempt.piece.task.number, runs, () if how == "ok" else runs[:: 1 + pick % 3], **flags)
+        answer = outcome(
+            attempt.subtask.task.number, rollouts, () if how == "ok" else rollouts[:: 1 + pick % 3], **flags
+        )
         assert self.queue.finish(attempt.runner, attempt.id, answer) == is_wanted
 
     @rule(runner=RUNNERS, how=st.sampled_from(["died", "left", "node left", "stuck", "silent"]), pick=PICKS)
@@ -90,7 +94,7 @@ class Histories(RuleBasedStateMachine):
     @rule()
     def replace(self):
         for runner in range(3):
-            if runner not in self.given or self.queue.is_spent(runner):
+            if runner not in self.given or self.queue.is_exhausted(runner):
                 self.queue.runner_ready(runner)
                 self.given[runner] = 0
                 self.closed.discard(runner)
@@ -115,17 +119,19 @@ class Histories(RuleBasedStateMachine):
     @invariant()
     def runners_are_neither_overloaded_nor_idle_while_work_waits(self):
         for attempt in self.queue.assign(self.now):
-            assert 0 < attempt.limit <= 10 and attempt.piece.task.number not in self.cancelled
+            assert 0 < attempt.limit <= 10 and attempt.subtask.task.number not in self.cancelled
             assert attempt.runner in self.given.keys() - self.closed
-            self.sent.append((attempt, attempt.piece.runs))
+            self.sent.append((attempt, attempt.subtask.rollouts))
             self.given[attempt.runner] += 1
         for runner, given in self.given.items():
             held = self.queue.attempts_on(runner)
-            assert len(held) <= (1 if any(attempt.piece.alone for attempt in held) else 3)
+            assert len(held) <= (1 if any(attempt.subtask.exclusive for attempt in held) else 3)
             assert given <= (self.age or given)
             assert held or given == self.age or runner in self.closed or not self.queue.waiting
-        pieces = [*self.queue.waiting.values(), *(attempt.piece for attempt in self.queue.running.values())]
-        assert set(Counter((piece.task.number, run) for piece in pieces for run in piece.runs).values()) <= {1}
+        subtasks = [*self.queue.waiting.values(), *(attempt.subtask for attempt in self.queue.running.values())]
+        assert set(
+            Counter((subtask.task.number, run) for subtask in subtasks for run in subtask.rollouts).values()
+        ) <= {1}
 
     def teardown(self):
         if not hasattr(self, "queue"):
@@ -138,8 +144,10 @@ class Histories(RuleBasedStateMachine):
         for batch in (0, 1, "1/eval"):
             self.take(batch)
         assert sorted([*(status.task for status in self.statuses), *self.cancelled]) == list(range(len(self.added)))
-        runs = Counter((each.task, run) for each in self.statuses if each.ok for run in range(self.added[each.task][1]))
-        assert self.delivered == runs
+        rollouts = Counter(
+            (each.task, run) for each in self.statuses if each.ok for run in range(self.added[each.task][1])
+        )
+        assert self.delivered == rollouts
         assert all(1 <= status.attempts <= self.retries + 1 for status in self.statuses)
 
 
@@ -154,14 +162,14 @@ def test_the_lowest_batch_goes_first_and_in_order_within_it():
     assert numbers(tasks.assign(0)) == [3, 2, 1, 4, 0]
 
 
-def test_one_runner_is_left_to_empty_for_a_plain_task_while_the_others_go_on():
+def test_one_runner_is_left_to_empty_for_a_sync_task_while_the_others_go_on():
     tasks = queue(2)
     for is_async in (True, True, False, True, True):
         tasks.add(0, None, 1, step=0, is_async=is_async)
     first, _, *later = tasks.assign(0)
     assert (numbers(later), {attempt.runner for attempt in later}) == ([3, 4], {1})
     succeed(tasks, first)
-    assert [(attempt.piece.task.number, attempt.runner) for attempt in tasks.assign(0)] == [(2, 0)]
+    assert [(attempt.subtask.task.number, attempt.runner) for attempt in tasks.assign(0)] == [(2, 0)]
 
 
 def test_a_runner_that_has_not_confirmed_a_cancellation_is_the_last_choice():
@@ -187,7 +195,7 @@ def test_losing_its_node_costs_a_task_no_retry_until_it_has_lost_many():
     assert not status.ok and "node has left 10 times" in status.message
 
 
-def test_a_piece_that_needs_a_runner_to_itself_takes_all_of_its_slots():
+def test_a_subtask_that_needs_a_runner_to_itself_takes_all_of_its_slots():
     tasks = queue(1, max_concurrent_tasks=4, max_repeat_times_per_runner=2)
     tasks.add(0, None, 6, step=0, is_async=True)
     tasks.add(0, None, 1, step=0, is_async=False)

@@ -71,7 +71,7 @@ async def test_the_options_are_served_but_the_run_s_temperature_and_limit_hold(f
     assert {request.sampling.temperature for request in model.requests} == {0.8}
 
 
-async def test_plain_agents_run_side_by_side_each_with_a_key_that_ends_with_it(folder):
+async def test_sync_agents_run_side_by_side_each_with_a_key_that_ends_with_it(folder):
     together, given = threading.Barrier(4), []
 
     def solve(base_url, api_key, **row):
@@ -79,7 +79,7 @@ async def test_plain_agents_run_side_by_side_each_with_a_key_that_ends_with_it(f
         given.append((base_url, api_key))
         return len(ask(base_url, api_key, [{"role": "user", "content": api_key}]).choices)
 
-    turns = await play(Parrot(folder, "ok"), agent=solve, runs=4)
+    turns = await play(Parrot(folder, "ok"), agent=solve, rollouts=4)
     assert sorted(turn.eid.run for turn in turns) == list(range(4))
     assert len({turn.prompt_text for turn in turns}) == 4
     for key in (given[0][1], "wrong"):
@@ -133,7 +133,7 @@ BAD_REQUESTS = [
 ]
 
 
-async def test_a_bad_request_gets_a_clear_refusal_and_costs_no_turn(folder):
+async def test_a_bad_request_gets_a_clear_error_and_costs_no_turn(folder):
     def solve(base_url, api_key):
         with httpx2.Client(base_url=base_url, headers={"Authorization": f"Bearer {api_key}"}) as client:
             for content, status, words in BAD_REQUESTS:
