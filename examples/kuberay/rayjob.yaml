@@ -1,10 +1,10 @@
 # A run on KubeRay, whose autoscaler adds and removes the pods that the fleet asks for.
-# This file has never been run: it is written from KubeRay's reference.
+# It follows KubeRay's reference. docs/reference/limits.md says what has been tested.
 #
 #     kubectl apply -f examples/kuberay/rayjob.yaml
 #
-# Build the image yourself, with Tidemill and `ray[default]` at the version that Tidemill installs. The claim holds your
-# config, tasks and code, and gets the run's folder. Only the head needs it.
+# Build the image yourself, with Tidemill and `ray[default]` at the version that Tidemill installs. The volume holds
+# your config, tasks and code, and receives the run folder. Only the head mounts it.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

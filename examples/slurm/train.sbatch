@@ -11,8 +11,8 @@
 #SBATCH --gres=gpu:1
 #SBATCH --mem=64G
 #SBATCH --time=24:00:00
-# Five minutes before the time limit, the run saves a checkpoint, gives its blocks back and stops.
+# Five minutes before the time limit, the run saves a checkpoint, releases its blocks and stops.
 #SBATCH --signal=B:TERM@300
 
-# With exec, so that the signal reaches the run.
+# exec lets the signal reach the run.
 exec tidemill train "$@"

@@ -10,17 +10,20 @@ import pytest
 from tests import project
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
 CODE = re.compile(r'"(\w+\.py):(\w+)"')
 
 
+def code_blocks(page):
+    """Each fenced block's language and text, in order."""
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
 def blocks(language):
-    return [
-        (page, block)
-        for page in PAGES
-        for block in re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-    ]
+    """The blocks in one language, each with its page. The tutorial's depend on each other, and have their own test."""
+    return [(page, text) for page in PAGES if page != TUTORIAL for kind, text in code_blocks(page) if kind == language]
 
 
 def defines(code, name):
@@ -32,7 +35,8 @@ def cases(examples):
 
 
 def commands():
-    lines = (line for _, block in blocks("sh") for line in block.replace("\\\n", "").splitlines())
+    lines = [line for _, block in blocks("sh") for line in block.replace("\\\n", "").splitlines()]
+    lines += [line for page in PAGES for line in re.findall(r"`(python [^`]+)`", page.read_text())]
     return list(dict.fromkeys(tuple(shlex.split(line, comments=True)) for line in lines))
 
 

@@ -2,8 +2,10 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -13,7 +15,19 @@ from typer.testing import CliRunner
 
 import tidemill
 from tests import hub, project, tiny
-from tests.docs.pages import CODE, CONFIGS, MODELS, PROGRAMS, blocks, cases, commands, defines, whole_config
+from tests.docs.pages import (
+    CODE,
+    CONFIGS,
+    MODELS,
+    PROGRAMS,
+    TUTORIAL,
+    blocks,
+    cases,
+    code_blocks,
+    commands,
+    defines,
+    whole_config,
+)
 from tidemill import store
 from tidemill.cli.app import app
 
@@ -36,6 +50,33 @@ def home(tmp_path_factory):
         yield folder
 
 
+def run_briefly(arguments):
+    """Runs a `tidemill` command on one thread, and for two steps if it trains."""
+    trains = arguments[0] in ("train", "quickstart")
+    overrides = ["--set", "train.steps=2"] if trains else []
+    overrides += ["--set", "model.threads=1"] if trains or arguments[0] == "eval" else []
+    finished = CliRunner().invoke(app, [*arguments, *overrides])
+    assert finished.exit_code == 0, (arguments, finished.exception, finished.output)
+
+
+def test_the_tutorial_runs_from_an_empty_folder(home, ray_cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for language, text in code_blocks(TUTORIAL):
+        if file := re.match(r"# (\w+\.\w+)\n", text):
+            Path(file[1]).write_text(text)
+        elif language == "python":
+            exec(text, {})
+        elif language == "sh":
+            for program, *arguments in map(shlex.split, text.splitlines()):
+                if program == "python":
+                    subprocess.run([sys.executable, *arguments], check=True)
+                else:
+                    assert program == "tidemill"
+                    run_briefly(arguments)
+    outcomes = Counter(entry["outcome"] for entry in project.lines(Path("runs/config/ledger.jsonl")))
+    assert outcomes == {"trained": 2 * 4, "evaluated": 2 * 32}
+
+
 def test_the_commands_run_one_after_another(home, ray_cluster):
     root = typer.main.get_command(app)
     for program, *arguments in commands():
@@ -45,13 +86,8 @@ def test_the_commands_run_one_after_another(home, ray_cluster):
             command = root.commands.get(arguments[0], root)
             flags = {flag for parameter in command.params for flag in parameter.opts}
             assert {word for word in arguments if word.startswith("-")} <= flags, arguments
-        elif not (arguments[0] == "init" and Path(arguments[-1]).exists()):  # several pages begin alike
-            trains = arguments[0] in ("train", "quickstart")
-            few = ["--set", "train.steps=2", "--set", "model.threads=1"] if trains else []
-            if arguments[0] == "eval":
-                few = ["--set", "model.threads=1"]
-            finished = CliRunner().invoke(app, [*arguments, *few])
-            assert finished.exit_code == 0, (arguments, finished.exception, finished.output)
+        else:
+            run_briefly(arguments)
 
 
 @pytest.mark.parametrize(("page", "text"), cases(each for each in CONFIGS if CODE.search(each[1])))
@@ -76,4 +112,4 @@ def test_a_program_runs(home, ray_cluster, page, code):
         with store.serve() as server:
             exec(code, {"server": server})
     else:
-        exec(code, {})
+        exec(code, {"__name__": "__main__"})

@@ -24,16 +24,23 @@ def test_the_task_files_are_read(tmp_path, language):
         assert all({"prompt", "answer"} <= row.keys() for row in read_tasks(path, DataConfig()).rows)
 
 
-def test_the_scripts_and_targets_that_commands_name_are_there():
+def test_the_scripts_and_targets_in_commands_exist():
     for words in commands():
         assert all((ROOT / word).exists() for word in words if word.startswith(("benchmarks/", "examples/", "tests/")))
+        assert words[:2] != ("python", "-m") or (ROOT / f"{words[2].replace('.', '/')}.py").exists()
         assert words[0] != "make" or f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_link_leads_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
         assert path.exists(), target
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_the_readme_links_to_every_page():
+    readme = ROOT / "README.md"
+    linked = {ROOT / target for target in re.findall(r"\]\(([^)#]+)", readme.read_text())}
+    assert set(PAGES) - linked == {readme}

@@ -4,8 +4,8 @@
 def score(response: str, answer: str) -> dict[str, float]:
     """Score one response. Name any column of the task file as an argument, and it arrives here.
 
-    Return a number, or named parts: they are added up, and each gets a curve of its own in metrics.jsonl.
-    Partial credit, as here, gives the model something to climb before it ever gets an answer wholly right.
+    Return a number, or named parts: they are summed, and each is logged in metrics.jsonl.
+    Partial credit, as here, gives a learning signal before any completion is entirely right.
     """
     found = answer in response
     return {
