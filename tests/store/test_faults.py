@@ -297,7 +297,7 @@ def test_closing_the_server_frees_its_memory_though_a_client_is_left_open(ray_cl
     with store.serve() as server:
         client = store.connect(server.address)
         meta = client.put({"x": torch.ones(8, MIB)}, global_step=0)
-        arena = Path(f"/proc/self/fd/{client._route.attachments.file(0).descriptor}")
+        arena = Path(f"/proc/self/fd/{client._context.mapped_units.file(0).descriptor}")
         assert resident_bytes(arena) >= 32 * MIB
     assert resident_bytes(arena) == 0
     with within(10), pytest.raises(store.UnavailableError):
