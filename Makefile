@@ -29,7 +29,7 @@ lint: install
 	$(BIN)/lint-imports --no-cache --no-logo
 
 docs: install
-	$(BIN)/python -m tidemill.run.config.reference > docs/config.md
+	$(BIN)/python -m tidemill.run.config.reference > docs/reference/config.md
 
 bench-env: install
 	$(PYTHON) -m venv .venv-bench

@@ -30,6 +30,7 @@ from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.logprobs import sequence_logprobs
 from tidemill.trainer.samples import Sample
 from tidemill.trainer.trainer import Trainer
+from tidemill.trainer.updates import plan_updates
 
 PROMPTS = ["Name a colour. One word.", "What is the capital of France?"]
 REWARDS = [1.0, 0.0, 0.3, 0.0, 0.5, 2.0, -1.0, 0.5]
@@ -107,7 +108,7 @@ def through_trl(case: str, folder: Path, scratch: str) -> tuple[Sequences, dict[
 def through_tidemill(case: str, folder: Path, sequences: Sequences) -> tuple[Figures, dict[str, torch.Tensor]]:
     lora, config = LoraConfig(rank=RANK * (case == "lora_kl")), TrainerConfig(**CASES[case][0])
     model = load_model(folder, ModelConfig(name=MODEL, device="cpu", lora=lora))
-    trainer, temperature = Trainer(model, config, LIMIT), 1.0 if case == "sft" else TEMPERATURE
+    trainer, temperature = Trainer(model, config), 1.0 if case == "sft" else TEMPERATURE
     penalties = [overlong_penalty(len(answer), LIMIT, config.overlong_share) for _, answer in sequences]
     groups = (np.array(REWARDS) - penalties).reshape(-1, GROUP).tolist()
     advantages = [each for group in groups for each in trainer.algorithm.group_advantages(group)]
@@ -120,7 +121,8 @@ def through_tidemill(case: str, folder: Path, sequences: Sequences) -> tuple[Fig
             replace(each, **dict.fromkeys(fields, sequence_logprobs(model, [each])[0].numpy())) for each in samples
         ]
         perturb(model.module, number)
-    return trainer.backward(samples), {name: each.grad for name, each in trained(model.module).items()}
+    (update,) = plan_updates(samples, config, LIMIT)
+    return trainer.backward(samples, update), {name: each.grad for name, each in trained(model.module).items()}
 
 
 def compare(case: str, folder: Path) -> Figures:

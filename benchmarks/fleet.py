@@ -25,7 +25,7 @@ def tidemill(case: str, seed: int) -> Figures:
     simulation = Simulation(CASES[case], seed)
     strategy = Strategy(slots_per_block=SLOTS, max_blocks=simulation.case.max_nodes, max_idle_s=IDLE_S)
     load = Load(FleetConfig().patience)
-    simulation.on_batch = lambda: load.note_batch(simulation.outstanding)
+    simulation.on_batch = lambda: load.record_batch(simulation.outstanding)
 
     def scale() -> None:
         held = [node for node in simulation.nodes.values() if not node.is_draining]

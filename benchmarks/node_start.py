@@ -23,12 +23,12 @@ import torch
 from parts.harness import comparison, new_parser, run_part, send_result
 
 from tidemill import Experience, InferenceModel, Scheduler, SchedulerConfig, Task, Workflow
-from tidemill.cluster.runtime.environment import LEAN, OBJECT_STORE_BYTES, new_scratch
+from tidemill.cluster.runtime.environment import LOW_OVERHEAD, OBJECT_STORE_BYTES, new_scratch
 from tidemill.cluster.runtime.private import private_ray
 from tidemill.rollout.scheduler.elastic import ElasticScheduler
 from tidemill.run.actors.workload import fleet_for
 from tidemill.run.config.file import load_config
-from tidemill.serving.engine_pool import Engines
+from tidemill.serving.engine_pool import EnginePool
 
 CONFIG = """
 model.name = "unused"
@@ -38,7 +38,7 @@ fleet.provider = "local"
 """
 NODE = f"""
 import os, shutil, sys
-os.environ.update({LEAN})
+os.environ.update({LOW_OVERHEAD})
 from tidemill.cluster.runtime.ray_internals import JoinedNode
 resources = {{"CPU": 1, "new": 1, "object_store_memory": {OBJECT_STORE_BYTES}}}
 node = JoinedNode(sys.argv[1], "127.0.0.1", "new", sys.argv[2], resources)
@@ -71,7 +71,7 @@ async def fleet(model: Any, folder: Path) -> float:
     scheduler.use_engines({"dummy": model})
     await scheduler.start()
     run_folder, display = SimpleNamespace(blocks=folder), SimpleNamespace(say=print, warn=print)
-    async with fleet_for(config, scheduler, Engines(None, None, print, print, print), run_folder, display):
+    async with fleet_for(config, scheduler, EnginePool(None, print, print, print), run_folder, display):
         await asyncio.sleep(SETTLING_S)
         started = time.perf_counter()
         return await first_result(scheduler) - started

@@ -23,7 +23,7 @@ from pathlib import Path
 import psutil
 from parts.harness import TIDEMILL, comparison, new_parser, read_lines, require
 
-from tidemill.cluster.runtime.environment import QUIET, new_scratch
+from tidemill.cluster.runtime.environment import NO_OUTSIDE_REQUESTS, new_scratch
 
 STORED = Path(__file__).parents[1] / "tests/run/stored"
 PEER = """
@@ -61,7 +61,10 @@ def peer() -> float:
     home = new_scratch()
     # Unless it finds this file at home, Ray asks the cloud providers' metadata addresses where it runs.
     (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-    environment, started = os.environ | QUIET | {"HOME": str(home), "RAY_TMPDIR": str(home)}, time.perf_counter()
+    environment, started = (
+        os.environ | NO_OUTSIDE_REQUESTS | {"HOME": str(home), "RAY_TMPDIR": str(home)},
+        time.perf_counter(),
+    )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen([sys.executable, "-c", PEER], env=environment, text=True, **pipes) as process:
         is_ready, seconds = "ready\n" in process.stdout, time.perf_counter() - started

@@ -11,7 +11,7 @@ from itertools import count
 
 import ray
 
-from tidemill.cluster.runtime.environment import LEAN, QUIET, new_scratch
+from tidemill.cluster.runtime.environment import LOW_OVERHEAD, NO_OUTSIDE_REQUESTS, new_scratch
 
 # Ray takes a quarter of a minute to give up on a killed node, unless it is told otherwise.
 QUICK_TO_NOTICE = {
@@ -45,7 +45,7 @@ class Nodes:
         scratch = new_scratch()
         process = subprocess.Popen(
             [*prefix, sys.executable, "-c", HOLD, self._head, name, scratch, json.dumps({"CPU": 1} | resources)],
-            env=os.environ | LEAN | QUIET,
+            env=os.environ | LOW_OVERHEAD | NO_OUTSIDE_REQUESTS,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -72,11 +72,11 @@ class Nodes:
 
 
 @contextmanager
-def anothers_ray(monkeypatch, *options):
+def external_ray(monkeypatch, *options):
     """A head that `ray start` has started, with a token. Yields its address."""
     scratch = new_scratch()
     (scratch / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-    for name, value in (QUIET | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "the-owners-token"}).items():
+    for name, value in (NO_OUTSIDE_REQUESTS | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "the-owners-token"}).items():
         monkeypatch.setenv(name, value)
     command = [
         sys.executable,
@@ -90,7 +90,7 @@ def anothers_ray(monkeypatch, *options):
     ]
     process = subprocess.Popen(
         [*command, "--include-dashboard=false", f"--temp-dir={scratch}", f"--object-store-memory={2**28}"],
-        env=os.environ | LEAN | QUICK_TO_NOTICE | {"HOME": str(scratch), "PYTHONUNBUFFERED": "1"},
+        env=os.environ | LOW_OVERHEAD | QUICK_TO_NOTICE | {"HOME": str(scratch), "PYTHONUNBUFFERED": "1"},
         stdout=subprocess.PIPE,
         text=True,
         start_new_session=True,

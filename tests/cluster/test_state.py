@@ -9,7 +9,7 @@ import pytest
 import ray
 
 from tests import project
-from tests.cluster.nodes import Nodes, anothers_ray
+from tests.cluster.nodes import Nodes, external_ray
 from tests.waiting import until
 from tidemill import TidemillError
 from tidemill.cluster import drain, snapshot
@@ -18,14 +18,14 @@ from tidemill.cluster.config import FleetConfig
 from tidemill.cluster.providers import open_provider
 from tidemill.cluster.runtime import ray_internals
 from tidemill.cluster.runtime.connection import joined
-from tidemill.cluster.state import room_to_grow
+from tidemill.cluster.state import autoscaling_limit
 
 pytestmark = pytest.mark.isolated
 
 
 @pytest.fixture(scope="module")
 def address():
-    with pytest.MonkeyPatch.context() as patch, anothers_ray(patch, "--num-cpus=1") as address, joined(address, "test"):
+    with pytest.MonkeyPatch.context() as patch, external_ray(patch, "--num-cpus=1") as address, joined(address, "test"):
         yield address
 
 
@@ -150,7 +150,7 @@ def test_max_resources_has_the_blocks_of_a_fleet_while_it_is_there(address):
     config = FleetConfig(provider="local", max_blocks=3, nodes_per_block=2, cpus=4, resources={"licence": 1})
     with open_provider(config, []):
         assert snapshot().max_resources == {"CPU": 1 + 3 * 2 * 4, "licence": 6}
-        assert room_to_grow() is None
+        assert autoscaling_limit() is None
     assert snapshot().max_resources is None
 
 

@@ -15,7 +15,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from tidemill.cluster.runtime.environment import QUIET
+from tidemill.cluster.runtime.environment import NO_OUTSIDE_REQUESTS
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def fork_server():
         sockets = [plain.fileno(), model.fileno()]
         command = [sys.executable, "-P", Path(__file__).with_name("server.py"), *map(str, sockets)]
         options = {"stdin": subprocess.PIPE, "pass_fds": sockets, "start_new_session": True}
-        with subprocess.Popen(command, env=os.environ | QUIET, **options) as server:
+        with subprocess.Popen(command, env=os.environ | NO_OUTSIDE_REQUESTS, **options) as server:
             plain.close(), model.close()  # so that workers are refused if it dies
             search_path = [Path(__file__).with_name("site"), *filter(None, [os.getenv("PYTHONPATH")])]
             yield {"PYTHONPATH": os.pathsep.join(map(str, search_path)), "TESTS_FORK_SERVER": folder}

@@ -16,7 +16,7 @@ from importlib import import_module
 from tidemill.cluster.runtime.ray_internals import reread_token
 
 PLAIN = ["ray", "pytest", "tidemill.rollout.runner.actor", "tidemill.store.server", "tidemill.store.codec.tensors"]
-MODEL = ["peft", "tidemill.run.actors.learner", "tidemill.trainer.trainer", "transformers.models.llama.modeling_llama"]
+MODEL = ["peft", "tidemill.run.actors.learner", "transformers.models.llama.modeling_llama"]
 
 
 def preload(modules):

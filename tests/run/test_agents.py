@@ -14,7 +14,8 @@ import tidemill
 from tests import project, tiny
 from tests.project import lines
 from tests.serving.fake_server import Refused, serving
-from tidemill.run import evaluate
+from tidemill.run.evaluate import evaluate
+from tidemill.run.inputs.eval_target import load_target
 from tidemill.run.monitor.display import Display
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -171,12 +172,12 @@ def test_a_moved_mixture_resumes_and_a_changed_one_is_refused_by_name(run, tmp_p
 
 @pytest.mark.slow
 def test_a_mixture_is_evaluated_file_by_file(run):
-    scores = evaluate.evaluate(evaluate.choose(str(run.folder), None, None, None, []), None, Display())
+    scores = evaluate(load_target(str(run.folder), None, None, None, []), None, Display())
     means = {source: sum(rewards[0] for rewards in each.rewards) / 2 for source, each in scores.items()}
     assert means == {source: run.metrics[2][f"mixture/{source}/eval/reward"] for source in ("library", "judged")}
 
 
 def test_the_docs_name_every_metric(run):
-    page = (Path(__file__).parents[2] / "docs/run-folder.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text()
     keys = {re.sub(r"(parts|endings)/\w+", r"\1/NAME", key) for line in run.metrics for key in line}
     assert {re.sub(r"^mixture/\w+/", "", key) for key in keys} - set(re.findall("`(.+?)`", page)) == {"tasks"}

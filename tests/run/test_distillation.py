@@ -8,13 +8,15 @@ from transformers import AutoModelForCausalLM
 import tidemill
 from tests import project, tiny
 from tests.project import lines
+from tests.run.batches.groups import scored as score_group
 from tests.serving import fake_server
 from tidemill.model.language_model import LanguageModel
 from tidemill.run.actors.auxiliary import AuxiliaryModels
-from tidemill.run.actors.collate import samples_of
+from tidemill.run.actors.collate import collate
+from tidemill.run.config import RunConfig, TrainConfig
 from tidemill.serving.config import TeacherConfig
-from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.trainer import Trainer
+from tidemill.trainer.updates import plan_updates
 
 TWO_TURNS = """
 class Twice:
@@ -32,11 +34,17 @@ def test_the_gradient_is_that_of_the_formula_with_every_clip_reached():
     logprobs = reference(tokens[None]).logits[0, 1:-1].log_softmax(-1).gather(1, tokens[2:, None])[:, 0]
     sampling = logprobs.detach() - torch.tensor([1.0, 1.5, 1, 1, 0.5, 2.0, 4.0, 1.1]).log()
     teacher = sampling + torch.tensor([0.3, 1, 9, 9, -1, -2, -1, 0.5])
-    row = {"episode": "0/0", "turn": 0, "advantage": 0.5, "tokens": tokens, "logprobs": sampling, "temperature": 1.0}
-    row |= {"versions": torch.zeros(8), "action_mask": mask, "teacher_logprobs": teacher}
-    mix = TeacherConfig(name="any", kl_coef=2, reward_weight=0.2)
-    samples, _ = samples_of({name: [value] for name, value in row.items()}, 1, 0, mix)
-    report = (trainer := Trainer(model, TrainerConfig(algorithm="distill"))).backward(samples)
+    row = {"tokens": tokens, "logprobs": sampling, "temperature": 1.0, "versions": torch.zeros(8), "action_mask": mask}
+    # Its only reward has this advantage.
+    train = TrainConfig(algorithm="distill", advantage=lambda rewards: [0.5])
+    config = RunConfig(model=None, data=None, train=train, teacher=TeacherConfig(kl_coef=2, reward_weight=0.2))
+    rollouts = score_group(
+        [row | {"run": 0, "turn": 0, "reward": 1.0, "prompt_tokens": 2, "response_tokens": 6}],
+        config,
+        [(teacher - sampling)[mask].numpy()],
+    )
+    samples, _ = collate(rollouts, {name: [value] for name, value in row.items()})
+    report = (trainer := Trainer(model, train)).backward(samples, *plan_updates(rollouts, train))
 
     advantages, ratios = 2 * (teacher - sampling) + 0.2 * 0.5, (logprobs - sampling).exp()
     losses = torch.maximum(-advantages * ratios, -advantages * ratios.clamp(0.8, 1.2))
@@ -64,7 +72,7 @@ def test_the_student_nears_its_teacher_though_that_dies(ray_cluster, tmp_path, m
 
     async def killing(self, *arguments, **options):
         if len(scored) == 3:
-            psutil.Process(int((await self._actors["teacher"].place.remote()).split()[1])).kill()
+            psutil.Process(int((await self._actors["teacher"].call.remote("location")).split()[1])).kill()
         scored.append(await score(self, *arguments, **options))
         return scored[-1]
 

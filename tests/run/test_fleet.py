@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests import gated, project
-from tests.cluster.nodes import Nodes, anothers_ray, hiding
+from tests.cluster.nodes import Nodes, external_ray, hiding
 from tests.waiting import is_gone, until
 from tidemill import TidemillError, train
 from tidemill.cluster import drain, snapshot
@@ -166,7 +166,7 @@ def test_a_provider_with_a_fault_ends_the_run_with_its_traceback(config, gates):
 
 @pytest.fixture
 def address(monkeypatch):
-    with anothers_ray(monkeypatch, "--num-cpus=0") as address:
+    with external_ray(monkeypatch, "--num-cpus=0") as address:
         yield address
 
 

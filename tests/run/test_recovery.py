@@ -16,7 +16,7 @@ from tests import project
 from tests.project import assert_equal_runs
 from tests.waiting import unavailable
 from tidemill.run import components
-from tidemill.run.actors.trainers import Trainers
+from tidemill.run.actors.learner_group import LearnerGroup
 from tidemill.run.loop import Loop
 from tidemill.run.monitor import stalls
 from tidemill.serving import engine_pool
@@ -27,7 +27,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def last_rank(loop):
-    return loop._trainers._actors[-1]
+    return loop._learners._actors[-1]
 
 
 def engine(loop):
@@ -87,23 +87,23 @@ def test_an_engine_that_cannot_take_new_weights_is_replaced(unbroken, tmp_path, 
     faults = {1: lambda _: 1 / 0, 3: lambda _: asyncio.Event().wait()}
 
     def spoil(replica, fault):
-        replica._device.call = fault
+        replica.model._device.call = fault
 
-    async def spoiling(trainers, step, *more, train=Trainers.train):
+    async def spoiling(learners, step, *more, train=LearnerGroup.train):
         if step in faults:
-            (member,) = kept[0]._serving
-            await member.actor.__ray_call__.remote(spoil, faults[step])
-            monkeypatch.setattr(engine_pool, "_ANSWER_S", 1)
-        return await train(trainers, step, *more)
+            (handle,) = kept[0]._serving
+            await handle.actor.__ray_call__.remote(spoil, faults[step])
+            monkeypatch.setattr(engine_pool, "_TIMEOUT_S", 1)
+        return await train(learners, step, *more)
 
-    def dropping(self, member, drop=engine_pool.Engines._drop):
-        monkeypatch.setattr(engine_pool, "_ANSWER_S", 600)
-        drop(self, member)
+    def dropping(self, handle, drop=engine_pool.EnginePool._drop):
+        monkeypatch.setattr(engine_pool, "_TIMEOUT_S", 600)
+        drop(self, handle)
 
     kept = []
-    monkeypatch.setattr(components, "Engines", lambda *given: kept.append(engine_pool.Engines(*given)) or kept[0])
-    monkeypatch.setattr(Trainers, "train", spoiling)
-    monkeypatch.setattr(engine_pool.Engines, "_drop", dropping)
+    monkeypatch.setattr(components, "EnginePool", lambda *given: kept.append(engine_pool.EnginePool(*given)) or kept[0])
+    monkeypatch.setattr(LearnerGroup, "train", spoiling)
+    monkeypatch.setattr(engine_pool.EnginePool, "_drop", dropping)
     assert_equal_runs(tidemill.train(project.make(tmp_path, model_folder), overrides=["engine.replicas=1"]), unbroken)
     said = " ".join(capsys.readouterr().out.split())
     assert all(f"Engine-{number} can't take the weights" in said for number in (1, 2))

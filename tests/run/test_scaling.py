@@ -11,7 +11,7 @@ from tests import project
 from tests.project import assert_equal_runs, assert_sampled_with_the_trainer_s_weights
 from tests.serving import fake_server
 from tests.waiting import until
-from tidemill.run.actors.trainers import Trainers
+from tidemill.run.actors.learner_group import LearnerGroup
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
 
@@ -60,11 +60,11 @@ def test_a_server_that_does_not_start_is_quoted(tmp_path, model_folder):
 def test_a_server_at_a_url_follows_the_trainer_and_stops_the_run_once_it_only_says_so(
     tmp_path, model_folder, monkeypatch, kind, options
 ):
-    async def training(trainers, step, *more, train=Trainers.train):
+    async def training(learners, step, *more, train=LearnerGroup.train):
         fake.ignores_weights = step == 4
-        return await train(trainers, step, *more)
+        return await train(learners, step, *more)
 
-    monkeypatch.setattr(Trainers, "train", training)
+    monkeypatch.setattr(LearnerGroup, "train", training)
     monkeypatch.setenv("TIDEMILL_SERVER_KEY", "sesame")
     fake = fake_server.KINDS[kind](model_folder, "sesame", "sesame")
     with fake_server.serving(fake) as url, pytest.raises(tidemill.TidemillError, match="weights of step 4"):

@@ -16,9 +16,8 @@ from tests.waiting import until, until_async
 from tidemill.cluster import snapshot
 from tidemill.cluster.runtime.private import private_ray
 from tidemill.model.config import ModelConfig
-from tidemill.run.actors.trainers import Trainers
-from tidemill.serving.actors.frozen_model import FrozenModel
-from tidemill.serving.actors.shell import start_model
+from tidemill.run.actors.learner_group import LearnerGroup
+from tidemill.serving.actors.shell import Placement, start_model
 
 pytestmark = pytest.mark.usefixtures("no_ray")
 
@@ -29,12 +28,12 @@ def test_the_driver_imports_neither_torch_nor_transformers(by_command):
 
 @pytest.mark.slow
 def test_bad_input_starts_no_server_and_leaves_no_folder(tmp_path, model_folder, monkeypatch):
-    async def once_the_engine_is_up(trainers, *given, check=Trainers.check_models):
-        length = await check(trainers, *given)
+    async def once_the_engine_is_up(learners, *given, check=LearnerGroup.check_models):
+        length = await check(learners, *given)
         await until_async(lambda: "ALIVE" in [a.state for a in snapshot().actors if a.class_name == "ServerModel"])
         return length
 
-    monkeypatch.setattr(Trainers, "check_models", once_the_engine_is_up)
+    monkeypatch.setattr(LearnerGroup, "check_models", once_the_engine_is_up)
     command = json.dumps(["sh", "-c", f"touch {tmp_path}/started"])
     options = ["engine.kind=vllm", "engine.replicas=1", f"engine.command={command}", "model.context_length=5"]
     with pytest.raises(tidemill.TidemillError, match="6 of 6 prompts are too long"):
@@ -64,14 +63,14 @@ def test_ctrl_c_does_not_wait_for_a_download_and_leaves_no_folder_or_partial_fil
 def test_a_run_starts_though_its_trainer_dies_at_once_and_ray_counts_a_gpu_that_torch_lacks(
     unbroken, tmp_path, model_folder, monkeypatch, capsys
 ):
-    async def dying_first(trainers, *given, check=Trainers.check_models):
+    async def dying_first(learners, *given, check=LearnerGroup.check_models):
         if not devices:
-            ray.kill(trainers._actors[0])
-        devices.append(trainers._seats[0].model.device)
-        return await check(trainers, *given)
+            ray.kill(learners._actors[0])
+        devices.append(learners._placements[0].model.device)
+        return await check(learners, *given)
 
     devices, config = [], project.make(tmp_path, model_folder)
-    monkeypatch.setattr(Trainers, "check_models", dying_first)
+    monkeypatch.setattr(LearnerGroup, "check_models", dying_first)
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 1}')
     with private_ray():
         project.assert_equal_runs(tidemill.train(config, overrides=["model.device=auto"]), unbroken)
@@ -93,5 +92,5 @@ def test_a_model_that_ray_restarts_takes_no_call_while_it_imports_transformers(m
 
     with private_ray():
         config = ModelConfig(name="any", device="cpu", threads=1)
-        actor = start_model(FrozenModel, config, 0, None, model_folder, config)
+        actor = start_model("tidemill.serving.actors.frozen_model:FrozenModel", Placement(config), model_folder, config)
         assert ray.get(actor.__ray_call__.remote(has_imported))

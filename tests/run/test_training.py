@@ -212,6 +212,9 @@ def test_a_workflow_of_two_turns_trains_on_the_sampled_ids_and_end_tokens(tmp_pa
 
 
 def test_the_docs_name_every_metric_and_column_of_a_run(learnt):
-    page = (Path(__file__).parents[2] / "docs/run-folder.md").read_text()
+    page = "".join(
+        Path(__file__).parents[2].joinpath("docs/reference", name).read_text()
+        for name in ("metrics.md", "run-folder.md")
+    )
     records = [*learnt.metrics, *lines(learnt.folder / "ledger.jsonl"), *rollouts(learnt.folder)]
     assert {key.replace("letters", "NAME") for each in records for key in each} <= set(re.findall("`(.+?)`", page))

@@ -15,8 +15,9 @@ from tests.waiting import until_async
 from tidemill import TidemillError
 from tidemill.model.source import find_model
 from tidemill.model.text import Tokenizer
-from tidemill.serving.actors.server_client import ServerClient, ServerGone
+from tidemill.serving.actors.server_client import ServerClient
 from tidemill.serving.probe import Probe
+from tidemill.serving.retries import ServerUnavailable
 
 PROMPT = [1, 40, 41, 42]
 
@@ -37,7 +38,7 @@ def other_folder(tmp_path_factory):
 async def client_of(fake, folder, key="key", context=None):
     with serving(fake) as url:
         client = ServerClient(fake.kind, f"{url}/v1/", key, Tokenizer(folder, context))
-        await client.meet()
+        await client.connect()
         await update(client, folder, 0)
         yield client
         await client.close()
@@ -149,7 +150,7 @@ async def test_a_server_that_wont_do_says_why(fake, model_folder):
             pass
     with serving(fake) as url:
         client = ServerClient(fake.kind, url, "key", None)
-    with pytest.raises(ServerGone):
+    with pytest.raises(ServerUnavailable):
         await client.check()
 
 
@@ -173,7 +174,7 @@ async def test_a_server_error_is_a_death_only_if_the_server_is_down(fake, model_
             failing(status, health)
             with pytest.raises(TidemillError) as raised:
                 await client.complete(tiny.request(PROMPT))
-            assert isinstance(raised.value, ServerGone) == is_gone
+            assert isinstance(raised.value, ServerUnavailable) == is_gone
 
 
 def test_the_probe_notices_other_weights_and_ones_that_never_move():
@@ -188,7 +189,7 @@ def test_the_probe_notices_other_weights_and_ones_that_never_move():
 
 @pytest.mark.server
 async def test_a_real_server_samples_exactly_and_takes_new_weights(tmp_path):
-    """It changes the server's weights, and then puts them back. docs/scaling.md says how to run it."""
+    """It changes the server's weights, and then puts them back. See docs/how-to/use-vllm-or-sglang.md."""
     kind, url, name = (os.environ.get(f"TIDEMILL_TEST_{each}") for each in ("KIND", "URL", "MODEL"))
     if not (kind and url and name):
         pytest.skip("needs TIDEMILL_TEST_KIND, TIDEMILL_TEST_URL and TIDEMILL_TEST_MODEL")
@@ -202,7 +203,7 @@ async def test_a_real_server_samples_exactly_and_takes_new_weights(tmp_path):
         tokenizer.encode_text("One, two,"),
         ServerClient(kind, url, os.getenv("TIDEMILL_SERVER_KEY"), tokenizer),
     )
-    await client.meet()
+    await client.connect()
     requests = [tiny.request(prompt, max_new_tokens=100, temperature=0.8, seed=seed) for seed in range(16)]
     try:
         await update(client, folder, 0)

@@ -7,24 +7,22 @@ import numpy as np
 import peft
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tests import tiny
-from tests.trainer.test_trainer import SYSTEM, batch, sample, trainer, weights
+from tests.trainer.test_trainer import SYSTEM, backward, batch, step, trainer, weights
 from tidemill import TidemillError
 from tidemill.model.adapter import add_adapter, merged
 from tidemill.model.config import LoraConfig
 from tidemill.model.language_model import LanguageModel
 from tidemill.trainer.algorithms import ALGORITHMS
 from tidemill.trainer.config import TrainerConfig
-from tidemill.trainer.samples import deal
 from tidemill.trainer.trainer import Trainer
+from tidemill.trainer.updates import mini_batches
 
 
 def fresh(kind="llama", noise=0.0):
-    """As a step gets them. Each run is a group."""
-    return [dataclasses.replace(each, old_logprobs=None, group=each.run) for each in batch(kind, noise)]
+    """As a step gets them. Each rollout is a group."""
+    return [dataclasses.replace(each, old_logprobs=None, group=each.rollout) for each in batch(kind, noise)]
 
 
 def logprobs(module, each):
@@ -43,7 +41,7 @@ def plain_step(module, start, samples, updates, rate, kl=0.0, cap=2.0):
             new, weight = logprobs(module, each), (old[each] - torch.from_numpy(each.sampling_logprobs)).exp()
             ratio, to_start = (new - old[each]).exp(), (logprobs(start, each).detach() - new).exp()
             gain = torch.min(ratio * each.advantage, ratio.clamp(0.8, 1.2) * each.advantage) * weight.clamp(max=cap)
-            runs.setdefault(each.run, []).append(kl * (to_start - to_start.log() - 1) - gain)
+            runs.setdefault(each.rollout, []).append(kl * (to_start - to_start.log() - 1) - gain)
         loss = torch.stack([torch.cat(turns).mean() for turns in runs.values()]).mean()
         with torch.no_grad():
             for parameter, gradient in zip(trained, torch.autograd.grad(loss, trained), strict=True):
@@ -63,15 +61,16 @@ def assert_moved_alike(ours, before, expected):
 
 def test_mini_batches_and_epochs_clip_against_the_weights_that_the_step_began_with(device):
     ours, samples = with_sgd(trainer("llama", device, mini_batches=2, epochs=3, max_grad_norm=0)), fresh()
-    before, metrics = weights(ours), ours.step(samples, 0.02, seed=7)
-    assert_moved_alike(ours, before, plain_step(tiny.module(), tiny.module(), samples, deal(samples, 2, 3, 7), 0.02))
+    before, metrics = weights(ours), step(ours, samples, 0.02, seed=7)
+    updates = mini_batches([each.group for each in samples], 2, 3, 7)
+    assert_moved_alike(ours, before, plain_step(tiny.module(), tiny.module(), samples, updates, 0.02))
     assert metrics["updates"] == 6 and 0 < metrics["clip_fraction"] < 1 and metrics["logprob_gap"] < 1e-4
-    assert trainer().step(samples, 0.02)["clip_fraction"] == 0
+    assert step(trainer(), samples, 0.02)["clip_fraction"] == 0
 
 
 def test_a_sampler_that_disagrees_is_corrected_by_capped_weights_and_not_by_clipping():
     ours, samples = with_sgd(trainer(importance_cap=1.1, max_grad_norm=0)), fresh(noise=0.5)
-    before, metrics = weights(ours), ours.step(samples, 0.02)
+    before, metrics = weights(ours), step(ours, samples, 0.02)
     assert_moved_alike(ours, before, plain_step(tiny.module(), tiny.module(), samples, [range(8)], 0.02, cap=1.1))
     assert metrics["clip_fraction"] == 0 and metrics["logprob_gap"] > 0.2
 
@@ -88,7 +87,7 @@ def test_the_kl_penalty_is_to_the_starting_model_after_a_resume_too(rank, device
         return Trainer(model, TrainerConfig(kl_coefficient=0.5, max_grad_norm=0))
 
     first, samples = make(), fresh()
-    assert first.step(samples, 3e-3)["kl"] < 1e-8
+    assert step(first, samples, 3e-3)["kl"] < 1e-8
     first.optimizer.save(tmp_path)
     resumed = make()
     resumed.optimizer.load(tmp_path)
@@ -96,38 +95,26 @@ def test_the_kl_penalty_is_to_the_starting_model_after_a_resume_too(rank, device
     plain.load_state_dict(resumed.optimizer.weights, strict=False)
 
     before = weights(with_sgd(resumed))
-    assert resumed.step(samples, 0.02)["kl"] > 1e-2
+    assert step(resumed, samples, 0.02)["kl"] > 1e-2
     assert_moved_alike(resumed, before, plain_step(plain, tiny.module(), samples, [range(8)], 0.02, kl=0.5))
-    assert bool(resumed._reference._spare) == (not rank)
+    assert bool(resumed._reference._other_weights) == (not rank)
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_no_methods_gradient_depends_on_the_split(name):
     def gradient(budget):
         ours = trainer(algorithm=name, micro_batch_tokens=budget, clip_low=0.1, clip_high=0.1)
-        assert (ours.backward(batch())["micro_batches"] > 1) == (budget == 1)
+        assert (backward(ours, batch())["micro_batches"] > 1) == (budget == 1)
         return torch.cat([each.grad.flatten() for each in ours.optimizer.weights.values()])
 
     assert (gradient(1) - gradient(1000)).norm() < 1e-4 * gradient(1000).norm()
 
 
-def test_a_users_loss_sees_runs_with_no_advantage_too():
+def test_a_users_loss_sees_rollouts_with_no_advantage_too():
     samples = [dataclasses.replace(each, advantage=0.0) for each in fresh()]
     ours, supervised = trainer(algorithm="dapo", loss=lambda batch: -batch.logprobs), trainer(algorithm="sft")
-    expected = supervised.backward([dataclasses.replace(each, advantage=1.0) for each in samples])["loss"]
-    assert ours.backward(samples)["loss"] == pytest.approx(expected, rel=1e-4)
-
-
-@given(st.lists(st.integers(0, 6)), st.integers(1, 4), st.integers(1, 3), st.integers(0, 9))
-def test_each_epoch_deals_out_every_sample_once_in_whole_groups(groups, mini_batches, epochs, seed):
-    samples = [dataclasses.replace(sample([1], [2], 1.0, 0), group=group) for group in groups]
-    updates, parts = deal(samples, mini_batches, epochs, seed), min(mini_batches, len(set(groups)))
-    assert len(updates) == parts * epochs
-    for epoch in range(epochs):
-        dealt = updates[epoch * parts : (epoch + 1) * parts]
-        assert sorted(index for update in dealt for index in update) == list(range(len(groups)))
-        sizes = [len({groups[index] for index in update}) for update in dealt]
-        assert sum(sizes) == len(set(groups)) and max(sizes, default=0) - min(sizes, default=0) <= 1
+    expected = backward(supervised, [dataclasses.replace(each, advantage=1.0) for each in samples])["loss"]
+    assert backward(ours, samples)["loss"] == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("kind", [*tiny.FAST, "bloom"])
@@ -137,7 +124,7 @@ def test_an_adapter_trains_and_samples_as_in_peft_and_on_the_fast_path(kind, dev
     ours = Trainer(model, TrainerConfig(max_grad_norm=0, activation_checkpointing=True))
     engine = tiny.engine(model)
     tiny.generate(engine, [tiny.request(SYSTEM)])
-    ours.step(samples, 3e-3)
+    step(ours, samples, 3e-3)
     engine.publish(1)
     model.adapter.save(tmp_path, ours.optimizer.weights, "owner/base")
 
@@ -148,15 +135,15 @@ def test_an_adapter_trains_and_samples_as_in_peft_and_on_the_fast_path(kind, dev
     assert not np.allclose(answer.logprobs, tiny.plain_logprobs(tiny.module(kind), answer.tokens)[-8:], atol=1e-2)
 
     before = weights(with_sgd(ours))
-    ours.step(samples, 0.02)
+    step(ours, samples, 0.02)
     assert_moved_alike(ours, before, plain_step(theirs, copy.deepcopy(theirs), samples, [range(8)], 0.02))
 
 
 def test_under_bfloat16_only_the_adapter_is_kept_in_float32(device):
     model = adapted("llama", device, torch.bfloat16, targets=["q_proj"])
     ours = Trainer(model, TrainerConfig(kl_coefficient=0.1))
-    ours.step(fresh(), 1e-2)
-    assert ours.step(fresh(), 1e-2)["kl"] > 1e-3
+    step(ours, fresh(), 1e-2)
+    assert step(ours, fresh(), 1e-2)["kl"] > 1e-3
     assert model.full_precision.keys() == ours.optimizer.weights.keys()
     assert len(model.full_precision) == 4 and all(".q_proj.lora_" in name for name in model.full_precision)
 

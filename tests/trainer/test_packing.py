@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tidemill.trainer.packing import Scored, pack, share_out
+from tidemill.trainer.packing import Scored, pack
 
 
 def scored(tokens):
@@ -24,18 +24,3 @@ def test_groups_stay_whole_where_they_fit():
     groups = [[[0] * 10 + [prompt] * 20 + [run] * 6 for run in range(3, 7)] for prompt in (1, 2)]
     batches = pack([scored(tokens) for pair in zip(*groups, strict=True) for tokens in pair], budget=80)
     assert [batch.members for batch in batches] == [[0, 2, 4, 6], [1, 3, 5, 7]]
-
-
-@given(st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=2, max_size=30), max_size=20), st.integers(1, 5))
-def test_every_sequence_goes_to_one_rank_and_none_has_much_more_than_its_share_of_the_rows(sequences, ranks):
-    def rows(indexes):
-        return len({tuple(sequences[index][:end]) for index in indexes for end in range(1, len(sequences[index]))})
-
-    shares = share_out([scored(tokens) for tokens in sequences], ranks)
-    assert len(shares) == ranks and sorted(index for share in shares for index in share) == list(range(len(sequences)))
-    assert max(map(rows, shares)) <= rows(range(len(sequences))) / ranks + max(map(len, sequences), default=0)
-
-
-def test_ranks_are_balanced_by_tokens_and_not_by_sequences():
-    sequences = [scored([0] * 100), *(scored([first] * 11) for first in range(1, 11))]
-    assert share_out(sequences, 2) == [[0], list(range(1, 11))]

@@ -12,6 +12,7 @@ from tidemill.trainer import logprobs as logprobs_module
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.samples import Sample
 from tidemill.trainer.trainer import Trainer
+from tidemill.trainer.updates import plan_updates
 
 # The end token, which is also the padding token, is in the prompts as it is in real chats.
 SYSTEM = [1, 9, 14, 3, tiny.END, 7, 31, 8]
@@ -56,10 +57,22 @@ def padded_backward(reference, samples):
     for row, each in enumerate(samples):
         new = (logits[row] / each.temperature).log_softmax(-1)[each.positions - 1, each.tokens[each.positions]]
         ratio = (new - torch.from_numpy(each.sampling_logprobs)).exp()
-        runs.setdefault(each.run, []).append(torch.min(ratio * each.advantage, ratio.clamp(0.8, 1.2) * each.advantage))
+        runs.setdefault(each.rollout, []).append(
+            torch.min(ratio * each.advantage, ratio.clamp(0.8, 1.2) * each.advantage)
+        )
     loss = -torch.stack([torch.cat(turns).mean() for turns in runs.values()]).mean()
     loss.backward()
     return loss.item()
+
+
+def backward(ours, samples):
+    """With all the samples as one update."""
+    (update,) = plan_updates(samples, dataclasses.replace(ours._config, mini_batches=1, epochs=1))
+    return ours.backward(samples, update)
+
+
+def step(ours, samples, learning_rate, seed=0):
+    return ours.step(samples, plan_updates(samples, ours._config, seed=seed), learning_rate)
 
 
 def trainer(kind="llama", device="cpu", dtype=torch.float32, **options):
@@ -69,7 +82,7 @@ def trainer(kind="llama", device="cpu", dtype=torch.float32, **options):
 def assert_gradient_is_plain(ours, samples, kind="llama", tolerance=1e-4):
     reference = tiny.module(kind)
     loss = padded_backward(reference, samples)
-    metrics = ours.backward(samples)
+    metrics = backward(ours, samples)
     # A key's bias, for one, has a true gradient of 0 and so nothing to be relative to.
     floor = 1e-3 * max(parameter.grad.norm() for parameter in reference.parameters())
     for name, parameter in reference.named_parameters():
@@ -118,7 +131,7 @@ def test_logits_are_made_in_chunks_and_only_for_trained_tokens(monkeypatch):
 def test_each_shared_prefix_goes_through_the_model_once():
     model, rows, samples = LanguageModel(tiny.module()), [], batch()
     model.module.model.layers[0].register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
-    metrics = Trainer(model, TrainerConfig()).backward(samples)
+    metrics = backward(Trainer(model, TrainerConfig()), samples)
     prefixes = {tuple(s.tokens[: end + 1]) for s in samples if s.advantage for end in range(s.positions[-1])}
     assert rows == [len(prefixes)] == [metrics["computed_tokens"]]
 
@@ -127,17 +140,17 @@ def test_each_shared_prefix_goes_through_the_model_once():
 def test_activation_checkpointing_runs_layers_again(checkpointing, calls):
     model, seen = LanguageModel(tiny.module()), []
     model.module.model.layers[0].mlp.register_forward_pre_hook(lambda *_: seen.append(1))
-    Trainer(model, TrainerConfig(activation_checkpointing=checkpointing)).backward(batch())
+    backward(Trainer(model, TrainerConfig(activation_checkpointing=checkpointing)), batch())
     assert len(seen) == calls
 
 
 def test_samples_with_no_advantage_cost_no_forward_pass_and_move_nothing():
     model = LanguageModel(tiny.module())
     ours = Trainer(model, TrainerConfig())
-    ours.step(batch(), 1e-2)
+    step(ours, batch(), 1e-2)
     before = weights(ours)
     model.module.model.register_forward_pre_hook(lambda *_: pytest.fail("a forward pass"))
-    metrics = ours.step([dataclasses.replace(each, advantage=0.0) for each in batch()], 1e-2)
+    metrics = step(ours, [dataclasses.replace(each, advantage=0.0) for each in batch()], 1e-2)
     assert metrics["tokens"] == 0
     assert torch.equal(weights(ours), before)
 
@@ -152,11 +165,11 @@ def test_sampler_and_trainer_agree_on_every_token(device):
         samples[-1] = dataclasses.replace(samples[-1], old_logprobs=samples[-1].sampling_logprobs)
     ours = Trainer(model, TrainerConfig(clip_low=1e-3, clip_high=1e-3))
     for signed in (samples, [dataclasses.replace(each, advantage=-each.advantage) for each in samples]):
-        metrics = ours.backward(signed)
+        metrics = backward(ours, signed)
         assert metrics["clip_fraction"] == 0  # so no ratio is further than 1e-3 from 1, on either side
         assert metrics["logprob_gap"] < 1e-4
-    assert ours.logprob_gap(samples[0]) < 1e-4
-    assert ours.logprob_gap(dataclasses.replace(samples[0], temperature=1.0)) > 0.1
+    assert ours.logprob_gap(samples[:1])["logprob_gap"] < 1e-4
+    assert ours.logprob_gap([dataclasses.replace(samples[0], temperature=1.0)])["logprob_gap"] > 0.1
 
 
 def test_steps_equal_those_of_adamw_with_a_clipped_gradient():
@@ -167,7 +180,7 @@ def test_steps_equal_those_of_adamw_with_a_clipped_gradient():
         padded_backward(reference, samples)
         norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.1)
         adam.step()
-        assert ours.step(samples, 1e-3)["grad_norm"] == pytest.approx(norm.item(), rel=1e-3)
+        assert step(ours, samples, 1e-3)["grad_norm"] == pytest.approx(norm.item(), rel=1e-3)
     expected = torch.cat([parameter.detach().flatten() for parameter in reference.parameters()])
     assert (weights(ours) - expected).norm() < 1e-3 * (expected - weights(trainer())).norm()
 
@@ -175,9 +188,9 @@ def test_steps_equal_those_of_adamw_with_a_clipped_gradient():
 def test_a_gradient_that_is_not_finite_is_skipped_and_counted():
     ours, samples = trainer(), batch()
     before = weights(ours)
-    assert ours.step([dataclasses.replace(samples[0], advantage=math.nan)], 1e-2)["nonfinite_gradient"] == 1
+    assert step(ours, [dataclasses.replace(samples[0], advantage=math.nan)], 1e-2)["nonfinite_gradient"] == 1
     assert torch.equal(weights(ours), before)
-    assert ours.step(samples, 1e-2)["nonfinite_gradient"] == 0
+    assert step(ours, samples, 1e-2)["nonfinite_gradient"] == 0
     assert weights(ours).isfinite().all()
 
 
@@ -191,10 +204,10 @@ def test_bfloat16_keeps_updates_that_are_too_small_for_it(device):
     model = LanguageModel(tiny.module().to(device), torch.bfloat16)
     ours, samples = Trainer(model, TrainerConfig()), batch()
     norm = model.module.model.norm.weight  # all ones, where bfloat16's steps are 0.004 or more
-    ours.step(samples, 5e-4)
+    step(ours, samples, 5e-4)
     assert (norm == 1).all()
     for _ in range(12):
-        ours.step(samples, 5e-4)
+        step(ours, samples, 5e-4)
     assert (norm != 1).any()
     assert torch.equal(norm, ours.optimizer.weights["model.norm.weight"].bfloat16())
 
@@ -202,9 +215,9 @@ def test_bfloat16_keeps_updates_that_are_too_small_for_it(device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_loaded_optimizer_continues_as_the_saved_one_does(dtype, device, tmp_path):
     first, second, samples = trainer("gpt2", device, dtype), trainer("gpt2", device, dtype), batch("gpt2")
-    first.step(samples, 1e-3)
+    step(first, samples, 1e-3)
     first.optimizer.save(tmp_path)
     second.optimizer.load(tmp_path)
     for ours in (first, second):
-        ours.step(samples[:4], 1e-3)
+        step(ours, samples[:4], 1e-3)
     assert (weights(first) - weights(second)).abs().mean() < 1e-6

@@ -8,9 +8,9 @@ from tidemill.model.config import ModelConfig
 from tidemill.serving.actors.embedded_model import EmbeddedModel
 from tidemill.serving.actors.text_model import TextModel
 from tidemill.serving.router import Requests
-from tidemill.workflows.agent import AgentRuns
+from tidemill.workflows.agent import AgentWorkflow
 from tidemill.workflows.config import WorkflowConfig
-from tidemill.workflows.conversation import Conversations
+from tidemill.workflows.conversation import ConversationWorkflow
 from tidemill.workflows.episodic import EpisodeSettings
 
 
@@ -26,12 +26,12 @@ class Parrot(TextModel):
     """Gives its replies in turn, and then the last again. It spells them a byte at a time, as no tokenizer would."""
 
     def __init__(self, folder, *replies):
-        self._read_description(folder, ModelConfig(name=""))
+        self._configure(folder, ModelConfig(name=""))
         self.replies, self.requests = list(replies), []
 
     async def _complete(self, requests):
         for request in requests:
-            request.limit_in(self._tokenizer.context_length)
+            request.max_length(self._tokenizer.context_length)
             self.requests.append(request)
             reply = self.replies.pop(0) if self.replies[1:] else self.replies[0]
             if isinstance(reply, Exception):
@@ -58,14 +58,14 @@ async def play(model, row=None, *, rollouts=1, steps_done=0, reward=None, tokens
     config, row, wrapper = WorkflowConfig(**options), row or {}, ModelWrapper(Direct(model))
     task = Task(
         raw_task=row,
-        workflow_args={"rules": EpisodeSettings(config, [], steps_done, demonstrates)},
+        workflow_args={"settings": EpisodeSettings(config, [], steps_done, demonstrates)},
         messages=[{"role": "user", "content": row["prompt"]}] if "prompt" in row else [],
         reward_fn=reward,
         rollout_args={"max_new_tokens": tokens, "temperature": 0.8},
         seed=7,
     )
     wrapper._begin(task.rollout_args, task.seed, range(rollouts))
-    workflow = (AgentRuns if config.agent else Conversations)(task=task, model=wrapper)
+    workflow = (AgentWorkflow if config.agent else ConversationWorkflow)(task=task, model=wrapper)
     workflow.set_repeat_times(rollouts, 0)
     return await workflow.run_async()
 

@@ -1,18 +1,22 @@
 """From episodes on a real engine, through the store's rows, to the trainer: what is trained, and what it costs."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import tiny
+from tests.run.batches.groups import scored
 from tests.workflows.local import embedded, play
 from tidemill import EID, Experience
 from tidemill.rollout.runner.rows import to_columns
-from tidemill.run.actors.collate import samples_of
-from tidemill.serving.config import TeacherConfig
+from tidemill.run.actors.collate import collate
+from tidemill.run.config import RunConfig, TrainConfig
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.trainer import Trainer
+from tidemill.trainer.updates import plan_updates
 
 # As reasoning models' do, it shows only the end of each earlier reply.
 REWRITING = tiny.CHAT_TEMPLATE.replace(
@@ -29,9 +33,14 @@ class Echo:
 
 
 def samples_from(turns):
+    """By the way of a training step. Every rollout has an advantage."""
     columns = to_columns(turns)
-    columns |= {"episode": [f"task/{run}" for run in columns["run"]], "advantage": [1.0] * len(turns)}
-    return samples_of(columns, 1, 0, TeacherConfig())[0]
+    rows = [dict(zip(columns, values, strict=True)) | {"reward": 1.0} for values in zip(*columns.values(), strict=True)]
+    train = TrainConfig(advantage=lambda rewards: rewards)
+    rollouts = scored(rows, RunConfig(model=None, data=None, train=train))
+    order = [row for each in rollouts for row in each.rows.rows]
+    samples, _ = collate(rollouts, {name: [values[row] for row in order] for name, values in columns.items()})
+    return [replace(each, rollout=rows[rollouts[each.rollout].rows.rows[0]]["run"]) for each in samples]
 
 
 async def assert_exact(folder, rollouts, max_turns, **trainer):
@@ -40,7 +49,7 @@ async def assert_exact(folder, rollouts, max_turns, **trainer):
     samples = samples_from(turns)
     trained = [token for sample in samples for token in sample.tokens[sample.positions].tolist()]
     assert trained == [token for turn in turns for token in turn.tokens[turn.prompt_length :].tolist()]
-    report = Trainer(model._model, TrainerConfig(**trainer)).backward(samples)
+    report = Trainer(model._model, TrainerConfig(**trainer)).backward(samples, *plan_updates(samples, TrainerConfig()))
     assert report["logprob_gap"] < 1e-3 and report["tokens"] == len(trained)
     return samples, report["computed_tokens"], await model.get_computed_tokens()
 
@@ -69,9 +78,9 @@ def test_however_turns_branch_each_sampled_token_is_trained_once_in_its_own_cont
         tokens, logprobs = prompt + [step % 3] * sampled, [-step - place / 4 for place in range(sampled)]
         made = {"tokens": torch.tensor(tokens), "logprobs": torch.tensor(logprobs), "eid": EID(run=run, step=step)}
         turns.append(Experience(prompt_length=len(prompt), **made))
-        expected += [(f"task/{run}", tokens[: len(prompt) + place + 1], each) for place, each in enumerate(logprobs)]
+        expected += [(run, tokens[: len(prompt) + place + 1], each) for place, each in enumerate(logprobs)]
     found = [
-        (sample.run, sample.tokens[: position + 1].tolist(), pytest.approx(logprob))
+        (sample.rollout, sample.tokens[: position + 1].tolist(), pytest.approx(logprob))
         for sample in samples_from(turns)
         for position, logprob in zip(sample.positions, sample.sampling_logprobs, strict=True)
     ]

@@ -23,6 +23,7 @@ from tidemill.model.language_model import LanguageModel, load_module
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.samples import Sample
 from tidemill.trainer.trainer import Trainer
+from tidemill.trainer.updates import plan_updates
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class TidemillLoop(Loop):
     def __init__(self, work: Work, model: LanguageModel, engine: EngineConfig, trainer: TrainerConfig) -> None:
         super().__init__(work)
         self._engine, self._trainer = Engine(model, work, engine), Trainer(model, trainer)
+        self._config = trainer
 
     def sample(self) -> list[Request]:
         requests = [
@@ -90,7 +92,7 @@ class TidemillLoop(Loop):
             tokens, positions = np.array(answer.tokens), np.arange(answer.prompt_length, len(answer.tokens))
             samples.append(Sample(tokens, positions, 1.0, np.array(answer.logprobs, np.float32), advantage, rollout))
         self._engine.release_cache()
-        report = self._trainer.step(samples, learning_rate=0.0)
+        report = self._trainer.step(samples, plan_updates(samples, self._config), learning_rate=0.0)
         self._engine.publish(self._engine.version + 1)
         return {"response_tokens": report["tokens"]} | {key: report[key] for key in ("grad_norm", "logprob_gap")}
 

@@ -99,13 +99,13 @@ def evaluate(
     ] = None,
     pass_mark: Annotated[float, typer.Option(help="The reward that counts as right.")] = 1.0,
     overrides: Overrides = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as one line of JSON.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the results as one line of JSON.")] = False,
 ) -> None:
     """Measure accuracy and pass@k, with 95% intervals, of a run or of any model."""
     from tidemill.cli.evaluate import show_evaluation
-    from tidemill.run.evaluate import choose
+    from tidemill.run.inputs.eval_target import load_target
 
-    show_evaluation(choose(target, config, data, reward, overrides or []), samples, pass_mark, as_json=as_json)
+    show_evaluation(load_target(target, config, data, reward, overrides or []), samples, pass_mark, as_json=as_json)
 
 
 @app.command()

@@ -15,7 +15,7 @@ from tidemill.core.user_code import user_traceback
 from tidemill.data.task_file import TaskFile
 from tidemill.run.config import RunConfig
 from tidemill.run.config.node_plan import check_fleet, plan_node
-from tidemill.run.inputs.model_folders import ModelFolders, find_descriptions
+from tidemill.run.inputs.model_folders import ModelFolders, find_model_folders
 from tidemill.run.inputs.prompt_lengths import Size, measure
 from tidemill.run.inputs.read import data_warnings, read_inputs
 from tidemill.run.monitor.display import Display
@@ -35,7 +35,7 @@ def check_config(path: Path, overrides: Sequence[str]) -> None:
     inputs = read_inputs(path, overrides)
     config, display = inputs.config, Display()
     check_fleet(config)
-    tokenizer = _check_models_quickly(config, find_descriptions(config))
+    tokenizer = _check_models_quickly(config, find_model_folders(config))
 
     async def measure_here(chats: Sequence[list[Message]], limit: int) -> list[Size | InputError]:
         return measure(tokenizer, chats, limit)

@@ -65,9 +65,9 @@ def _bare_ray(address: str | None) -> Iterator[Callable[[], live.Report]]:
         except InputError:
             if named:
                 raise
-            mend = "Name a run's folder, or a Ray with --address."
+            fix = "Name a run's folder, or a Ray with --address."
             raise InputError(
-                f"No run is going in this folder, and no Ray on this machine can be joined. {mend}"
+                f"No run is going in this folder, and no Ray on this machine can be joined. {fix}"
             ) from None
         yield lambda: asdict(snapshot(_SHAPES))
 

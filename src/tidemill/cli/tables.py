@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tidemill.run.monitor.live import Report
-from tidemill.run.monitor.status_tables import headlines, sheets
+from tidemill.run.monitor.status_tables import headlines, tables
 from tidemill.run.monitor.terminal import one_line, printable
 
 _ROWS = 30
@@ -19,7 +19,7 @@ def status_tables(report: Report, console: Console) -> RenderableType:
         return Text(printable(one_line("" if value is None else str(value), 200), console), style)
 
     parts: list[RenderableType] = [text(line) for line in headlines(report)]
-    for title, headings, rows in sheets(report):
+    for title, headings, rows in tables(report):
         if rows:
             table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
             for column in table.columns:

@@ -138,7 +138,7 @@ def seconds_to_drain() -> dict[str, float]:
     return {node: (deadline or math.inf) - now for node, deadline in ray_internals.drain_deadlines().items()}
 
 
-def room_to_grow() -> Resources | None:
+def autoscaling_limit() -> Resources | None:
     """`max_resources`, if the cluster scales itself. A fleet's report doesn't count: it grows only for its own run."""
     return None if ray_internals.node_groups_are_ours() else ray_internals.max_resources()
 

@@ -1,4 +1,4 @@
-"""Errors whose message is all that a user needs: the place, the cause and the mend."""
+"""Errors whose message is all that a user needs: the place, the cause and the fix."""
 
 import difflib
 import json
@@ -23,6 +23,10 @@ class RunError(TidemillError):
 
 class FleetError(RunError):
     """No blocks or engines can be had."""
+
+
+class ServerFailed(RunError):
+    """A vLLM or SGLang server has exited before it was ready."""
 
 
 class TrainerLost(RunError):
@@ -59,5 +63,5 @@ def nearest(name: str, candidates: Iterable[str]) -> str | None:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error."""
+    """The first line of another library's error, to quote in one of ours."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)

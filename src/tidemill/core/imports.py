@@ -14,10 +14,10 @@ def collect_garbage_seldom() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
-def import_for_good(module: str) -> None:
-    """Ahead of its use. The garbage collector neither runs meanwhile, nor later walks the objects that this makes."""
+def import_frozen(module: str) -> None:
+    """Import a module ahead of its use. The garbage collector is off meanwhile, and never walks its objects later."""
     gc.disable()
-    with suppress(Exception):  # the code that needs it raises that again, to a caller who can show it
+    with suppress(Exception):  # the code that needs the module fails again, for a caller who can show it
         import_module(module)
     gc.freeze()
     gc.enable()
@@ -25,9 +25,9 @@ def import_for_good(module: str) -> None:
 
 @contextmanager
 def without_torch() -> Iterator[None]:
-    """If transformers is first imported in the block, it takes a quarter of the time, and has no models for good.
+    """Hide torch, so that importing transformers for its tokenizers takes a quarter of the time.
 
-    If the block raises, that import is undone.
+    That transformers can never load a model. If the block raises, its import is undone.
     """
     if {"torch", "transformers"} & sys.modules.keys():
         yield

@@ -1,15 +1,15 @@
-"""Waiting for an event or for something else, whichever comes first."""
+"""Combinators for asyncio: races, cancellation, and blocking work."""
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar, cast
 
 Result = TypeVar("Result")
 
 
 async def until_set(event: asyncio.Event, timeout: float) -> None:
-    """Or until the time is up. The event is cleared for the next call."""
+    """Wait for the event, or until the time is up. The event is cleared for the next call."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(timeout):
             await event.wait()
@@ -40,7 +40,17 @@ async def unless_raised(work: Awaitable[Result], *watchers: Awaitable[object]) -
 
 
 async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
-    """Returns once they have ended, in whatever way."""
+    """Cancel the tasks, and wait until they have ended."""
     for task in (tasks := list(tasks)):
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def in_thread(function: Callable[..., Result], *arguments: Any) -> Result:
+    """As `asyncio.to_thread`, but a cancellation waits for the function, so that no clean-up overlaps with it."""
+    running = asyncio.ensure_future(asyncio.to_thread(function, *arguments))
+    try:
+        return await asyncio.shield(running)
+    finally:
+        if not running.done():
+            await asyncio.gather(asyncio.shield(running), return_exceptions=True)

@@ -13,7 +13,7 @@ from tidemill.dashboard.rollouts import Query, find_groups
 from tidemill.run.folder.run_folder import RunFolder
 from tidemill.run.monitor import live
 from tidemill.run.monitor.advice import leak_warning, signs
-from tidemill.run.monitor.status_tables import headlines, sheets
+from tidemill.run.monitor.status_tables import headlines, tables
 
 _MAX_DEPTH = 3
 _MAX_TABLE_ROWS = 500
@@ -75,7 +75,7 @@ class Run:
             "headlines": list(headlines(report)),
             "sheets": [
                 {"title": title, "headings": headings, "rows": rows[:_MAX_TABLE_ROWS], "count": len(rows)}
-                for title, headings, rows in sheets(report)
+                for title, headings, rows in tables(report)
                 if rows
             ],
         }

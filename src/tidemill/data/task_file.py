@@ -63,7 +63,7 @@ class TaskFile:
             if name not in row:
                 hint = "Set data.answer_column to the column with the text to learn."
                 raise InputError(f'{self.place(index)}: no column "completion" or "answer", which sft needs. {hint}')
-            fault = None if type(row[name]) in (int, float) else prompt_fault(row[name])
+            fault = None if type(row[name]) in (int, float) else prompt_error(row[name])
             if not fault and all(message["role"] != "assistant" for message in completion_of(row)):
                 fault = 'has no message with the role "assistant".'
             if fault:
@@ -98,7 +98,7 @@ def read_tasks(path: Path, config: DataConfig, wanted: Collection[str] = ("promp
             rows[index] = row = columns.normalize(row)
         except ValueError as error:
             raise InputError(f"{file.place(index)}: {error}") from None
-        if "prompt" in row and (fault := prompt_fault(row["prompt"])):
+        if "prompt" in row and (fault := prompt_error(row["prompt"])):
             raise InputError(f"{file.place(index)}: {quote(config.prompt_column)} {fault}")
         if raw.is_table and row.get("answer") == "":
             del row["answer"]  # otherwise a note under the table would pass for a task
@@ -118,7 +118,7 @@ def completion_of(row: Row) -> list[Message]:
     return value if isinstance(value, list) else [{"role": "assistant", "content": str(value)}]
 
 
-def prompt_fault(prompt: Any) -> str | None:
+def prompt_error(prompt: Any) -> str | None:
     """What is wrong with a prompt, as the end of a sentence, or None if it is valid."""
     if isinstance(prompt, str):
         return "is empty." if not prompt or prompt.isspace() else None

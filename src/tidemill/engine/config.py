@@ -8,7 +8,7 @@ from tidemill.core.options import Options, option
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig(Options):
-    """What samples the answers, and how much at once. See [scaling up](scaling.md)."""
+    """What samples the answers, and how much at once. See [scaling up](../how-to/scale-up.md)."""
 
     replicas: int = option(
         0, "Engines separate from the trainer. With none, the trainer's process samples too.", resumable=True, ge=0
@@ -46,6 +46,6 @@ class EngineConfig(Options):
     )
 
     @property
-    def apart(self) -> int:
+    def separate_engines(self) -> int:
         """The number of separate engines, not counting those on a fleet's nodes."""
         return self.replicas + len(self.urls)

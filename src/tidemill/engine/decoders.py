@@ -65,7 +65,7 @@ class PackedDecoder:
             self.computed_tokens += len(batch.tokens)
         if not batch.ready:
             return []
-        wanted = max(request.limit_in(self._context_length) - len(request.tokens) for request in batch.ready)
+        wanted = max(request.max_length(self._context_length) - len(request.tokens) for request in batch.ready)
         if reservation := self._batcher.reserve(batch, min(wanted, self._burst_tokens)):
             tokens, logprobs = self._bursts.run(reservation)
             self._batcher.commit(reservation, tokens)

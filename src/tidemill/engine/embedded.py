@@ -40,7 +40,7 @@ class Engine:
         """Queue a request. Its answer ends at the end of the context at the latest; its prompt is never cut."""
         if not request.tokens or min(request.tokens) < 0 or max(request.tokens) >= self._model.vocab_size:
             raise InputError(f"A prompt needs at least one token, and ids from 0 to {self._model.vocab_size - 1}.")
-        limit = request.limit_in(self._vocabulary.context_length)
+        limit = request.max_length(self._vocabulary.context_length)
         if limit - 1 > self._decoder.cache_tokens:
             raise InputError(
                 f"A prompt and answer of up to {limit} tokens don't fit in the cache of "

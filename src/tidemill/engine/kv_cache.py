@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from tidemill.model.attention import Pass
+from tidemill.model.attention import ForwardContext
 from tidemill.model.language_model import LanguageModel
 from tidemill.model.layout import Layout, PathTable
 
@@ -37,7 +37,7 @@ class KVCache:
             tensor = next(tensors)
             return tensor.index_copy_(0, layout.row_slots, rows.to(tensor.dtype))
 
-        write(self._model.hidden(tokens, Pass(layout, lambda keys, values: (write(keys), write(values)))))
+        write(self._model.hidden(tokens, ForwardContext(layout, lambda keys, values: (write(keys), write(values)))))
 
     def logits(self, slots: Tensor) -> Tensor:
         """The logits of the token that follows each slot."""

@@ -70,7 +70,7 @@ class Request:
     def answer(self) -> list[int]:
         return self.tokens[self.prompt_length :]
 
-    def limit_in(self, context: int) -> int:
+    def max_length(self, context: int) -> int:
         """The most tokens that prompt and answer may reach, however often the answer is interrupted."""
         if (length := self.prompt_length) >= context:
             raise TaskDropped(f"the prompt has {length} tokens, which leaves no room in a context of {context}")
@@ -85,7 +85,7 @@ class Request:
             self.finish_reason = "end"
         elif self._has_stop_string(vocabulary):
             self.finish_reason = "stop"
-        elif len(self.tokens) == self.limit_in(vocabulary.context_length):
+        elif len(self.tokens) == self.max_length(vocabulary.context_length):
             self.finish_reason = "length"
 
     def _has_stop_string(self, vocabulary: Vocabulary) -> bool:

@@ -68,7 +68,7 @@ class Backend(Protocol):
 
     def unload_adapter(self, name: str) -> Call: ...
 
-    def refusal(self, sampling: Sampling) -> str | None:
+    def unsupported_reason(self, sampling: Sampling) -> str | None:
         """Why the server's log-probabilities would be wrong with these options, or None if they are right."""
 
 
@@ -117,7 +117,7 @@ class Vllm:
     def unload_adapter(self, name: str) -> Call:
         return Call("/v1/unload_lora_adapter", {"lora_name": name})
 
-    def refusal(self, sampling: Sampling) -> str | None:
+    def unsupported_reason(self, sampling: Sampling) -> str | None:
         if sampling.top_k or sampling.top_p < 1:
             return "vLLM gives log-probabilities after top_k and top_p, which the trainer can't match. Leave both out."
         if sampling.temperature > 2 or 0 < sampling.temperature < 0.01:
@@ -163,7 +163,7 @@ class Sglang:
     def unload_adapter(self, name: str) -> Call:
         return Call("/unload_lora_adapter", {"lora_name": name})
 
-    def refusal(self, sampling: Sampling) -> str | None:
+    def unsupported_reason(self, sampling: Sampling) -> str | None:
         return None
 
     def _call(self, adapter: str | None, tokens: Sequence[int], **rest: Any) -> Call:

@@ -26,7 +26,7 @@ _MAX_GATHERED = 2**28
 
 
 @dataclass
-class Pass:
+class ForwardContext:
     """The context of one forward pass, handed down through the model to its attention layers."""
 
     layout: Layout | PathTable | FlexTree
@@ -44,7 +44,7 @@ def attend(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    tidemill_pass: Pass,
+    tidemill_pass: ForwardContext,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,

@@ -10,7 +10,7 @@ INDEX = "model.safetensors.index.json"
 _DESCRIPTION_PATTERNS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
 
-def description_files(folder: Path) -> list[Path]:
+def config_and_tokenizer_files(folder: Path) -> list[Path]:
     """The files of the model's config and tokenizer."""
     return sorted({file for pattern in _DESCRIPTION_PATTERNS for file in folder.glob(pattern) if file.is_file()})
 

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tidemill.core.errors import InputError, first_line
 from tidemill.model.adapter import Adapter, add_adapter, merged
-from tidemill.model.attention import IMPLEMENTATION, Pass
+from tidemill.model.attention import IMPLEMENTATION, ForwardContext
 from tidemill.model.config import ModelConfig
 from tidemill.model.cpu import kernels
 from tidemill.model.cpu.linear import speed_up_linear_layers
@@ -58,9 +58,10 @@ class LanguageModel:
         self.full_precision: dict[str, Tensor] = {}
         """The trained weights in float32, if the model computes in another type."""
         self.is_sharded, self.device = sharded_on is not None, sharded_on or self.device
-        self.kernel_fallback_reason = self._why_no_kernels() if self.device.type == "cpu" else None
-        """Completes "The CPU kernels are not in use, because ...". None if they are in use, and on a GPU."""
-        self.has_kernels = self.device.type == "cpu" and self.kernel_fallback_reason is None
+        wants_kernels = self.device.type == "cpu" and module.get_input_embeddings().weight.shape[1] >= _KERNEL_WIDTH
+        self.kernel_fallback_reason = self._why_no_kernels() if wants_kernels else None
+        """Completes "The CPU kernels are not in use, because ...". None if they are in use, or would gain nothing."""
+        self.has_kernels = wants_kernels and self.kernel_fallback_reason is None
         if dtype != torch.float32 and not self.is_sharded:
             # Buffers, such as rotary frequencies, stay in float32.
             for name, parameter in module.named_parameters():
@@ -70,7 +71,7 @@ class LanguageModel:
         elif dtype == torch.float32 and self.device.type == "cpu":
             self._speed_up_on_cpu()
 
-    def hidden(self, tokens: Tensor, forward: Pass) -> Tensor:
+    def hidden(self, tokens: Tensor, forward: ForwardContext) -> Tensor:
         """Final hidden states [rows, width] for the tokens [rows] of a layout. Only on the fast path."""
         positions = forward.layout.positions
         output = self.module.base_model(
@@ -92,8 +93,6 @@ class LanguageModel:
     def _why_no_kernels(self) -> str | None:
         if self.dtype != torch.float32:
             return f"they compute only in float32, and the model is in {str(self.dtype).removeprefix('torch.')}"
-        if (width := self.module.get_input_embeddings().weight.shape[1]) < _KERNEL_WIDTH:
-            return f"a model of hidden size {width} is too small to gain from them"
         return kernels.unavailable_reason()
 
     def _speed_up_on_cpu(self) -> None:
@@ -141,7 +140,7 @@ class LanguageModel:
             return keys, values
 
         self.module.set_attn_implementation(IMPLEMENTATION)
-        forward = Pass(Layout([Span(first, 5), Span(second, 3)], self.device), record_shapes)
+        forward = ForwardContext(Layout([Span(first, 5), Span(second, 3)], self.device), record_shapes)
         hidden = self.hidden(tokens, forward)
         self.slot_shapes.append(hidden.shape[1:])
 

@@ -56,7 +56,7 @@ def _base_model_name(adapter: Path) -> str:
 
 
 @contextlib.contextmanager
-def as_fault_of(section: str) -> Iterator[None]:
+def errors_in_section(section: str) -> Iterator[None]:
     """Make the block's errors name `SECTION.name` in place of `model.name`."""
     try:
         yield

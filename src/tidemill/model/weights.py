@@ -1,4 +1,4 @@
-"""A model's weights in parts of bounded size, to copy them to a model of the same shape in another process."""
+"""A model's weights in buckets of bounded size, to copy them to a model of the same shape in another process."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-PART_BYTES = 64 * 2**20
+BUCKET_BYTES = 64 * 2**20
 
 
-class Piece(NamedTuple):
-    """A stretch of one flattened weight. As an array, which Ray puts into shared memory with one copy."""
+class WeightSlice(NamedTuple):
+    """A slice of one flattened weight. It is an array, which Ray puts into shared memory with one copy."""
 
     name: str
     start: int
@@ -21,55 +21,55 @@ class Piece(NamedTuple):
     data: NDArray[np.uint8]
 
 
-class Parts:
-    """`whole` gives a weight's values, which may have to be gathered from other ranks."""
+class Buckets:
+    """`gather` gives a weight's values, which may have to be gathered from other ranks."""
 
     def __init__(
         self,
         module: nn.Module,
-        part_bytes: int = PART_BYTES,
+        bucket_bytes: int = BUCKET_BYTES,
         *,
         trained_only: bool = False,
-        whole: Callable[[Tensor], Tensor] = Tensor.detach,
+        gather: Callable[[Tensor], Tensor] = Tensor.detach,
     ) -> None:
         self._weights = dict(_distinct(module))
-        self._whole = whole
-        self._last: dict[str, Tensor] = {}  # a large weight spans several parts
-        self._parts: list[list[tuple[str, int, int]]] = [[]]
-        room = part_bytes
+        self._gather = gather
+        self._last: dict[str, Tensor] = {}  # a large weight spans several buckets
+        self._buckets: list[list[tuple[str, int, int]]] = [[]]
+        free = bucket_bytes
         for name, tensor in self._weights.items():
             if trained_only and not tensor.requires_grad:
                 continue
             start = 0
             while start < tensor.numel():
-                if room < tensor.element_size():
-                    self._parts.append([])
-                    room = part_bytes
-                stop = min(tensor.numel(), start + room // tensor.element_size())
-                self._parts[-1].append((name, start, stop))
-                room, start = room - (stop - start) * tensor.element_size(), stop
+                if free < tensor.element_size():
+                    self._buckets.append([])
+                    free = bucket_bytes
+                stop = min(tensor.numel(), start + free // tensor.element_size())
+                self._buckets[-1].append((name, start, stop))
+                free, start = free - (stop - start) * tensor.element_size(), stop
 
     def __len__(self) -> int:
-        return len(self._parts)
+        return len(self._buckets)
 
-    def read(self, index: int) -> list[Piece]:
+    def read(self, index: int) -> list[WeightSlice]:
         """On the CPU, these are views of the weights themselves."""
-        pieces = []
-        for name, start, stop in self._parts[index]:
+        slices = []
+        for name, start, stop in self._buckets[index]:
             if name not in self._last:
-                self._last = {name: self._whole(self._weights[name]).reshape(-1)}
+                self._last = {name: self._gather(self._weights[name]).reshape(-1)}
             values = self._last[name][start:stop].cpu()
-            pieces.append(Piece(name, start, values.dtype, values.view(torch.uint8).numpy()))
-        return pieces
+            slices.append(WeightSlice(name, start, values.dtype, values.view(torch.uint8).numpy()))
+        return slices
 
 
 @torch.no_grad()
-def write_part(module: nn.Module, part: list[Piece]) -> None:
+def write_bucket(module: nn.Module, bucket: list[WeightSlice]) -> None:
     """The module may be of another type, and on another device."""
     state = module.state_dict()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # it is only read
-        for name, start, dtype, data in part:
+        for name, start, dtype, data in bucket:
             values = torch.from_numpy(data).view(dtype)
             state[name].view(-1)[start : start + len(values)].copy_(values)
 

@@ -17,7 +17,7 @@ class Estimate(NamedTuple):
 
 
 def pass_rates(rewards: Sequence[Sequence[float]], pass_mark: float) -> dict[int, Estimate]:
-    """By k, for each k that all the tasks have enough answers for. pass@1 is the accuracy."""
+    """pass@k for each k that all the tasks have enough rollouts for. pass@1 is the accuracy."""
     counts = [(sum(reward >= pass_mark for reward in task), len(task)) for task in rewards]
     return {
         k: wilson(statistics.fmean(pass_at(k, *each) for each in counts), len(counts))
@@ -26,9 +26,9 @@ def pass_rates(rewards: Sequence[Sequence[float]], pass_mark: float) -> dict[int
 
 
 def wilson(rate: float, tasks: int) -> Estimate:
-    """The 95% score interval. It counts tasks and not answers, since the answers to one task are much alike.
+    """The 95% score interval. It counts tasks and not rollouts, since the rollouts of one task are correlated.
 
-    A task's own figure is from 0 to 1, and so varies no more than a pass or a fail would: the interval errs wide.
+    A task's own pass rate is from 0 to 1, and so varies no more than a pass or a fail would: the interval errs wide.
     """
     spread = _Z**2 / tasks
     centre, half = rate + spread / 2, math.sqrt(spread * rate * (1 - rate) + spread**2 / 4)

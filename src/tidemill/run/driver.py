@@ -1,4 +1,4 @@
-"""A run on Ray, from its parts' start to its end. If the trainer dies, the run goes back to its last checkpoint.
+"""A run on Ray, from start to end. If the trainer dies, the run goes back to its last checkpoint.
 
 The runners, the engines and the fleet stay meanwhile, so that no block is given back to wait in a queue again.
 """
@@ -15,9 +15,9 @@ from tidemill.cluster.autoscale.autoscaler import Autoscaler
 from tidemill.cluster.state import own_node, snapshot
 from tidemill.core.errors import RunError, TrainerLost
 from tidemill.core.restarts import RestartBudget
-from tidemill.core.waiting import unless_raised
+from tidemill.core.waiting import in_thread, unless_raised
 from tidemill.run.actors.workload import fleet_for
-from tidemill.run.components import Parts, starting_components
+from tidemill.run.components import Components, starting_components
 from tidemill.run.folder import record
 from tidemill.run.folder.run_folder import Progress, RunFolder
 from tidemill.run.inputs.model_folders import ModelFolders
@@ -43,81 +43,88 @@ async def run_on_ray(
     in_caller: InCaller,
 ) -> None:
     """`begin` is called once the input is known to be good. Until then, nothing is written into the folder."""
-    record.warm_up()  # while Ray can't start the trainer yet, and not in the first step
+    record.warm_up()  # now, while Ray is still starting, and not in the first step
     async with AsyncExitStack() as stack:
-        parts = await unless_stopped(
+        components = await unless_stopped(
             stack.enter_async_context(starting_components(inputs, models, folder, display)), stop
         )
         display.say(f"Training {inputs.config.model.name} on {inputs.count('train'):,} tasks, into {folder.path}")
-        for warning in parts.warnings:
+        for warning in components.warnings:
             display.warn(warning)
-        run = _Run(inputs, parts, folder, await in_caller(begin), display, stop)
-        parts.load()
+        run = _Run(inputs, components, folder, await in_caller(begin), display, stop)
+        components.load()
         await stack.enter_async_context(live.answering(folder.path, own_node().ip, run.report))
 
         async def start_and_train() -> None:
-            await unless_stopped(parts.scheduler_ready, stop)
+            await unless_stopped(components.scheduler_ready, stop)
             if inputs.config.fleet.provider:
-                fleet = fleet_for(inputs.config, parts.scheduler, parts.engines, folder, display)
+                fleet = fleet_for(inputs.config, components.scheduler, components.engines, folder, display)
                 run.autoscaler = await stack.enter_async_context(fleet)
             await run.train(roll_back)
 
-        await unless_raised(start_and_train(), report_stalls(run.mark, run.waiting_for, display.warn))
+        await unless_raised(start_and_train(), report_stalls(run.progress_marker, run.waiting_for, display.warn))
 
 
 class _Run:
     def __init__(
-        self, inputs: Inputs, parts: Parts, folder: RunFolder, progress: Progress, display: Display, stop: asyncio.Event
+        self,
+        inputs: Inputs,
+        components: Components,
+        folder: RunFolder,
+        progress: Progress,
+        display: Display,
+        stop: asyncio.Event,
     ) -> None:
-        self._inputs, self._parts, self._folder = inputs, parts, folder
+        self._inputs, self._components, self._folder = inputs, components, folder
         self._progress, self._display, self._stop = progress, display, stop
-        self._restarts = 0
+        self._has_restarted = False
         self.autoscaler: Autoscaler | None = None
 
     async def train(self, roll_back: Callable[[], Progress]) -> None:
-        parts, setbacks = self._parts, RestartBudget()
+        components, budget = self._components, RestartBudget()
         while True:
             try:
-                return await unless_raised(self._from_checkpoint(), parts.trainers.until_lost())
+                return await unless_raised(self._from_checkpoint(), components.learners.until_lost())
             except TrainerLost as error:
-                parts.trainers.stop()
-                if self._stop.is_set() or setbacks.is_spent_by(self._progress.step):
+                components.learners.stop()
+                if self._stop.is_set() or budget.is_spent_by(self._progress.step):
                     raise RunError(
                         f"The trainer has died{'' if self._stop.is_set() else ' again and again'}, most often for lack "
                         f"of memory. Lower train.micro_batch_tokens, and run the same command to resume. {error}"
                     ) from None
-                await parts.engines.suspend()
-                self._progress, self._restarts = roll_back(), self._restarts + 1
+                await components.engines.suspend()
+                self._progress, self._has_restarted = await in_thread(roll_back), True
                 self._display.warn(f"The trainer has died. It starts again after step {self._progress.step}. {error}")
             self._display.doing("loading the model")
-            parts.trainers.start()
-            parts.trainers.load()
-            await parts.store.close()  # with the rows of the steps that are undone
-            parts.store.open()
+            components.learners.start()
+            components.learners.load()
+            await components.store.close()  # with the rows of the steps that are undone
+            components.store.open()
 
     async def _from_checkpoint(self) -> None:
         await unless_stopped(self._load(), self._stop)
-        await Loop(self._inputs, self._parts, self._folder, self._progress, self._display, self._stop).run()
+        await Loop(self._inputs, self._components, self._folder, self._progress, self._display, self._stop).run()
 
     async def _load(self) -> None:
-        trainers, engines, step = self._parts.trainers, self._parts.engines, self._progress.step
-        facts = await trainers.until_loaded()
-        if not self._restarts:
-            self._display.model_loaded(facts)
-        async with engines.updating(step):
-            await trainers.prepare(self._folder.checkpoints()[-1].absolute() if step else None, step)
-        engines.use_own(trainers.own_engine)
-        await asyncio.shield(self._parts.engines_ready)
-        await self._parts.residents.until_loaded()
+        learners, engines, step = self._components.learners, self._components.engines, self._progress.step
+        info = await learners.until_loaded()
+        if not self._has_restarted:
+            self._display.model_loaded(info)
+        async with engines.weights_changing(step):
+            await learners.prepare(self._folder.checkpoints()[-1].absolute() if step else None, step)
+        await engines.publish()
+        engines.use_colocated(learners.colocated_engine)
+        await asyncio.shield(self._components.engines_ready)
+        await self._components.auxiliary.until_loaded()
 
-    def mark(self) -> object:
-        return self._display.activity, self._progress.step, self._parts.scheduler.finished_tasks
+    def progress_marker(self) -> object:
+        return self._display.activity, self._progress.step, self._components.scheduler.finished_tasks
 
     def waiting_for(self) -> list[str]:
-        return list(waits(self._parts.scheduler, self._models(), self._blocks())) or [self._display.activity]
+        return list(waits(self._components.scheduler, self._models(), self._blocks())) or [self._display.activity]
 
     async def report(self) -> live.Report:
-        scheduler = self._parts.scheduler
+        scheduler = self._components.scheduler
         run = {"folder": str(self._folder.path), "step": self._progress.step, "steps": self._inputs.config.train.steps}
         tasks = {"running_tasks": len(scheduler.running_tasks), "waiting_tasks": len(scheduler.pending_tasks)}
         return asdict(await asyncio.to_thread(snapshot, _REPORTED_SHAPES)) | {
@@ -129,14 +136,15 @@ class _Run:
         }
 
     def _models(self) -> list[dict[str, str]]:
-        return self._parts.trainers.states() + self._parts.engines.states() + self._parts.residents.states()
+        models = self._components.learners, self._components.engines, self._components.auxiliary
+        return [state for each in models for state in each.states()]
 
     def _blocks(self) -> list[dict[str, Any]]:
         return self.autoscaler.blocks() if self.autoscaler else []
 
     async def _store_report(self) -> dict[str, Any] | None:
         try:
-            client = self._parts.store.client
+            client = self._components.store.client
             return msgspec.to_builtins(await client.stats_async()) if client else None
         except (StoreError, TimeoutError):
             return None

@@ -1,4 +1,4 @@
-"""A run from start to end: check the input, take the folder, start Ray, train, and sum up."""
+"""A run from start to end: check the input, lock the folder, start Ray, train, and print the summary."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from tidemill.run.config.file import ConfigSource, config_path
 from tidemill.run.config.node_plan import check_fleet
 from tidemill.run.folder.manifest import Manifest, describe
 from tidemill.run.folder.run_folder import Progress, RunFolder
-from tidemill.run.inputs.model_folders import fetch_weights, find_descriptions
+from tidemill.run.inputs.model_folders import fetch_weights, find_model_folders
 from tidemill.run.inputs.read import Inputs, read_inputs
 from tidemill.run.interrupts import run_stoppable
 from tidemill.run.monitor.advice import Adviser
@@ -34,7 +34,7 @@ def train(config: ConfigSource, *, out: str | os.PathLike[str] | None = None, ov
     inputs = read_inputs(config, [overrides] if isinstance(overrides, str) else overrides)
     folder, manifest = RunFolder(Path(out or _default_folder(config)).expanduser().absolute()), describe(inputs)
     folder.check(manifest)
-    with folder.hold(manifest):
+    with folder.lock(manifest):
         display = Display()
         if folder.is_finished(inputs.config.train.steps, inputs.config.model.lora.merge):
             display.say(f"The run in {folder.path} has already finished. Raise train.steps to go on.")
@@ -46,7 +46,7 @@ def train(config: ConfigSource, *, out: str | os.PathLike[str] | None = None, ov
                 display.say(f"Stopped.{''.join(saved)} The same command resumes the run.")
                 raise
             except OSError as error:
-                raise RunError(f"{error}. Once that is mended, the same command resumes the run.") from error
+                raise RunError(f"{error}. Once that is fixed, the same command resumes the run.") from error
         result = Result(folder.path, folder.model, folder.metrics.read())
         display.summary(result, inputs.sources)
     return result
@@ -54,7 +54,7 @@ def train(config: ConfigSource, *, out: str | os.PathLike[str] | None = None, ov
 
 def _run(inputs: Inputs, folder: RunFolder, manifest: Manifest, display: Display) -> None:
     config, roll_back = inputs.config, partial(folder.roll_back, manifest)
-    models = find_descriptions(config)
+    models = find_model_folders(config)
     check_fleet(config)
 
     def begin() -> Progress:
@@ -63,9 +63,9 @@ def _run(inputs: Inputs, folder: RunFolder, manifest: Manifest, display: Display
         if progress.step:
             display.say(f"Resuming after step {progress.step}.")
         history = folder.metrics.read()
-        display.followers.append(Adviser(manifest["config"], history, display.warn).step)
+        display.listeners.append(Adviser(manifest["config"], history, display.warn).step)
         trackers = tracking(config.tracking, folder.path, manifest, history, display.warn)
-        display.followers += stack.enter_context(trackers)
+        display.listeners += stack.enter_context(trackers)
         stack.enter_context(display).doing("loading the model")
         return progress
 

@@ -1,29 +1,38 @@
-"""The training loop.
+"""The training loop. Start reading at `Loop._train_step`.
 
 A step is recorded only once its update is in the weights, and a request to stop never comes between the two. So
-wherever the loop is stopped, weights and record agree, and can be saved together. Nothing that needs the store comes
+wherever the loop stops, the weights and the record agree, and can be saved together. Nothing that needs the store comes
 between them either, so a step that is run again for lost rows has not been trained on.
+
+The scheduler shares this event loop, so whatever grows with the batch or waits for a disk runs on a thread.
 """
 
 import asyncio
-import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
 
 from tidemill.core.errors import RunError, TidemillError, TrainerLost
 from tidemill.core.seeds import derive_seed
-from tidemill.run.batches.batch import Batch
-from tidemill.run.batches.loader import Feed
-from tidemill.run.batches.metrics import batch_metrics, prefixed
-from tidemill.run.batches.tasks import held_out_picks
-from tidemill.run.components import Parts
+from tidemill.core.waiting import in_thread
+from tidemill.run.batches.advantages import compute_advantages
+from tidemill.run.batches.assignment import assign
+from tidemill.run.batches.batch import Batch, ScoredRollout
+from tidemill.run.batches.loader import RolloutLoader
+from tidemill.run.batches.metrics import batch_metrics, prefixed, staleness_metrics
+from tidemill.run.batches.tasks import held_out_rows
+from tidemill.run.components import Components
 from tidemill.run.folder.record import ledger_entry, record
 from tidemill.run.folder.run_folder import Progress, RunFolder
 from tidemill.run.inputs.read import Inputs
 from tidemill.run.interrupts import Stopped, unless_stopped
 from tidemill.run.monitor.display import Display
+from tidemill.run.monitor.timer import Timer
+from tidemill.trainer.choice import choose_algorithm
 from tidemill.trainer.schedule import learning_rate
+from tidemill.trainer.updates import plan_updates
 
-# Once tasks have succeeded, a batch that fails whole may be bad luck, until this many have failed in a row.
+# Once some tasks have succeeded, a batch that fails whole may be bad luck, until this many tasks have failed in a row.
 _FAILURES_IN_A_ROW = 8
 
 
@@ -39,123 +48,132 @@ class EveryTaskFailed(RunError):
 
 
 class Loop:
-    """The trainer and the engines have the weights of the progress's step."""
+    """The learners and the engines must have the weights of `progress.step`."""
 
     def __init__(
-        self, inputs: Inputs, parts: Parts, folder: RunFolder, progress: Progress, display: Display, stop: asyncio.Event
+        self,
+        inputs: Inputs,
+        components: Components,
+        folder: RunFolder,
+        progress: Progress,
+        display: Display,
+        stop: asyncio.Event,
     ) -> None:
-        self._config = config = inputs.config.train
-        self._rollouts, self._trainers, self._engines, self._store = (
-            parts.rollouts,
-            parts.trainers,
-            parts.engines,
-            parts.store,
-        )
-        self._feed = Feed(parts.rollouts, progress, config, inputs.config.scheduler.over_rollout.ratio)
-        self._folder = folder
-        self._progress = progress
-        self._display = display
-        self._stop = stop
+        self._config, self._algorithm = inputs.config, choose_algorithm(inputs.config.train)
+        self._collector, self._store = components.collector, components.store
+        self._learners, self._engines = components.learners, components.engines
+        self._loader = RolloutLoader(components.collector, progress, inputs.config)
+        self._folder, self._progress, self._display, self._stop = folder, progress, display, stop
         self._held_out = [source for source in inputs.sources if source.eval]
-        self._has_teacher = parts.residents.has_teacher
-        self._merges = inputs.config.model.lora.merge
         self._saved_step = progress.step
         self._may_save = True  # except between an update and its record, and once saving has failed
         self._failures_left = 0
 
     async def run(self) -> None:
-        """Train to the last step and write the model. If it is stopped or can't go on, save and raise."""
-        config, progress = self._config, self._progress
+        """Train to the last step and write the model. If the run is stopped or can't go on, save and raise."""
+        config, progress = self._config.train, self._progress
         self._display.begin(progress.step, config.steps)
         try:
-            await self._close_step()
+            await self._finish_step()
             while progress.step < config.steps:
-                await self._rollouts.again_if_lost(progress.step + 1, self._train_step, self._feed.cancel)
-                await self._close_step()
+                await self._store.retry_if_lost(progress.step + 1, self._train_step, self._loader.cancel)
+                await self._finish_step()
                 if self._is_due(config.checkpoint_every):
                     await self._checkpoint()
-        except (Stopped, TidemillError) as ending:
-            await self._feed.cancel()
-            if self._may_save and not isinstance(ending, TrainerLost):
+        except (Stopped, TidemillError) as error:
+            await self._loader.cancel()
+            if self._may_save and not isinstance(error, TrainerLost):
                 await self._checkpoint()
-            if isinstance(ending, EveryTaskFailed):
-                # After the checkpoint: there for the reader, and rolled back by the resume that tries them again.
-                self._folder.ledger.append(ledger_entry(ending.batch, group) for group in ending.batch.groups)
+            if isinstance(error, EveryTaskFailed):
+                # After the checkpoint, so that the user can read the errors, and a resume rolls them back.
+                self._folder.ledger.append(ledger_entry(error.batch, group) for group in error.batch.groups)
             raise
         finally:
-            await self._feed.cancel()
+            await self._loader.cancel()
         self._display.doing("saving the model")
-        with self._folder.new_model(progress.step, self._merges) as folder:
-            await self._trainers.save_model(folder)
+        await _save(self._folder.new_model(progress.step, self._config.model.lora.merge), self._learners.save_model)
 
     async def _train_step(self) -> None:
-        config, progress, step = self._config, self._progress, self._progress.step + 1
-        started, (computed, busy) = time.perf_counter(), await self._work_done()
-        batch = await self._collect("sampling", self._feed.next())
-        sampled = time.perf_counter()
+        timer, work_before = Timer(), await self._work_done()
+        with timer.phase("rollout"):
+            batch = await self._collect("sampling", self._loader.next())
+        with timer.phase("train"):
+            rollouts = await in_thread(compute_advantages, batch, self._algorithm, self._config)
+            report = await self._update(batch.step, rollouts)
+        with timer.phase("publish"):
+            await self._engines.publish()
+        await self._record(batch, report, timer, work_before)
 
+    async def _update(self, step: int, rollouts: list[ScoredRollout]) -> dict[str, float]:
+        """Hand each rank its rollouts, and train on them. Returns the trainer's metrics."""
+        config, seed = self._config.train, derive_seed(self._config.train.seed, "updates", step)
         self._display.doing("training")
-        await self._rollouts.add_advantages(batch)
-        report = await self._store.use(lambda _: self._trainers.read_rows(self._store.address, step, len(batch.rows)))
-        rate, seed = learning_rate(config, step, config.steps), derive_seed(config.seed, "updates", step)
+        updates = await in_thread(plan_updates, rollouts, config, self._config.rollout.max_new_tokens, seed)
+        assignments = await in_thread(assign, rollouts, updates, config.ranks)
+        versions = await self._store.use(lambda _: self._learners.read_rows(self._store.address, assignments))
+        staleness = staleness_metrics(rollouts, versions, step, config.max_staleness)
         self._may_save = False
-        async with self._engines.updating(step):
-            report |= await self._trainers.train(step, rate, seed)
-            trained = time.perf_counter()
-        published, (computed_now, busy_now) = time.perf_counter(), await self._work_done()
+        async with self._engines.weights_changing(step):
+            return staleness | await self._learners.train(step, learning_rate(config, step, config.steps))
 
-        record(self._folder, batch)
-        await self._rollouts.clear(step)
-        self._feed.advance(batch)
+    async def _record(self, batch: Batch, report: dict[str, float], timer: Timer, before: tuple[int, float]) -> None:
+        """Write the rollouts and the ledger, free the rows, and move the progress past the step."""
+        progress, (tokens, seconds) = self._progress, await self._work_done()
+        await in_thread(record, self._folder, batch)
+        metrics = await in_thread(batch_metrics, batch) | {"rollout/computed_tokens": tokens - before[0]}
+        await self._collector.clear(batch.step)
+        self._loader.advance(batch)
         progress.metrics_bytes = self._folder.metrics.size
-        progress.metrics = batch_metrics(batch) | {"rollout/computed_tokens": computed_now - computed}
-        progress.metrics |= prefixed("train", report) | {"time/model": busy_now - busy}
-        times = {"rollout": sampled - started, "train": trained - sampled, "publish": published - trained}
-        progress.metrics |= prefixed("time", times | {"step": time.perf_counter() - started})
+        times = {"model": seconds - before[1], **timer.phases, "step": timer.elapsed}
+        progress.metrics = metrics | prefixed("train", report) | prefixed("time", times)
         self._may_save = True
 
     async def _work_done(self) -> tuple[int, float]:
-        return await asyncio.gather(self._engines.computed_tokens(), self._trainers.model_seconds())
+        """The tokens that the engines have computed so far, and the seconds that the first rank's model has worked."""
+        return await asyncio.gather(self._engines.computed_tokens(), self._learners.model_seconds())
 
-    async def _close_step(self) -> None:
+    async def _finish_step(self) -> None:
         """Evaluate, if that is due and not yet done, and write the step's line of metrics."""
         progress = self._progress
         try:
-            if self._held_out and self._is_due(self._config.eval_every) and "eval/reward" not in progress.metrics:
-                await self._rollouts.again_if_lost(progress.step, self._evaluate, self._feed.cancel)
+            if self._held_out and self._is_due(self._config.train.eval_every) and "eval/reward" not in progress.metrics:
+                await self._store.retry_if_lost(progress.step, self._evaluate, self._loader.cancel)
         finally:
             if progress.metrics:
-                self._folder.metrics.append([{"step": progress.step} | progress.metrics])
-                self._display.step(progress.step, progress.metrics)
+                await in_thread(self._log_metrics)
+
+    def _log_metrics(self) -> None:
+        self._folder.metrics.append([{"step": self._progress.step} | self._progress.metrics])
+        self._display.step(self._progress.step, self._progress.metrics)
 
     async def _evaluate(self) -> None:
-        progress, started = self._progress, time.perf_counter()
-        step, rollouts, sources = progress.step, self._rollouts, self._held_out
-        batches = [
-            await self._collect("evaluating", rollouts.evaluation_batch(step, held_out_picks(sources, "eval", step)))
-        ]
-        if self._has_teacher:
-            sampling = rollouts.sampled_batch(step, held_out_picks(sources, "sampled", step))
-            batches.append(await self._collect("evaluating", sampling))
+        step, collector, timer = self._progress.step, self._collector, Timer()
+        greedy = collector.evaluation_batch(step, held_out_rows(self._held_out, "eval", step))
+        batches = [await self._collect("evaluating", greedy)]
+        if self._algorithm.distils:
+            sampled = collector.sampled_batch(step, held_out_rows(self._held_out, "sampled", step))
+            batches.append(await self._collect("evaluating", sampled))
         for batch in batches:
-            record(self._folder, batch)
-            progress.metrics |= batch_metrics(batch)
-        await rollouts.clear(step)
-        progress.metrics["time/eval"] = time.perf_counter() - started
+            await in_thread(record, self._folder, batch)
+            self._progress.metrics |= await in_thread(batch_metrics, batch)
+        await collector.clear(step)
+        self._progress.metrics["time/eval"] = timer.elapsed
 
     async def _collect(self, activity: str, collecting: Awaitable[Batch]) -> Batch:
+        """Wait for a batch, and report its failures. Raises if there are too many."""
         self._display.doing(activity)
         batch = await unless_stopped(collecting, self._stop)
         if any(group.status.ok for group in batch.groups):
             if batch.split == "train":
                 self._failures_left = _FAILURES_IN_A_ROW
         elif batch.failures:
-            await self._trainers.check()  # which may be the cause
+            await self._learners.check_alive()  # a dead rank may be the cause
             self._failures_left -= len(batch.failures)
             if self._failures_left <= 0 or batch.split != "train":
                 raise EveryTaskFailed(batch)
-        self._display.failures([(each.place, str(each.status.message)) for each in batch.failures])
-        self._display.lost_runs([(g.place, turn["error"]) for g in batch.groups for turn in g.turns if turn["error"]])
+        self._display.failures([(group.place, str(group.status.message)) for group in batch.failures])
+        errors = [(group.place, turn["error"]) for group in batch.groups for turn in group.turns if turn["error"]]
+        self._display.rollout_errors(errors)
         return batch
 
     async def _checkpoint(self) -> None:
@@ -164,10 +182,17 @@ class Loop:
             return
         self._display.doing("saving a checkpoint")
         progress.ledger_bytes, self._may_save = self._folder.ledger.size, False
-        with self._folder.new_checkpoint(progress, self._config.keep_checkpoints) as folder:
-            await self._trainers.save_checkpoint(folder)
+        checkpoint = self._folder.new_checkpoint(progress, self._config.train.keep_checkpoints)
+        await _save(checkpoint, self._learners.save_checkpoint)
         self._saved_step, self._may_save = progress.step, True
 
     def _is_due(self, every: int) -> bool:
         step = self._progress.step
-        return step in (0, self._config.steps) or (every > 0 and step % every == 0)
+        return step in (0, self._config.train.steps) or (every > 0 and step % every == 0)
+
+
+async def _save(new_folder: AbstractContextManager[Path], write: Callable[[Path], Awaitable[None]]) -> None:
+    """`with new_folder as path: await write(path)`, with the folder made and synced on a thread."""
+    with ExitStack() as stack:
+        await write(await in_thread(stack.enter_context, new_folder))
+        await in_thread(stack.close)

@@ -1,4 +1,4 @@
-"""What a finished run comes to, read back from its folder."""
+"""The result of a finished run, read back from its folder."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

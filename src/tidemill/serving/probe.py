@@ -2,17 +2,26 @@
 
 import statistics
 from collections.abc import Sequence
+from typing import NamedTuple
 
 # On the mean absolute difference. Two implementations in bfloat16 differ by a few hundredths.
 _TOLERANCES = {"float32": 2e-3, "bfloat16": 0.2}
 _UNMOVED_UPDATES = 3
 
 
+class ProbeScores(NamedTuple):
+    """The trainer's log-probabilities of a few fixed tokens."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    dtype: str
+
+
 class Probe:
     """Compares one server's log-probabilities of the same few tokens with the trainer's, update after update.
 
-    A small update moves them by less than the two differ anyway. So it also notices a server's that stay exactly as
-    they were while the trainer's move.
+    A small update moves them by less than the two differ anyway. So it also notices when the server's stay exactly
+    the same while the trainer's move.
     """
 
     def __init__(self) -> None:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import ray
 
 from tidemill.core.errors import RunError, first_line
-from tidemill.serving.requests import DEATHS, own_errors
+from tidemill.serving.actor_errors import DEATHS, own_errors
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 """The positional and keyword arguments of one call of an actor's method."""

@@ -1,4 +1,4 @@
-"""The two kinds of engine apart from the trainer: how one is started, and how weights reach it.
+"""How a separate engine gets the trainer's weights: our replicas through Ray's object store, servers through a folder.
 
 Weights never pass through the driver. It hands on Ray's references to them, or a folder's name.
 """
@@ -12,138 +12,113 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import ray
 
-from tidemill.cluster.autoscale.lease import NodeLease
 from tidemill.core.errors import RunError
 from tidemill.engine.config import EngineConfig
-from tidemill.model.config import ModelConfig
-from tidemill.model.files import description_files
-from tidemill.serving.actors.replica import Replica
-from tidemill.serving.actors.server_model import ServerModel
-from tidemill.serving.actors.shell import start_model
-from tidemill.serving.probe import Probe
+from tidemill.model.files import config_and_tokenizer_files
+from tidemill.serving.actors.shell import Placement
+from tidemill.serving.probe import Probe, ProbeScores
 
 
-class Exported(NamedTuple):
-    """The probe for weights that have been written."""
-
-    tokens: list[int]
-    logprobs: list[float]
-    dtype: str
-
-
-class Source(Protocol):
+class WeightSource(Protocol):
     """The trainer. Each method raises `TrainerLost` if a rank has died."""
 
-    async def weights(self, index: int, trained_only: bool) -> tuple[int, Any]:
-        """How many parts there are, and Ray's reference to one. Ask for them in order."""
+    async def bucket(self, index: int, trained_only: bool) -> tuple[int, Any]:
+        """How many buckets the weights make, and Ray's reference to one. Ask for them in order."""
 
-    async def export(self, folder: Path) -> Exported: ...
+    async def export(self, folder: Path) -> ProbeScores:
+        """Write the weights, and score the probe with them."""
 
-    async def check(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class Seat:
-    """A place for one engine after another."""
-
-    model: ModelConfig
-    """With its device and its threads decided."""
-    gpus: float = 0
-    placement: Any = None
-    site: NodeLease | None = None
-    url: str | None = None
+    async def check_alive(self) -> None: ...
 
 
 @dataclass(eq=False)
-class Member:
-    """One engine process."""
+class EngineHandle:
+    """The driver's handle on one engine process."""
 
     name: str
     actor: Any
-    place: str = "nowhere yet"
+    location: str = "nowhere yet"
     probe: Probe = field(default_factory=Probe)
     fault: RunError | None = None
     """Why it can't serve any more, though it is alive."""
 
 
 class WrongWeights(RunError):
-    """A server computes with other weights than it was given, as its replacement would."""
+    """A server computes with other weights than it was given. A replacement would too, so none is started."""
 
 
-AskAll = Callable[..., Awaitable[dict[Member, Any]]]
+Broadcast = Callable[..., Awaitable[dict[EngineHandle, Any]]]
 """Calls a method of the engines that are being updated. Returns the answers of those that are still alive."""
 
 
-class Kind(ABC):
-    _actor_class: type
+class WeightSync(ABC):
+    model_class: str
+    """What the engine's actor holds, as `module:Class`."""
 
-    def __init__(self, source: Source, model: Path, config: EngineConfig) -> None:
-        self._source, self._model, self._config = source, model, config
-
-    def start(self, seat: Seat) -> Any:
-        return start_model(self._actor_class, seat.model, seat.gpus, seat.placement)
+    def __init__(self, source: WeightSource, model: Path, config: EngineConfig) -> None:
+        self.source, self._model, self._config = source, model, config
 
     @abstractmethod
-    async def prepare(self, member: Member, seat: Seat, has_served: bool) -> None:
-        """Returns once it can take weights."""
+    async def prepare(self, engine: EngineHandle, placement: Placement, is_replacement: bool) -> None:
+        """Returns once the engine can take weights."""
 
     @abstractmethod
-    async def send(self, ask: AskAll, version: int, *, is_first: bool) -> None:
-        """With `is_first`, to engines that have no weights yet."""
+    async def send(self, broadcast: Broadcast, version: int, *, is_first: bool) -> None:
+        """With `is_first`, the engines have no weights yet, and so need the frozen ones too."""
 
     @cached_property
-    def _description(self) -> Any:
-        return ray.put({file.name: file.read_bytes() for file in description_files(self._model)})
+    def _model_files(self) -> Any:
+        """Ray's reference to the config and the tokenizer, for a node that lacks the model's folder."""
+        return ray.put({file.name: file.read_bytes() for file in config_and_tokenizer_files(self._model)})
 
 
-class Replicas(Kind):
-    _actor_class = Replica
+class ReplicaSync(WeightSync):
+    model_class = "tidemill.serving.actors.replica:Replica"
 
-    async def prepare(self, member: Member, seat: Seat, has_served: bool) -> None:
-        await member.actor.build.remote(self._description, seat.model, self._config)
+    async def prepare(self, engine: EngineHandle, placement: Placement, is_replacement: bool) -> None:
+        await engine.actor.call.remote("build", self._model_files, placement.model, self._config)
 
-    async def send(self, ask: AskAll, version: int, *, is_first: bool) -> None:
-        """Part by part, so that no process holds a second copy. One is read while the one before it is written."""
-        count, part = await self._source.weights(0, not is_first)
+    async def send(self, broadcast: Broadcast, version: int, *, is_first: bool) -> None:
+        """A bucket at a time, so that no process holds a second copy. Each is read while the one before is written."""
+        count, bucket = await self.source.bucket(0, not is_first)
         for index in range(1, count):
-            written, following = ask("write", part), self._source.weights(index, not is_first)
-            _, (_, part) = await asyncio.gather(written, following)
-        await ask("write", part)
-        await ask("serve", version)
+            _, (_, bucket) = await asyncio.gather(broadcast("write", bucket), self.source.bucket(index, not is_first))
+        await broadcast("write", bucket)
+        await broadcast("serve", version)
 
 
-class Servers(Kind):
-    """They read weights from `folder`, which they must be able to see. Their logs go there too."""
+class ServerSync(WeightSync):
+    """Servers read weights from `folder`, which they must be able to see. Their logs go there too."""
 
-    _actor_class = ServerModel
+    model_class = "tidemill.serving.actors.server_model:ServerModel"
 
-    def __init__(self, source: Source, model: Path, config: EngineConfig, folder: Path) -> None:
+    def __init__(self, source: WeightSource, model: Path, config: EngineConfig, folder: Path) -> None:
         super().__init__(source, model, config)
         self._folder = folder
 
-    async def prepare(self, member: Member, seat: Seat, has_served: bool) -> None:
+    async def prepare(self, engine: EngineHandle, placement: Placement, is_replacement: bool) -> None:
         self._folder.mkdir(exist_ok=True)
-        actor, key = member.actor, os.getenv("TIDEMILL_SERVER_KEY")
-        if seat.url:
-            await actor.attach.remote(self._description, seat.model, self._config.kind, seat.url, key, has_served)
+        call, model, key = engine.actor.call.remote, placement.model, os.getenv("TIDEMILL_SERVER_KEY")
+        if placement.url:
+            await call("attach", self._model_files, model, self._config.kind, placement.url, key, is_replacement)
         else:
-            await actor.start.remote(self._model, seat.model, self._config, self._folder / f"{member.name}.log")
+            await call("start", self._model, model, self._config, self._folder / f"{engine.name}.log")
 
-    async def send(self, ask: AskAll, version: int, *, is_first: bool) -> None:
+    async def send(self, broadcast: Broadcast, version: int, *, is_first: bool) -> None:
         folder = self._folder / f"weights-{version}-{secrets.token_hex(4)}"
-        probe = await self._source.export(folder)
-        for member, logprobs in (await ask("load", folder, version, probe.tokens)).items():
-            if fault := member.probe.fault(logprobs, probe.logprobs, probe.dtype):
-                member.fault = WrongWeights(
-                    f"The server of {member.name} doesn't have the weights of step {version}, though it has taken "
+        expected = await self.source.export(folder)
+        for engine, logprobs in (await broadcast("load", folder, version, expected.tokens)).items():
+            if fault := engine.probe.fault(logprobs, expected.logprobs, expected.dtype):
+                engine.fault = WrongWeights(
+                    f"The server of {engine.name} doesn't have the weights of step {version}, though it has taken "
                     f"them: {fault}. See that it serves this model in this dtype, and reads the same {self._folder}."
                 )
-        await ask("serve")
-        if not is_first:  # or others still use an older one, and a server may read an adapter again
+        await broadcast("serve")
+        if not is_first:  # otherwise other servers still use an older folder, and may read its adapter again
             await asyncio.to_thread(self.remove_weights, but=folder)
 
     def remove_weights(self, but: Path | None = None) -> None:

@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Algorithm:
     advantages: Callable[[Sequence[float]], list[float]] | None
-    """From the rewards of one group's runs to their advantages. None where the answers are given, and not sampled."""
+    """From the rewards of one group's rollouts to their advantages. None for supervised training."""
     token_losses: Callable[[TokenBatch], Tensor]
     token_weights: Callable[[Sequence[int], int], list[float]]
-    """From the trained tokens of every run in an update, and an answer's limit, to the weight of one token of each.
+    """From the trained tokens of each rollout in an update, and `max_new_tokens`, to the weight of its tokens.
 
     The loss is the weighted sum of the token losses. The weights are fixed before the update is cut into
     micro-batches, so the cut can't change the gradient.
@@ -34,7 +34,7 @@ class Algorithm:
         return self.advantages is None
 
     def group_advantages(self, rewards: Sequence[float | None]) -> list[float | None]:
-        """A run without a reward has no advantage, and no part in the others'."""
+        """A rollout without a reward has no advantage, and no part in the others'."""
         if self.advantages is None:
             return [1.0] * len(rewards)
         known = [reward for reward in rewards if reward is not None]
@@ -58,20 +58,20 @@ def standardised(rewards: Sequence[float]) -> list[float]:
 
 
 def leave_one_out(rewards: Sequence[float]) -> list[float]:
-    """Each reward less the mean of the others."""
+    """Each reward minus the mean of the others."""
     return [each * len(rewards) / max(1, len(rewards) - 1) for each in centred(rewards)]
 
 
 def overlong_penalty(tokens: int, limit: int, share: float) -> float:
-    """0 until the last `share` of the limit, and from there rising evenly to 1."""
+    """0 until the last `share` of the limit, and from there it rises linearly to 1."""
     return min(1.0, max(0.0, 1 - (limit - tokens) / (share * limit))) if share else 0.0
 
 
-def mean_of_run_means(counts: Sequence[int], limit: int) -> list[float]:
+def mean_of_rollout_means(counts: Sequence[int], limit: int) -> list[float]:
     return [1 / (count * len(counts)) for count in counts]
 
 
-def mean_of_run_sums(counts: Sequence[int], limit: int) -> list[float]:
+def mean_of_rollout_sums(counts: Sequence[int], limit: int) -> list[float]:
     return [1 / len(counts) for _ in counts]
 
 
@@ -85,15 +85,15 @@ def mean_over_the_limit(counts: Sequence[int], limit: int) -> list[float]:
 
 ALGORITHMS = {
     # Shao et al., "DeepSeekMath" (2024).
-    "grpo": Algorithm(standardised, losses.token_clipped, mean_of_run_means),
+    "grpo": Algorithm(standardised, losses.token_clipped, mean_of_rollout_means),
     # Liu et al., "Understanding R1-Zero-Like Training" (2025).
     "dr_grpo": Algorithm(centred, losses.token_clipped, mean_over_the_limit),
     # Ahmadian et al., "Back to Basics" (2024). In a step's first update, the ratio is 1 and this is REINFORCE.
-    "rloo": Algorithm(leave_one_out, losses.sequence_clipped, mean_of_run_sums),
+    "rloo": Algorithm(leave_one_out, losses.sequence_clipped, mean_of_rollout_sums),
     # Yu et al., "DAPO" (2025). Its upper clip, resampling and overlong penalty are defaults of the config.
     "dapo": Algorithm(standardised, losses.token_clipped, mean_over_tokens),
     # Zheng et al., "Group Sequence Policy Optimization" (2025).
-    "gspo": Algorithm(standardised, losses.geometric_mean_clipped, mean_of_run_means),
+    "gspo": Algorithm(standardised, losses.geometric_mean_clipped, mean_of_rollout_means),
     # Lu et al., "On-Policy Distillation" (2025).
     "distill": Algorithm(standardised, losses.dual_clipped, mean_over_tokens, distils=True),
     "sft": Algorithm(None, losses.cross_entropy, mean_over_tokens),

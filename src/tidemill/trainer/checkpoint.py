@@ -21,7 +21,7 @@ def write_shard(folder: Path, stem: str, tensors: Mapping[str, Tensor], rank: in
     save_file({name: each.detach().contiguous() for name, each in tensors.items()}, folder / _name(stem, rank, ranks))
 
 
-class Saved:
+class ShardReader:
     def __init__(self, files: list[Any]) -> None:
         self._files = files
 
@@ -49,11 +49,13 @@ class Saved:
 
 
 @contextmanager
-def opened(folder: Path, stem: str) -> Iterator[Saved]:
+def opened(folder: Path, stem: str) -> Iterator[ShardReader]:
     counts = [path.stem.rpartition("-")[2] for path in folder.glob(f"{stem}-*-of-*.safetensors")]
     ranks = max((int(count) for count in counts if count.isdecimal()), default=1)
     with ExitStack() as stack:
-        yield Saved([stack.enter_context(safe_open(folder / _name(stem, rank, ranks), "pt")) for rank in range(ranks)])
+        yield ShardReader(
+            [stack.enter_context(safe_open(folder / _name(stem, rank, ranks), "pt")) for rank in range(ranks)]
+        )
 
 
 def _name(stem: str, rank: int, ranks: int) -> str:

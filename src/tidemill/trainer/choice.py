@@ -1,4 +1,4 @@
-"""The algorithm that a config names, with a user's own advantage and loss in it. What those return is checked."""
+"""The algorithm that a config names, with a user's own advantage and loss, whose results are checked."""
 
 import inspect
 import math

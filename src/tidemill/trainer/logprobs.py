@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from tidemill.model.attention import Pass
+from tidemill.model.attention import ForwardContext
 from tidemill.model.flex import FlexTree
 from tidemill.model.language_model import LanguageModel
 from tidemill.model.layout import Indices, Layout
@@ -26,14 +26,14 @@ def token_logprobs(model: LanguageModel, batch: MicroBatch) -> tuple[Tensor, Ten
         logprobs, entropies = zip(*(_plain(model, sequence) for sequence in batch.sequences), strict=True)
         return torch.cat(logprobs), torch.cat(entropies)
     layout = (FlexTree if model.uses_flex else Layout)(batch.spans, model.device)
-    hidden = model.hidden(_tensor(batch.tokens, model), Pass(layout))
+    hidden = model.hidden(_tensor(batch.tokens, model), ForwardContext(layout))
     rows = [span.path[sequence.positions - 1] for span, sequence in zip(batch.spans, batch.sequences, strict=True)]
     return _in_chunks(model, model.logits, hidden, np.concatenate(rows), batch.sequences)
 
 
 @torch.no_grad()
 def sequence_logprobs(model: LanguageModel, sequences: Sequence[Scored], budget: int = 1) -> list[Tensor]:
-    """Of each one's scored tokens, on the CPU and with no gradient."""
+    """The log-probabilities of each sequence's scored tokens, on the CPU and with no gradient."""
     found: dict[int, Tensor] = {}
     for batch in pack(sequences, 1 if model.plain_reason else budget):
         parts = token_logprobs(model, batch)[0].cpu().split([len(each.positions) for each in batch.sequences])

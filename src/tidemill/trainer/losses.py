@@ -23,7 +23,7 @@ class TokenBatch:
     """Under the weights that the step began with. In distillation, the sampler's."""
     advantages: Tensor
     sequences: Tensor
-    """Each token's sequence, counted from 0. A sequence is the turns of a run that extend one another."""
+    """Each token's sequence, counted from 0. A sequence is the turns of a rollout that extend one another."""
     clip_low: float
     clip_high: float
 
@@ -33,7 +33,7 @@ class TokenBatch:
 
     @property
     def lengths(self) -> Tensor:
-        """Of each token's sequence."""
+        """The length of each token's sequence."""
         return self.sequence_sums(self.advantages.new_ones(self.advantages.shape))
 
     def sequence_sums(self, values: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ def geometric_mean_clipped(batch: TokenBatch) -> Tensor:
 
 
 def sequence_clipped(batch: TokenBatch) -> Tensor:
-    """A sequence is one action, with one loss that its tokens share out."""
+    """A sequence is one action, with one loss that is divided among its tokens."""
     return _clipped(batch.sequence_sums(batch.log_ratios), batch) / batch.lengths
 
 
@@ -72,7 +72,7 @@ def kl_estimates(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
 
 
 def importance_weights(old_logprobs: Tensor, sampling_logprobs: Tensor, cap: float) -> Tensor:
-    """They make up for a sampler that is stale, or that rounds in another way than the trainer."""
+    """Truncated importance sampling, which corrects for a sampler that is stale, or rounds differently."""
     return (old_logprobs - sampling_logprobs).exp().clamp(max=cap)
 
 

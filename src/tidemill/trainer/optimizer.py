@@ -1,4 +1,4 @@
-"""AdamW on float32 weights, whatever type the model computes in, and its state on disk.
+"""AdamW on float32 master weights, whatever dtype the model computes in, and its state on disk.
 
 An update of 1e-6 vanishes when added to a bfloat16 weight. So under bfloat16, gradients are summed and applied in
 float32, and the model gets the rounded result.
@@ -14,20 +14,20 @@ from torch import Tensor
 from tidemill.model.language_model import LanguageModel
 from tidemill.trainer import checkpoint
 from tidemill.trainer.config import TrainerConfig
-from tidemill.trainer.ranks import Ranks
+from tidemill.trainer.rank import Rank
 
 
 class Optimizer:
-    def __init__(self, model: LanguageModel, config: TrainerConfig, ranks: Ranks) -> None:
+    def __init__(self, model: LanguageModel, config: TrainerConfig, rank: Rank) -> None:
         self._max_grad_norm = config.max_grad_norm
-        self._ranks = ranks
+        self._rank = rank
         self.weights: dict[str, Tensor] = {}
-        """This rank's rows of the trained weights, by name and in float32. Gradients gather on these."""
+        """This rank's rows of the master weights, by name. Gradients accumulate on these."""
         self._first_rows: dict[str, int] = {}
         self._rounded: list[tuple[Tensor, Tensor]] = []
         for name, parameter in trained_parameters(model).items():
-            self.weights[name] = weight = ranks.trained(name, parameter)
-            self._first_rows[name] = ranks.first_row(parameter)
+            self.weights[name] = weight = rank.master_weight(name, parameter)
+            self._first_rows[name] = rank.first_row(parameter)
             if name in model.full_precision:
                 self._rounded.append((parameter, weight))
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, weight))
@@ -41,7 +41,7 @@ class Optimizer:
         )
 
     def reserve(self) -> None:
-        """Make the state that the first update would. So a run that is too large for the memory fails in step 1."""
+        """Allocate Adam's state now, so that a run that is too large for the memory fails in step 1."""
         for weight in self.weights.values():
             if weight not in self._adam.state:
                 moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
@@ -53,7 +53,7 @@ class Optimizer:
         # On a CPU, torch's own norm is half as fast as a dot product, and wrong in the fourth digit.
         flat = [weight.grad.ravel() for weight in weights if weight.grad is not None]
         own = torch.stack([each @ each for each in flat]).sum() if flat else torch.zeros(())
-        total = self._ranks.sum(own).sqrt()
+        total = self._rank.all_reduce(own).sqrt()
         norm = float(total)
         if math.isfinite(norm):
             if 0 < self._max_grad_norm < norm:
@@ -72,7 +72,7 @@ class Optimizer:
             for key, value in self._adam.state.get(weight, {}).items()
         }
         for stem, tensors in ((checkpoint.WEIGHTS, self.weights), (checkpoint.OPTIMIZER, state)):
-            checkpoint.write_shard(folder, stem, tensors, self._ranks.own_rank, self._ranks.count)
+            checkpoint.write_shard(folder, stem, tensors, self._rank.index, self._rank.world_size)
 
     def load(self, folder: Path) -> None:
         with checkpoint.opened(folder, checkpoint.WEIGHTS) as saved:
@@ -97,7 +97,7 @@ def trained_parameters(model: LanguageModel) -> dict[str, Tensor]:
 
 
 def read_weights(folder: Path, into: dict[str, Tensor]) -> None:
-    """Of a checkpoint, a tensor at a time, so that no second copy of the model is held."""
+    """Read a checkpoint's weights a tensor at a time, so that no second copy of the model is held."""
     with checkpoint.opened(folder, checkpoint.WEIGHTS) as saved:
         for name, weight in into.items():
             saved.read(name, weight)

@@ -1,13 +1,11 @@
-"""Sequences into micro-batches with no padding, where a shared prefix is one set of rows. No tensors.
+"""Packing sequences into micro-batches with no padding, where a shared prefix is one set of rows. No tensors.
 
 Sorted, each sequence shares its longest prefix with the one before it, so one pass finds all that can be shared.
 A sequence is never split. Its tokens from the last trained one on predict nothing that matters, and get no rows.
 """
 
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
@@ -20,7 +18,7 @@ class Scored:
 
     tokens: Indices
     positions: Indices
-    """Rising, from 1 at the least, and not empty."""
+    """Ascending, at least 1, and not empty."""
     temperature: float
 
     @property
@@ -59,25 +57,8 @@ def pack(sequences: Sequence[Scored], budget: int) -> Iterator[MicroBatch]:
         start = end
 
 
-def share_out(sequences: Sequence[Scored], ranks: int) -> list[list[int]]:
-    """The indexes of each rank's sequences. Each has a stretch of the sorted order, and the most rows are least."""
-    order, inputs, shared = _sorted(sequences)
-
-    def starts(most_rows: int) -> list[int]:
-        found, rows = [], most_rows + 1
-        for place, (tokens, common) in enumerate(zip(inputs, shared, strict=True)):
-            if (rows := rows + len(tokens) - common) > most_rows:
-                found.append(place)
-                rows = len(tokens)
-        return found
-
-    limits = range(max(map(len, inputs), default=0), sum(map(len, inputs)) + 1)
-    cuts = starts(limits[bisect_left(limits, True, key=lambda most_rows: len(starts(most_rows)) <= ranks)])
-    return [order[start:end] for start, end in pairwise([*cuts, *[len(order)] * (ranks + 1 - len(cuts))])]
-
-
 def _sorted(sequences: Sequence[Scored]) -> tuple[list[int], list[Indices], list[int]]:
-    """Their indexes, their inputs, and how many of those each shares with the one before it."""
+    """In sorted order: each sequence's index, its inputs, and how many of those it shares with the one before it."""
     # Big-endian bytes sort as the numbers do, and far faster than lists.
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].inputs.astype(">u4").tobytes())
     inputs = [sequences[index].inputs for index in order]

@@ -1,4 +1,4 @@
-"""The model as the run began, which the KL penalty pulls towards."""
+"""The reference policy: the model as the run began, which the KL penalty pulls towards."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -15,7 +15,7 @@ class Reference:
         self._adapter = model.adapter
         self._is_sharded = model.is_sharded
         self._parameters = [] if model.adapter else list(model.module.parameters())
-        self._spare = [parameter.data.clone() for parameter in self._parameters]
+        self._other_weights = [parameter.data.clone() for parameter in self._parameters]
 
     def in_place(self) -> AbstractContextManager[None]:
         """Within the block, the model computes as the reference."""
@@ -34,7 +34,7 @@ class Reference:
         for index, parameter in enumerate(self._parameters):
             if self._is_sharded:  # FSDP keeps a view of each shard, so the values must move
                 present = parameter.detach().clone()
-                parameter.copy_(self._spare[index])
-                self._spare[index] = present
+                parameter.copy_(self._other_weights[index])
+                self._other_weights[index] = present
             else:
-                parameter.data, self._spare[index] = self._spare[index], parameter.data
+                parameter.data, self._other_weights[index] = self._other_weights[index], parameter.data

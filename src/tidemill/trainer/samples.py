@@ -1,7 +1,6 @@
-"""What the trainer learns from, and how a step's samples are dealt out to its updates. No tensors."""
+"""What the trainer learns from. No tensors."""
 
-import random
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,21 +18,13 @@ class Sample(Scored):
 
     sampling_logprobs: PerToken
     advantage: float | PerToken
-    run: Hashable
-    """The same for the turns of one episode, which together weigh as one run."""
+    rollout: Hashable
+    """The same for all the sequences of one episode."""
     group: Hashable = None
     old_logprobs: PerToken | None = None
     """Under the weights that the step began with. None while those are the present ones."""
     reference_logprobs: PerToken | None = None
 
-
-def deal(samples: Sequence[Sample], mini_batches: int, epochs: int, seed: int) -> list[list[int]]:
-    """The indexes of each update's samples. Groups stay whole, so they still share their prompts."""
-    by_group: dict[Hashable, list[int]] = {}
-    for index, sample in enumerate(samples):
-        by_group.setdefault(sample.group, []).append(index)
-    groups, shuffler, updates = list(by_group.values()), random.Random(seed), []
-    for _ in range(epochs):
-        shuffler.shuffle(groups)
-        updates += [sorted(i for group in groups[part::mini_batches] for i in group) for part in range(mini_batches)]
-    return [update for update in updates if update]
+    @property
+    def trained_tokens(self) -> int:
+        return len(self.positions)

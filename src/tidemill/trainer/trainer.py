@@ -1,13 +1,11 @@
-"""One training step: from samples and their advantages to new weights, in one update or several.
+"""One training step on one rank: from samples and their planned updates to new weights.
 
-The gradient doesn't depend on how an update is cut into micro-batches, or among ranks. A sample whose advantage is 0
-counts towards the mean, and costs no forward pass, unless a KL penalty or a user's loss may have a use for it.
+With several ranks, each has only its own samples. All call the same methods in the same order, with as many updates.
 """
 
 import math
 import statistics
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,29 +22,29 @@ from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.losses import TokenBatch, cross_entropy, importance_weights, kl_estimates
 from tidemill.trainer.optimizer import Optimizer, trained_parameters
 from tidemill.trainer.packing import Scored
-from tidemill.trainer.ranks import Ranks
+from tidemill.trainer.rank import Rank
 from tidemill.trainer.reference import Reference
-from tidemill.trainer.samples import PerToken, Sample, deal
+from tidemill.trainer.samples import PerToken, Sample
+from tidemill.trainer.updates import Update
 
 _COUNTS = ("tokens", "computed_tokens", "micro_batches")
 
 
 class Trainer:
-    """`answer_limit` is the most tokens in an answer, by which Dr. GRPO divides."""
-
-    def __init__(
-        self, model: LanguageModel, config: TrainerConfig, answer_limit: int = 1, ranks: Ranks | None = None
-    ) -> None:
+    def __init__(self, model: LanguageModel, config: TrainerConfig, rank: Rank | None = None) -> None:
         self._model = model
-        self.ranks = ranks or Ranks(model)
+        self.rank = rank or Rank(model)
         self._config = config
-        self._answer_limit = answer_limit
         self.algorithm = choose_algorithm(config)
-        self.optimizer = Optimizer(model, config, self.ranks)
+        self.optimizer = Optimizer(model, config, self.rank)
         self._reference = Reference(model) if config.kl_coefficient else None
-        # Every rank must add up the same figures, also one that has had no sample to get them from.
-        self._figures = ["loss", "entropy", *([] if self.algorithm.is_supervised else ["clip_fraction", "logprob_gap"])]
-        self._figures += ["kl"] if self._reference else []
+        # Every rank must add up the same metrics, also one that has had no sample to get them from.
+        self._metric_names = [
+            "loss",
+            "entropy",
+            *([] if self.algorithm.is_supervised else ["clip_fraction", "logprob_gap"]),
+        ]
+        self._metric_names += ["kl"] if self._reference else []
         on_cuda = model.device.type == "cuda"
         # The plain path shares nothing, so there a micro-batch is one sequence.
         self._budget = 1 if model.plain_reason else config.micro_batch_tokens or (16_384 if on_cuda else 1024)
@@ -54,69 +52,76 @@ class Trainer:
         if on_cuda if config.activation_checkpointing is None else config.activation_checkpointing:
             _checkpoint_layers(model.module)
 
-    def step(self, samples: Sequence[Sample], learning_rate: float, seed: int = 0) -> dict[str, float]:
-        """Update the weights, and return the step's metrics. With nothing to learn, the weights stay as they are."""
-        samples, config = list(samples), self._config
-        updates = deal(samples, config.mini_batches, config.epochs, seed)
-        updates = [update for update in updates if any(self._is_active(samples[index]) for index in update)]
-        computed = 0
+    def step(self, samples: Sequence[Sample], updates: Sequence[Update], learning_rate: float) -> dict[str, float]:
+        """Make the updates that `plan_updates` gave, and return the step's metrics."""
+        samples, computed = list(samples), 0
         if self._reference:
             with self._reference.in_place():
-                computed += self._score(samples, range(len(samples)), "reference_logprobs")
+                computed += self._add_logprobs(samples, updates, "reference_logprobs")
         if self.algorithm.token_losses is not cross_entropy:
             # The first update needs no such pass, since its own is under those very weights.
-            computed += self._score(samples, {index for update in updates[1:] for index in update}, "old_logprobs")
+            computed += self._add_logprobs(samples, updates[1:], "old_logprobs")
 
         self.optimizer.reserve()
         reports, norms = [], []
         for update in updates:
-            reports.append(self.backward([samples[index] for index in update]))
+            reports.append(self.backward(samples, update))
             norms.append(self.optimizer.step(learning_rate))
-        metrics = _together(reports) | {"learning_rate": learning_rate, "updates": len(updates)}
+        metrics = _combined(reports) | {"learning_rate": learning_rate, "updates": len(updates)}
         metrics["computed_tokens"] += computed
         metrics["nonfinite_gradient"] = sum(not math.isfinite(norm) for norm in norms)
         return metrics | ({"grad_norm": statistics.fmean(norms)} if norms else {})
 
-    def backward(self, samples: Sequence[Sample]) -> dict[str, float]:
-        """Add the gradient of the samples' loss to `optimizer.weights`."""
-        tokens_by_run: Counter[Hashable] = Counter()
-        for sample in samples:
-            tokens_by_run[sample.run] += len(sample.positions)
-        by_run = self.algorithm.token_weights(list(tokens_by_run.values()), self._answer_limit)
-        weights = dict(zip(tokens_by_run, by_run, strict=True))
-        active = list(filter(self._is_active, samples))
-
+    def backward(self, samples: Sequence[Sample], update: Update) -> dict[str, float]:
+        """Add the gradient of the update's loss to `optimizer.weights`."""
+        samples = [sample for sample in samples if sample.rollout in update]
         computed = micro_batches = 0
-        sums = torch.zeros(len(self._figures), device=self._model.device)
-        for indexes, rows, logprobs, entropies in self.ranks.passes(active, self._budget):
-            members = [active[index] for index in indexes]
+        sums = torch.zeros(len(self._metric_names), device=self._model.device)
+        for indexes, tokens, logprobs, entropies in self.rank.forward(samples, self._budget):
+            members = [samples[index] for index in indexes]
             losses, observed = self._losses(members, logprobs)
-            loss = (losses * self._per_token(members, lambda sample: weights[sample.run])).sum()
+            loss = (losses * self._per_token(members, lambda sample: update[sample.rollout])).sum()
             loss.backward()
             observed |= {"loss": loss, "entropy": entropies}
-            sums += torch.stack([observed[name].detach().sum().float() for name in self._figures])
-            computed, micro_batches = computed + rows, micro_batches + 1
+            sums += torch.stack([observed[name].detach().sum().float() for name in self._metric_names])
+            computed, micro_batches = computed + tokens, micro_batches + 1
 
-        count = sum(len(sample.positions) for sample in active)
-        totals = zip(self._figures, self.ranks.sum(sums).tolist(), strict=True)
-        means = {name: total / (1 if name == "loss" else count) for name, total in totals if count}
-        work = self.ranks.sum(torch.tensor([computed, micro_batches])).tolist()
-        return means | dict(zip(_COUNTS, (count, *work), strict=True))
+        own = torch.tensor([sum(sample.trained_tokens for sample in samples), computed, micro_batches])
+        counts = dict(zip(_COUNTS, self.rank.all_reduce(own).tolist(), strict=True))
+        totals = zip(self._metric_names, self.rank.all_reduce(sums).tolist(), strict=True)
+        return {name: total / (1 if name == "loss" else counts["tokens"]) for name, total in totals} | counts
 
     @torch.no_grad()
     def logprobs(self, sequences: Sequence[Scored]) -> tuple[list[PerToken], int]:
-        """Of each one's scored tokens under the present weights, and how many tokens that took through the model."""
-        lengths, computed = [len(sequence.positions) for sequence in sequences], 0
-        parts = (values := torch.zeros(sum(lengths))).split(lengths)
-        for indexes, rows, logprobs, _ in self.ranks.passes(sequences, self._budget):
-            for index, part in zip(indexes, logprobs.cpu().split([lengths[i] for i in indexes]), strict=True):
-                parts[index].copy_(part)
-            computed += rows
-        everyones = [part.numpy() for part in self.ranks.sum(values).split(lengths)]
-        return everyones, int(self.ranks.sum(torch.tensor(computed)))
+        """Each sequence's log-probabilities under the present weights, and the tokens that all ranks computed."""
+        found, computed = dict[int, Tensor](), 0
+        for indexes, tokens, logprobs, _ in self.rank.forward(sequences, self._budget):
+            parts = logprobs.cpu().split([len(sequences[index].positions) for index in indexes])
+            found.update(zip(indexes, parts, strict=True))
+            computed += tokens
+        return [found[i].numpy() for i in range(len(sequences))], int(self.rank.all_reduce(torch.tensor(computed)))
+
+    def logprob_gap(self, samples: Sequence[Sample]) -> dict[str, float]:
+        """That metric alone, with no update: the mean absolute difference from the sampler's log-probabilities."""
+        pairs = zip(self.logprobs(samples)[0], samples, strict=True)
+        gaps = np.concatenate([[], *(np.abs(ours - sample.sampling_logprobs) for ours, sample in pairs)])
+        total, count = self.rank.all_reduce(torch.tensor([float(gaps.sum()), len(gaps)])).tolist()
+        return {"logprob_gap": total / count} if count else {}
+
+    def gather_weights(self) -> dict[str, Tensor]:
+        """The weights to save: the adapter's if there is one. Every rank must ask, and rank 0 gets them."""
+        model, gathered = self._model, {}
+        if not model.is_sharded:
+            return self.optimizer.weights if model.adapter else model.module.state_dict()
+        state = trained_parameters(model) if model.adapter else model.module.state_dict(keep_vars=True)
+        for tensor in state.values():
+            if tensor not in gathered:  # so that tied weights stay tied
+                whole = self.rank.gather(tensor, torch.float32 if model.adapter else None)
+                gathered[tensor] = whole.new_empty(0) if self.rank.index else whole.cpu()
+        return {name: gathered[tensor] for name, tensor in state.items()}
 
     def _losses(self, samples: list[Sample], logprobs: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """Each token's loss, and by name what the metrics note of each."""
+        """Each token's loss, and the per-token values that the metrics average."""
         config = self._config
         assert config.clip_low is not None and config.clip_high is not None
         numbers = {sample: number for number, sample in enumerate(samples)}
@@ -143,42 +148,25 @@ class Trainer:
             losses = losses + config.kl_coefficient * observed["kl"]
         return losses, observed
 
-    def _is_active(self, sample: Sample) -> bool:
-        return bool(np.any(sample.advantage)) or self._reference is not None or self._config.loss is not None
-
-    def _score(self, samples: list[Sample], indexes: Iterable[int], field: str) -> int:
-        """Give those samples the model's present log-probabilities as that field. Returns the tokens computed."""
-        if not (chosen := [index for index in sorted(indexes) if self._is_active(samples[index])]):
+    def _add_logprobs(self, samples: list[Sample], updates: Sequence[Update], field: str) -> int:
+        """Set that field of the updates' samples to their present log-probabilities. Returns the tokens computed."""
+        if not updates:
             return 0
+        rollouts = set[Hashable]().union(*updates)
+        chosen = [index for index, sample in enumerate(samples) if sample.rollout in rollouts]
         logprobs, computed = self.logprobs([samples[index] for index in chosen])
         for index, values in zip(chosen, logprobs, strict=True):
             changes: dict[str, Any] = {field: values}
             samples[index] = replace(samples[index], **changes)
         return computed
 
-    def whole_weights(self) -> dict[str, Tensor]:
-        """What is saved as the result: the adapter's if there is one. Every rank must ask, and rank 0 gets them."""
-        model, gathered = self._model, {}
-        if not model.is_sharded:
-            return self.optimizer.weights if model.adapter else model.module.state_dict()
-        state = trained_parameters(model) if model.adapter else model.module.state_dict(keep_vars=True)
-        for tensor in state.values():
-            if tensor not in gathered:  # so that tied weights stay tied
-                whole = self.ranks.whole(tensor, torch.float32 if model.adapter else None)
-                gathered[tensor] = whole.new_empty(0) if self.ranks.own_rank else whole.cpu()
-        return {name: gathered[tensor] for name, tensor in state.items()}
-
-    def logprob_gap(self, sample: Sample) -> float:
-        """The mean absolute difference between the sampler's log-probabilities and ours."""
-        return float(np.abs(self.logprobs([sample])[0][0] - sample.sampling_logprobs).mean())
-
     def _per_token(self, samples: list[Sample], value: Callable[[Sample], Any]) -> Tensor:
         values = np.concatenate([np.broadcast_to(value(sample), len(sample.positions)) for sample in samples])
         return torch.tensor(values, dtype=torch.float32, device=self._model.device)
 
 
-def _together(reports: list[dict[str, float]]) -> dict[str, float]:
-    """Of a step's updates: counts add up, and the rest are averaged by tokens."""
+def _combined(reports: list[dict[str, float]]) -> dict[str, float]:
+    """The metrics of a step's updates: counts add up, and the rest are averaged by tokens."""
     counts: dict[str, float] = {name: sum(report[name] for report in reports) for name in _COUNTS}
     names = [name for report in reports[:1] for name in report if name not in _COUNTS]
     return counts | {name: sum(each[name] * each["tokens"] for each in reports) / counts["tokens"] for name in names}

@@ -17,7 +17,7 @@ from tidemill.workflows.episodic import EpisodeResult, EpisodeWorkflow
 _GIVEN = ("base_url", "api_key")
 
 
-class AgentRuns(EpisodeWorkflow):
+class AgentWorkflow(EpisodeWorkflow):
     async def play(self, episode: Episode, result: EpisodeResult, replayed: list[str]) -> None:
         from tidemill.workflows.api.endpoint import process_endpoint  # a runner with no agent needs no web server
 

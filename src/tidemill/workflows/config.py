@@ -24,7 +24,7 @@ class RolloutConfig(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class WorkflowConfig(Options):
-    """What a task does. By default, it asks the prompt once and scores the answers. See [agents](agents.md)."""
+    """What a task does. By default, it asks the prompt once and scores the answers. See [episodes](episodes.md)."""
 
     name: str | type | None = option(
         None,
@@ -51,7 +51,8 @@ class WorkflowConfig(Options):
         None, "The reward of an episode that an error ends, if such errors are the model's fault."
     )
     curriculum: Literal["none", "forward", "backward"] = option(
-        "none", "The policy plays only the [first or the last turns](distillation.md#curricula), and ever more of them."
+        "none",
+        "The policy plays only the [first or the last turns](../how-to/distill.md#curricula), and ever more of them.",
     )
     stage_steps: int = option(5, "Steps until the curriculum gives the policy one more turn.", ge=1)
 

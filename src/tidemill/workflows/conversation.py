@@ -17,7 +17,7 @@ from tidemill.workflows.tool_calls import read_reply
 from tidemill.workflows.tools import Toolbox
 
 
-class Conversations(EpisodeWorkflow):
+class ConversationWorkflow(EpisodeWorkflow):
     async def play(self, episode: Episode, result: EpisodeResult, replayed: list[str]) -> None:
         settings, task = self.settings, self.task
         async with AsyncExitStack() as stack:

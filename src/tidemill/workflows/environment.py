@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tidemill.core.errors import InputError, listing, quote
 from tidemill.core.experience import Message
 from tidemill.core.user_code import load_object
-from tidemill.data.task_file import prompt_fault
+from tidemill.data.task_file import prompt_error
 from tidemill.workflows.calling import accepted_by, call
 from tidemill.workflows.config import WorkflowConfig
 
@@ -79,7 +79,7 @@ class Environment:
     def _messages(self, observation: Any, method: str) -> list[Message]:
         if observation is None or isinstance(observation, str):
             return [{"role": "user", "content": observation}] if observation else []
-        if fault := prompt_fault(observation):
+        if fault := prompt_error(observation):
             raise InputError(f"The observation of {self._name}.{method} {fault}")
         return copy.deepcopy(observation)
 

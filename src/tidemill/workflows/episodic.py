@@ -41,9 +41,6 @@ class EpisodeSettings:
         return max(0, expert_turns - 1 - stage), config.max_turns
 
 
-Rules = EpisodeSettings
-
-
 @dataclass
 class EpisodeResult:
     """An episode's score and ending, if it ends now."""
@@ -59,7 +56,7 @@ class EpisodeWorkflow(Workflow, ABC):
 
     @property
     def settings(self) -> EpisodeSettings:
-        return self.task.workflow_args["rules"]
+        return self.task.workflow_args["settings"]
 
     @abstractmethod
     async def play(self, episode: Episode, result: EpisodeResult, replayed: list[str]) -> None:

@@ -13,7 +13,7 @@ def test_queued_jobs_keep_their_places_through_steps_that_are_shorter_than_the_q
     for now in range(0, 6000, 10):
         left = 4 - now // 150 % 5  # one block works off four tasks, and then the trainer has its turn
         if now % 750 == 0:
-            load.note_batch(left)
+            load.record_batch(left)
         decision = strategy.decide(load.outstanding(left, 4, [5, inf, inf, inf], now), blocks, now)
         assert (decision.add, decision.remove) == (0, ())
 
@@ -30,7 +30,7 @@ def test_a_batch_counts_once_in_full_and_holds_blocks_between_steps_and_while_jo
     slots, held, waits_s, reported
 ):
     load = Load(10, own_slots=2)
-    load.note_batch(10)
+    load.record_batch(10)
     assert load.outstanding(3, 0, [], 0) == 8
     assert load.outstanding(slots, held, waits_s, 1) == reported
 
@@ -38,6 +38,6 @@ def test_a_batch_counts_once_in_full_and_holds_blocks_between_steps_and_while_jo
 def test_each_tail_keeps_the_blocks_for_a_multiple_of_their_wait_in_the_queue():
     load = Load(10)
     for start in (0, 5000):
-        load.note_batch(30)
+        load.record_batch(30)
         course = [(0, 30), (100, 5), (699, 2), (700, 2)]
         assert [load.outstanding(slots, 30, [1, 60, 90], start + now) for now, slots in course] == [30, 30, 30, 2]

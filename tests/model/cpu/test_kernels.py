@@ -16,6 +16,7 @@ from tidemill.model.language_model import LanguageModel
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.samples import Sample
 from tidemill.trainer.trainer import Trainer
+from tidemill.trainer.updates import plan_updates
 
 WIDE = {"hidden_size": 256, "initializer_range": 0.05}
 
@@ -81,7 +82,7 @@ def samples_and_learns_as_transformers_does(kind="llama", burst_tokens=1, **opti
         torch.testing.assert_close(torch.tensor(each.logprobs), logprobs[:, 0], atol=1e-4, rtol=0)
         (-logprobs.mean() / len(requests)).backward()
         samples.append(Sample(tokens.numpy(), positions, 1.0, np.float32(each.logprobs), 1.0, each))
-    Trainer(model, TrainerConfig()).backward(samples)
+    Trainer(model, TrainerConfig()).backward(samples, *plan_updates(samples, TrainerConfig()))
     for ours, theirs in zip(model.module.parameters(), reference.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=2e-5, rtol=1e-4)
     return model.has_kernels
@@ -122,7 +123,7 @@ def fallback_reason(dtype=torch.float32, **options):
 
 def test_a_model_that_the_kernels_do_not_suit_says_why():
     assert fallback_reason(torch.bfloat16) == "they compute only in float32, and the model is in bfloat16"
-    assert fallback_reason(hidden_size=64) == "a model of hidden size 64 is too small to gain from them"
+    assert fallback_reason(hidden_size=64) is None  # it would gain nothing from them
 
 
 @pytest.fixture

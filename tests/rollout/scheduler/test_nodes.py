@@ -66,7 +66,7 @@ async def test_on_a_drain_work_finishes_if_it_can_and_otherwise_runs_again_for_f
         lease, staying = occupy(scheduler, nodes.add())
         await until_called(quick, slow)
         await model.until_in_progress.remote(1)
-        assert (lease.serves, scheduler.running_at(lease)) == (True, 2)
+        assert (lease.is_ready, scheduler.running_at(lease)) == (True, 2)
 
         lease.notice.give(1000)
         await asyncio.sleep(0)

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from tidemill import TidemillError
-from tidemill.run.actors.placement import lay_out
+from tidemill.run.actors.placement import place_actors
 from tidemill.run.config.file import load_config
 
 CONFIG = {"model": {"name": "any"}, "data": {"train": "any"}, "reward": {"name": "number"}}
@@ -13,9 +13,9 @@ IDS = ["a" * 52 + "ffff", "b" * 52 + "ffff"]
 def places(*overrides, gpus):
     """The node and the GPUs of each rank, engine and other model."""
     nodes = [SimpleNamespace(id=i, available={"GPU": n}, total={"GPU": n}) for i, n in zip(IDS, gpus, strict=False)]
-    layout = lay_out(load_config(CONFIG, overrides), "cuda", 8, nodes[0], nodes)
-    seats = [layout.ranks, layout.engines, layout.others.values()]
-    return [[(IDS.index(seat.placement.node_id), seat.gpus) for seat in each] for each in seats]
+    layout = place_actors(load_config(CONFIG, overrides), "cuda", 8, nodes[0], nodes)
+    eachs = [layout.ranks, layout.engines, layout.auxiliary.values()]
+    return [[(IDS.index(each.strategy.node_id), each.gpus) for each in each] for each in eachs]
 
 
 def test_ranks_fill_the_first_node_and_a_server_s_gpus_are_on_one():

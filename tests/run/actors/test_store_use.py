@@ -1,4 +1,4 @@
-"""How training uses the store: runners write, later stages add fields, and the trainer reads whole groups."""
+"""How training uses the store: runners write rows, later stages may add fields, and a store that dies is replaced."""
 
 import asyncio
 
@@ -16,7 +16,7 @@ from tidemill.engine.config import EngineConfig
 from tidemill.model.config import ModelConfig
 from tidemill.rollout.scheduler.elastic import ElasticScheduler
 from tidemill.run.actors import run_store
-from tidemill.run.batches.collect import Rollouts
+from tidemill.run.batches.collect import RolloutCollector
 from tidemill.serving.actors.embedded_model import EmbeddedModel
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
@@ -68,29 +68,29 @@ async def test_a_later_stage_adds_a_field_to_the_runners_rows_and_whole_groups_c
 
 @pytest.fixture
 def strike(monkeypatch):
-    """Kills a process of the run's store, once, when a method of `Rollouts` has returned for a step."""
+    """Kills a process of the run's store, once, when a method of `RolloutCollector` has returned for a step."""
     servers = []
     monkeypatch.setattr(run_store, "serve", lambda **options: servers.append(store.serve(**options)) or servers[-1])
 
     def arm(step, method, victims):
-        original = getattr(Rollouts, method)
+        original = getattr(RolloutCollector, method)
 
         async def striking(self, subject, *more):
             result = await original(self, subject, *more)
             if getattr(subject, "step", subject) == step:
-                monkeypatch.setattr(Rollouts, method, original)
+                monkeypatch.setattr(RolloutCollector, method, original)
                 (victim := victims(servers[-1])[0]).kill()
                 victim.wait()
             return result
 
-        monkeypatch.setattr(Rollouts, method, striking)
+        monkeypatch.setattr(RolloutCollector, method, striking)
 
     return arm
 
 
 @pytest.mark.parametrize(
     ("units", "deaths"),
-    [(2, [(3, "training_batch", units_of)]), (1, [(1, "add_advantages", units_of), (3, "clear", controllers_of)])],
+    [(2, [(3, "training_batch", units_of)]), (1, [(1, "training_batch", units_of), (3, "clear", controllers_of)])],
 )
 def test_a_store_that_dies_is_replaced_and_its_rows_are_made_again(
     unbroken, tmp_path, model_folder, strike, capsys, units, deaths

@@ -1,14 +1,14 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tidemill.run.batches.plan import Numbers, plan_step
+from tidemill.run.batches.plan import TaskCursor, plan_step
 from tidemill.run.config import LoopConfig
 
 
 @given(st.integers(1, 30), st.integers(1, 12), st.floats(0, 0.99), st.randoms())
 def test_every_task_is_trained_once_and_none_is_left_behind_twice(steps, size, ratio, random):
     config, left_behind, trained, ever_left = LoopConfig(steps=steps, tasks_per_step=size), {}, [], []
-    numbers = Numbers(0, [])
+    numbers = TaskCursor(0, [])
     for step in range(1, steps + 1):
         plan = plan_step(step, numbers.take(size), left_behind, config, ratio)
         assert plan.wait_for >= max(1, size * (1 - ratio) - 1e-6) and len(plan.numbers) < 3 * size
@@ -26,10 +26,10 @@ def test_the_share_is_not_lost_to_rounding():
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 4)), max_size=30), st.integers(0, 3))
 def test_after_a_crash_just_the_tasks_of_unrecorded_steps_come_again(takings, recorded_steps):
-    handed_out, by_step = Numbers(0, []), [[], [], []]
+    handed_out, by_step = TaskCursor(0, []), [[], [], []]
     for step, count in takings:  # three steps at once, each of which may need replacements
         by_step[step] += handed_out.take(count)
-    saved, done = Numbers(0, []), [number for step in by_step[:recorded_steps] for number in step]
+    saved, done = TaskCursor(0, []), [number for step in by_step[:recorded_steps] for number in step]
     for step in by_step[:recorded_steps]:
         saved.remove(step)
-    assert sorted(done + Numbers(saved.position, saved.skipped).take(200 - len(done))) == list(range(200))
+    assert sorted(done + TaskCursor(saved.position, saved.skipped).take(200 - len(done))) == list(range(200))

@@ -117,7 +117,7 @@ def test_an_override_of_an_argument_is_read_as_toml(tmp_path):
 
 
 def test_the_reference_is_that_of_the_code():
-    assert (Path(__file__).parents[3] / "docs/config.md").read_text() == reference(), "run `make docs`"
+    assert (Path(__file__).parents[3] / "docs/reference/config.md").read_text() == reference(), "run `make docs`"
 
 
 @pytest.mark.parametrize(

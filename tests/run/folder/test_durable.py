@@ -10,7 +10,7 @@ from tidemill.run.folder import durable
 def test_a_write_that_fails_leaves_the_old_folder_and_nothing_else(tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "model/weights").write_text("old")
-    with pytest.raises(OSError, match="full"), durable.whole(tmp_path / "model") as partial:
+    with pytest.raises(OSError, match="full"), durable.atomic_write(tmp_path / "model") as partial:
         partial.mkdir()
         (partial / "weights").write_text("half")
         raise OSError("the disk is full")
@@ -19,7 +19,7 @@ def test_a_write_that_fails_leaves_the_old_folder_and_nothing_else(tmp_path):
 
 
 def test_whoever_may_read_a_models_config_may_read_its_weights(tmp_path):
-    with durable.whole(tmp_path / "model") as partial:
+    with durable.atomic_write(tmp_path / "model") as partial:
         partial.mkdir()
         (partial / "config.json").write_text("{}")
         save_file({"weight": torch.zeros(1)}, partial / "model.safetensors")
@@ -30,5 +30,5 @@ def test_whoever_may_read_a_models_config_may_read_its_weights(tmp_path):
 def test_a_journal_is_strict_json_and_survives_a_torn_last_line(tmp_path):
     journal = durable.Journal(tmp_path / "metrics.jsonl")
     journal.append([{"loss": math.nan}, {"loss": 1.0}])
-    journal.cut(journal.size - 3)
+    journal.truncate(journal.size - 3)
     assert journal.read() == [{"loss": None}]

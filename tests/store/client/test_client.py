@@ -278,7 +278,7 @@ def test_a_wrong_call_is_told_what_is_wrong(client, call, message):
 
 
 def test_the_first_example_of_the_docs_prints_what_it_says(ray_cluster, capsys):
-    example = (Path(__file__).parents[3] / "docs/store.md").read_text().split("```")[1].removeprefix("python")
+    example = (Path(__file__).parents[3] / "docs/reference/store.md").read_text().split("```")[1].removeprefix("python")
     exec(example, {})
     printed = capsys.readouterr().out.strip().splitlines()[-1]
     assert f"# {printed}\n" in example

@@ -20,12 +20,12 @@ import ray
 from tidemill.cluster.autoscale import node_launcher
 from tidemill.cluster.autoscale.block_table import BlockTable
 from tidemill.cluster.autoscale.event_log import EventLog, FleetDisplay
-from tidemill.cluster.autoscale.lease import LOOK_S, Workload
+from tidemill.cluster.autoscale.lease import DRAIN_POLL_S, Workload
 from tidemill.cluster.autoscale.nodes import NodeTracker
 from tidemill.cluster.config import FleetConfig
 from tidemill.cluster.provider import Job, Provider
 from tidemill.cluster.providers.placement_groups import PlacementGroupProvider
-from tidemill.cluster.runtime.port import Contact, listening
+from tidemill.cluster.runtime.port import DriverAddress, listening
 from tidemill.cluster.state import own_node
 from tidemill.cluster.strategy import Strategy
 from tidemill.core.errors import FleetError, TidemillError, first_line
@@ -97,7 +97,7 @@ class Autoscaler:
         finally:
             await self._cancel_all()
 
-    async def _scale(self, driver: Contact) -> None:
+    async def _scale(self, driver: DriverAddress) -> None:
         while True:
             await self._poll_provider()
             self._nodes.update_loads()
@@ -112,7 +112,7 @@ class Autoscaler:
                     self.wake()
                     break
             self._events.report_changes()
-            await until_set(self._wake, min(LOOK_S, self._config.poll_s))
+            await until_set(self._wake, min(DRAIN_POLL_S, self._config.poll_s))
 
     async def _poll_provider(self) -> None:
         """Cancel the jobs that are due, and fetch every job's status: each `poll_s`, and right after a cancellation."""
@@ -143,7 +143,7 @@ class Autoscaler:
                     for node_id, placement in provider.placements[block.job]:
                         self._nodes.add(block, node_id, placement)
 
-    async def _submit(self, driver: Contact) -> bool:
+    async def _submit(self, driver: DriverAddress) -> bool:
         """Submit one block's job. Returns whether the provider accepted it."""
         block, config = self._table.add(time.monotonic()), self._config
         launcher = [config.python or sys.executable, "-P", "-m", node_launcher.__name__]

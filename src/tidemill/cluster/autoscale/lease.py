@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-LOOK_S = 1.0
+DRAIN_POLL_S = 1.0
 """The interval at which to poll for draining nodes, since Ray has no event for a drain."""
 
 
@@ -30,17 +30,17 @@ class DrainNotice:
 
 
 class NodeLease:
-    def __init__(self, node: str, placement: Any = None, on_news: Callable[[], None] = lambda: None) -> None:
-        self.node = node
-        self.placement = placement or on_node(node)
+    def __init__(self, node_id: str, placement: Any = None, on_change: Callable[[], None] = lambda: None) -> None:
+        self.node_id = node_id
+        self.placement = placement or on_node(node_id)
         """The scheduling strategy that places an actor on the node."""
         self.notice = DrainNotice()
-        self.serves = False
+        self.is_ready = False
         self.fault: str | None = None
-        self._on_change = on_news
+        self._on_change = on_change
 
     def report_ready(self) -> None:
-        self.serves = True
+        self.is_ready = True
         self._on_change()
 
     def report_fault(self, reason: str) -> None:
@@ -56,7 +56,7 @@ class Workload(Protocol):
 
     def running_tasks(self, lease: NodeLease) -> int: ...
 
-    async def use(self, lease: NodeLease) -> None:
+    async def run_on(self, lease: NodeLease) -> None:
         """Run work on the node until the lease's notice has drained it. If cancelled, stop the work at once."""
 
 
@@ -64,7 +64,7 @@ def on_node(node: str) -> Any:
     return NodeAffinitySchedulingStrategy(node, soft=False)
 
 
-async def takes_work(node: str) -> bool:
+async def accepts_tasks(node: str) -> bool:
     """Probe the node with an empty task, since Ray takes about 15 s to list a killed node as dead."""
     try:
         await ray.remote(num_cpus=0, max_retries=0)(lambda: None).options(scheduling_strategy=on_node(node)).remote()

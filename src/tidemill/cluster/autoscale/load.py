@@ -23,7 +23,7 @@ class Load:
         self._unreported_batch = 0
         self._tail_since: float | None = None
 
-    def note_batch(self, slots: int) -> None:
+    def record_batch(self, slots: int) -> None:
         self._last_batch = self._unreported_batch = slots
         self._tail_since = None
 

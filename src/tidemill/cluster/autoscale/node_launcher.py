@@ -18,7 +18,7 @@ import sys
 import time
 
 from tidemill.cluster.runtime import environment
-from tidemill.cluster.runtime.port import Contact
+from tidemill.cluster.runtime.port import DriverAddress
 from tidemill.cluster.runtime.ray_internals import JoinedNode
 from tidemill.core.errors import RunError, first_line
 
@@ -30,7 +30,9 @@ _HANDSHAKE_TIMEOUT_S = 120.0
 
 def main(block: str, head: str, resources: dict[str, float], drain_s: float) -> None:
     with _connect(block) as connection:
-        os.environ.update(environment.LEAN | environment.START_TIMEOUTS | dict(os.environ) | environment.QUIET)
+        os.environ.update(
+            environment.LOW_OVERHEAD | environment.START_TIMEOUTS | dict(os.environ) | environment.NO_OUTSIDE_REQUESTS
+        )
         environment.adopt_orphans()
         signals = _signal_pipe()
         scratch = environment.new_scratch()
@@ -51,7 +53,7 @@ def main(block: str, head: str, resources: dict[str, float], drain_s: float) -> 
 def _connect(block: str) -> socket.socket:
     if DRIVER_VARIABLE not in os.environ:
         raise RunError(f"{DRIVER_VARIABLE} is not set. The job must get the environment that it was submitted with.")
-    driver = Contact.parse(os.environ.pop(DRIVER_VARIABLE))
+    driver = DriverAddress.parse(os.environ.pop(DRIVER_VARIABLE))
     try:
         connection = driver.call(_HANDSHAKE_TIMEOUT_S)
         connection.sendall(f"{block}\n".encode())

@@ -14,7 +14,7 @@ from typing import Any
 import ray
 
 from tidemill.cluster.autoscale.block_table import BlockRecord, BlockTable
-from tidemill.cluster.autoscale.lease import LOOK_S, NodeLease, Workload
+from tidemill.cluster.autoscale.lease import DRAIN_POLL_S, NodeLease, Workload
 from tidemill.cluster.autoscale.node_launcher import ACCEPTED
 from tidemill.cluster.runtime import ray_internals
 from tidemill.cluster.state import seconds_to_drain
@@ -34,7 +34,7 @@ class _LeasedNode:
 
     def give_notice(self, within_s: float) -> None:
         self.lease.notice.give(within_s)
-        if not self.lease.serves and not self.task.cancelling():
+        if not self.lease.is_ready and not self.task.cancelling():
             self.task.cancel()  # the workload is still starting there, and has no work to finish
 
 
@@ -91,7 +91,7 @@ class NodeTracker:
     async def watch(self) -> None:
         try:
             while True:
-                await until_set(self._wake, LOOK_S)
+                await until_set(self._wake, DRAIN_POLL_S)
                 if self._nodes:
                     await self._poll()
                     self._on_change()
@@ -105,14 +105,14 @@ class NodeTracker:
         now = time.monotonic()
         for node in list(self._nodes):
             block, lease = node.block, node.lease
-            if lease.serves:
+            if lease.is_ready:
                 self._table.node_serving(block)
-            if lease.node in draining:
+            if lease.node_id in draining:
                 node.is_draining_in_ray = True
-                self._table.node_draining(block, now + draining[lease.node], now)
+                self._table.node_draining(block, now + draining[lease.node_id], now)
             if fault := faults.get(node):
                 self._table.fail(block, now, fault)
-            if lease.node in dead or block.is_overdue(now) or (node.disconnect is None and node.task.done()):
+            if lease.node_id in dead or block.is_overdue(now) or (node.disconnect is None and node.task.done()):
                 self._remove(node)
         self.give_notices()
         for node in list(self._nodes):
@@ -120,20 +120,20 @@ class NodeTracker:
                 node.is_draining_in_ray, left_s = True, max(0.0, node.block.drain_deadline - now)
                 with contextlib.suppress(ray.exceptions.RayError):  # if the node has gone, its connection closes
                     deadline = None if left_s == math.inf else time.time() + left_s
-                    await asyncio.to_thread(ray_internals.drain, node.lease.node, deadline)
+                    await asyncio.to_thread(ray_internals.drain, node.lease.node_id, deadline)
 
     async def _run_workload(self, lease: NodeLease) -> None:
         try:
-            await self._workload.use(lease)
+            await self._workload.run_on(lease)
         except Exception as error:  # one bad node must not end the run
             lease.report_fault(describe(error))
 
     def _remove(self, node: _LeasedNode) -> None:
         if node in self._nodes:
             self._nodes.remove(node)
-            if node.lease.serves:
+            if node.lease.is_ready:
                 self._table.node_serving(node.block)
-            self._table.node_left(node.block, node.lease.node, time.monotonic())
+            self._table.node_left(node.block, node.lease.node_id, time.monotonic())
             node.give_notice(0)
             if node.disconnect:
                 node.disconnect()

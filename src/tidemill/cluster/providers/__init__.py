@@ -66,9 +66,9 @@ def _user_class(config: FleetConfig) -> type[Provider]:
 @contextlib.contextmanager
 def _reporting_max_resources(config: FleetConfig) -> Iterator[None]:
     """Report the fleet's largest size to Ray, unless the cluster's own autoscaler has reported one."""
-    from tidemill.cluster.state import live_nodes, room_to_grow
+    from tidemill.cluster.state import autoscaling_limit, live_nodes
 
-    if room_to_grow() is not None:
+    if autoscaling_limit() is not None:
         yield
         return
     groups = [(node.total, 1) for node in live_nodes()]

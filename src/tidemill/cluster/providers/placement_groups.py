@@ -11,7 +11,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tidemill.cluster.provider import Job, JobStatus
-from tidemill.cluster.state import live_nodes, room_to_grow
+from tidemill.cluster.state import autoscaling_limit, live_nodes
 from tidemill.cluster.strategy import BlockState
 from tidemill.core.errors import InputError
 
@@ -22,7 +22,7 @@ class PlacementGroupProvider:
         self._groups: dict[str, Any] = {}
         self.placements: dict[str, list[tuple[str, Any]]] = {}
         """For each running job: each bundle's node, and the scheduling strategy that places an actor in the bundle."""
-        if (maximum := room_to_grow()) is not None:
+        if (maximum := autoscaling_limit()) is not None:
             for name, amount in resources.items():
                 present = sum(node.total.get(name, 0) for node in live_nodes())
                 if (reachable := max(maximum.get(name, 0), present)) < amount * nodes:

@@ -9,7 +9,7 @@ import psutil
 
 from tidemill.cluster.runtime import reaper
 
-QUIET = {
+NO_OUTSIDE_REQUESTS = {
     # With cluster mode on, Ray looks up a route to a public DNS server and listens on the outward address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -17,7 +17,7 @@ QUIET = {
     # Under `uv run`, Ray would otherwise upload the working directory and build an environment for each worker.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
-LEAN = {
+LOW_OVERHEAD = {
     # Bookkeeping for Ray's dashboard, which is off. On a laptop, it would take time from the model.
     "RAY_enable_metrics_collection": "0",
     "RAY_event_stats": "0",

@@ -20,15 +20,15 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 6}
 
 
 @dataclass(frozen=True)
-class Contact:
+class DriverAddress:
     host: str
     port: int
     token: str = field(repr=False)
 
     @staticmethod
-    def parse(text: str) -> "Contact":
+    def parse(text: str) -> "DriverAddress":
         host, port, token = text.split()
-        return Contact(host, int(port), token)
+        return DriverAddress(host, int(port), token)
 
     def text(self) -> str:
         return f"{self.host} {self.port} {self.token}"
@@ -41,7 +41,7 @@ class Contact:
 
 
 @contextlib.asynccontextmanager
-async def listening(host: str, handle: Handler) -> AsyncIterator[Contact]:
+async def listening(host: str, handle: Handler) -> AsyncIterator[DriverAddress]:
     """Each connection closes when its handler returns, and all of them when the context exits."""
     token, tasks = secrets.token_hex(32), set[asyncio.Task[None]]()
 
@@ -59,7 +59,7 @@ async def listening(host: str, handle: Handler) -> AsyncIterator[Contact]:
 
     server = await asyncio.start_server(accept, host, 0, limit=_MAX_LINE_BYTES, backlog=_BACKLOG)
     try:
-        yield Contact(host, server.sockets[0].getsockname()[1], token)
+        yield DriverAddress(host, server.sockets[0].getsockname()[1], token)
     finally:
         server.close()
         await cancel(tasks)

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
-from tidemill.cluster.runtime.environment import LEAN, QUIET, START_S, START_TIMEOUTS, new_scratch
+from tidemill.cluster.runtime.environment import LOW_OVERHEAD, NO_OUTSIDE_REQUESTS, START_S, START_TIMEOUTS, new_scratch
 from tidemill.cluster.runtime.ray_internals import loopback_only
 from tidemill.core.errors import RunError, first_line
 
@@ -41,7 +41,7 @@ def starting_ray(ip: str = LOOPBACK) -> Iterator[Callable[[], None]]:
         return
     with ExitStack() as stack:
         auth = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        stack.enter_context(_patched_environ(QUIET | auth))
+        stack.enter_context(_patched_environ(NO_OUTSIDE_REQUESTS | auth))
         wait_for_address = stack.enter_context(_head(ip))
 
         def connect() -> None:
@@ -61,7 +61,7 @@ def starting_ray(ip: str = LOOPBACK) -> Iterator[Callable[[], None]]:
 @contextmanager
 def _head(ip: str) -> Iterator[Callable[[], str]]:
     """Start the head process. Yields a function that waits for its address."""
-    scratch, environment = new_scratch(), LEAN | START_TIMEOUTS | os.environ
+    scratch, environment = new_scratch(), LOW_OVERHEAD | START_TIMEOUTS | os.environ
     environment.pop("RAY_ADDRESS", None)
     read_fd, write_fd = os.pipe()
     with (scratch / "head.log").open("w+") as log, os.fdopen(read_fd) as pipe:

@@ -22,7 +22,7 @@ _TAG_VARIABLE = "TIDEMILL_RUNNER"
 _WAIT_AND_REAP = 'exec 3<&0; (read -r _ <&3; exec "$@") &'
 
 
-def watch_over_children() -> Path:
+def kill_children_on_exit() -> Path:
     """Call this in the actor before it starts a process. Returns a scratch path (not created), which is removed too."""
     if os.getpgrp() != os.getpid():
         os.setpgid(0, 0)

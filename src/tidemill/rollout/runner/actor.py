@@ -20,7 +20,7 @@ import psutil
 import ray
 
 from tidemill.cluster.runtime import reaper
-from tidemill.core.imports import import_for_good
+from tidemill.core.imports import import_frozen
 from tidemill.core.user_files import UserFolder, install
 from tidemill.rollout.messages import Assignment, Diagnosis, Routes, RunnerReport
 from tidemill.rollout.payload import Payload, unpack_code
@@ -40,7 +40,7 @@ _CHILDREN_S = 5.0
 
 class Runner:
     def __init__(self, report_interval_s: float) -> None:
-        self._scratch = reaper.watch_over_children()
+        self._scratch = reaper.kill_children_on_exit()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Ray's handler would wait for the `collect` that is open
         threading.Thread(target=_exit_with_main_thread, daemon=True).start()
         self._interval_s = report_interval_s / 3  # one to ask the model, one to report, and one for the way
@@ -54,7 +54,7 @@ class Runner:
     ) -> dict[str, Any]:
         """Take the replicas of each model, and the user's files. Returns where the runner is."""
         install(files, self._scratch)
-        import_for_good("tidemill.store.codec.tensors")  # and so torch, which would otherwise delay the first task
+        import_frozen("tidemill.store.codec.tensors")  # and so torch, which would otherwise delay the first task
         routers: list[Router] = [FailoverRouter(replicas, number) for replicas in models]
         if is_routed:
             routers[0] = self._router

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 
-from tidemill.cluster.autoscale.lease import LOOK_S, DrainNotice
+from tidemill.cluster.autoscale.lease import DRAIN_POLL_S, DrainNotice
 from tidemill.cluster.state import seconds_to_drain
 from tidemill.rollout.scheduler.runner_handle import RunnerHandle
 
@@ -36,4 +36,4 @@ class DrainWatcher:
             for notice, node in self._nodes.items():
                 if node in draining:
                     notice.give(draining[node])
-            await asyncio.sleep(LOOK_S)
+            await asyncio.sleep(DRAIN_POLL_S)

@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 
-from tidemill.cluster.state import live_nodes, room_to_grow
+from tidemill.cluster.state import autoscaling_limit, live_nodes
 from tidemill.core.errors import InputError
 from tidemill.rollout.scheduler.amounts import UNITS, check_amounts, fit_on, units
 
@@ -26,7 +26,7 @@ async def require(resources: Mapping[str, float], runners: int) -> None:
     check_amounts(resources)
     if not runners or not (wanted := {name: amount for name, amount in resources.items() if amount}):
         return
-    present, most = ray.cluster_resources(), room_to_grow() or {}
+    present, most = ray.cluster_resources(), autoscaling_limit() or {}
     beyond = [name for name, amount in wanted.items() if present.get(name, 0) < amount * runners]
     if beyond and all(most.get(name, 0) >= wanted[name] * runners for name in beyond):
         return

@@ -20,7 +20,7 @@ from tidemill.rollout.results import Outcome
 from tidemill.rollout.runner.actor import THREADS, Runner
 from tidemill.rollout.scheduler.resources import actor_options
 from tidemill.rollout.scheduler.work import Attempt
-from tidemill.serving.requests import DEATHS
+from tidemill.serving.actor_errors import DEATHS
 
 # A runner that is silent for so long is frozen, or in compiled code that holds the GIL.
 _ANSWER_S = 2.0

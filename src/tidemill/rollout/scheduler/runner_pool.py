@@ -16,7 +16,7 @@ from typing import Any
 
 from ray.exceptions import ActorUnschedulableError
 
-from tidemill.cluster.autoscale.lease import DrainNotice, NodeLease, takes_work
+from tidemill.cluster.autoscale.lease import DrainNotice, NodeLease, accepts_tasks
 from tidemill.core.errors import RunError, first_line
 from tidemill.core.restarts import RestartBudget
 from tidemill.core.waiting import cancel, unless_set
@@ -28,7 +28,7 @@ from tidemill.rollout.scheduler.drains import DrainWatcher
 from tidemill.rollout.scheduler.queue import Queue
 from tidemill.rollout.scheduler.runner_handle import RETRY_S, RunnerHandle
 from tidemill.rollout.scheduler.work import Attempt
-from tidemill.serving.requests import DEATHS, own_errors
+from tidemill.serving.actor_errors import DEATHS, own_errors
 
 
 @dataclass
@@ -270,7 +270,7 @@ class RunnerPool:
         self._queue.close_runner(number)
         if notice.given.is_set() or not handle.is_remote or self._queue.is_idle(number):
             return notice.given.is_set()
-        return not await unless_set(takes_work(handle.location["node"]), notice.given)
+        return not await unless_set(accepts_tasks(handle.location["node"]), notice.given)
 
     async def _retire(self, handle: RunnerHandle, notice: DrainNotice) -> None:
         if not notice.due.is_set():

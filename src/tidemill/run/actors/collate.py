@@ -1,49 +1,40 @@
-"""From a step's rows in the store to what the trainer learns from."""
+"""From rows in the store to the samples that the trainer learns from."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
+import numpy as np
+from torch import Tensor
 
-from tidemill.core.errors import RunError
 from tidemill.model.layout import Indices
-from tidemill.rollout.runner.rows import TOKEN_FIELDS
-from tidemill.serving.config import TeacherConfig
+from tidemill.run.batches.batch import ScoredRollout
 from tidemill.trainer.samples import Sample
 
-_FIELDS = ["episode", "turn", "advantage", *TOKEN_FIELDS]
+FIELDS = ["tokens", "logprobs", "versions", "action_mask", "temperature"]
 
 
-def fields_for(teacher: TeacherConfig) -> list[str]:
-    return [*_FIELDS, "teacher_logprobs"] if teacher.name else _FIELDS
-
-
-def positions_of(tokens: torch.Tensor, mask: torch.Tensor) -> Indices:
-    """Of the trained tokens. The mask covers those after the prompt."""
+def positions_of(tokens: Tensor, mask: Tensor) -> Indices:
+    """The positions of the trained tokens. The mask covers only those after the prompt."""
     return (mask.nonzero()[:, 0] + len(tokens) - len(mask)).numpy()
 
 
-def samples_of(
-    columns: dict[str, Any], step: int, max_staleness: int, teacher: TeacherConfig
-) -> tuple[list[Sample], dict[str, float]]:
-    """And the metrics of their tokens' age. That is 0 for one from the weights that the step begins with."""
-    rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
-    samples, ages = [], [torch.zeros(0)]
-    # The store's order is that in which the runners happened to finish, and must not reach the sums.
-    for row in sorted(rows, key=lambda row: (row["episode"], row["turn"])):
-        run, advantage, tokens, mask = row["episode"], row["advantage"], row["tokens"], row["action_mask"]
-        sampled, task = row["logprobs"][mask].numpy(), run.rpartition("/")[0]
-        if teacher.name:
-            taught = row["teacher_logprobs"][mask].numpy() - sampled
-            advantage = teacher.kl_coef * taught + teacher.reward_weight * (advantage or 0.0)
-        if advantage is None or not len(sampled):
-            continue
-        positions = positions_of(tokens, mask)
-        samples.append(Sample(tokens.long().numpy(), positions, row["temperature"], sampled, advantage, run, task))
-        ages.append(step - 1 - row["versions"][mask & (row["versions"] >= 0)])
-        if len(ages[-1]) and (age := int(ages[-1].max())) > max_staleness:
-            raise RunError(
-                f"The task {task} has a token that is {age} versions old at step {step}, and train.max_staleness is "
-                f"{max_staleness}. If its workflow means to use old answers, set their `versions` to None."
-            )
-    known = torch.cat(ages)
-    return samples, {"staleness": float(known.mean()), "max_staleness": int(known.max())} if len(known) else {}
+def collate(
+    rollouts: Sequence[ScoredRollout], columns: Mapping[str, Any]
+) -> tuple[list[Sample], dict[int, dict[int, int]]]:
+    """`columns` has the rows of the rollouts, in their order.
+
+    Returns the samples, and for each rollout how many of its tokens each policy version has sampled.
+    """
+    rows = zip(*(columns[name] for name in FIELDS), strict=True)
+    samples, versions_by_rollout = [], {}
+    for each in rollouts:
+        advantages, versions = np.broadcast_to(each.advantage, each.trained_tokens), []
+        for tokens, logprobs, its_versions, mask, temperature in (next(rows) for _ in each.rows.rows):
+            if count := int(mask.sum()):
+                advantage, advantages = advantages[:count], advantages[count:]
+                sequence = tokens.long().numpy(), positions_of(tokens, mask), temperature
+                samples.append(Sample(*sequence, logprobs[mask].numpy(), advantage, each.rollout, each.group))
+                versions.append(its_versions[mask & (its_versions >= 0)].numpy())
+        known, counts = np.unique(np.concatenate(versions), return_counts=True)
+        versions_by_rollout[each.rollout] = dict(zip(known.tolist(), counts.tolist(), strict=True))
+    return samples, versions_by_rollout

@@ -15,56 +15,56 @@ from tidemill.cluster.state import Node
 from tidemill.core.errors import DeviceError
 from tidemill.model.config import ModelConfig
 from tidemill.run.config import RunConfig
-from tidemill.serving.weight_sync import Seat
+from tidemill.serving.actors.shell import Placement
 
 
 @dataclass(frozen=True)
-class Layout:
-    ranks: list[Seat]
-    engines: list[Seat]
-    others: dict[str, Seat]
-    """Of the teacher and the auxiliary models, by section."""
+class Placements:
+    ranks: list[Placement]
+    engines: list[Placement]
+    auxiliary: dict[str, Placement]
+    """The teacher and the auxiliary models, by section."""
     is_local: bool
     """Every rank is on the driver's node."""
 
 
-def lay_out(config: RunConfig, device: str, cores: int, own: Node, nodes: Sequence[Node]) -> Layout:
+def place_actors(config: RunConfig, device: str, cores: int, own: Node, nodes: Sequence[Node]) -> Placements:
     """`cores` are those of the driver's node that the run may use."""
     ranks, engine = config.train.ranks, config.engine
     free = {node.id: int(node.available.get("GPU", 0)) for node in [own, *nodes]}
     if device == "cuda" and not free[own.id]:
         lack = "others hold those that Ray has here" if own.total.get("GPU") else "Ray has none to give on this node"
         raise DeviceError(f'model.device: torch sees a GPU, but {lack}. Free one, or set model.device = "cpu".')
-    had = sum(free.values())
+    total_free = sum(free.values())
 
-    def seat(gpus: int, alike: int) -> Seat:
+    def place(gpus: int, peers: int) -> Placement:
         # In a synchronous run, trainer and engines take turns at the cores.
-        sharing = ranks + engine.replicas if config.train.max_staleness else alike
+        sharing = ranks + engine.replicas if config.train.max_staleness else peers
         model = replace(config.model, device=device, threads=config.model.threads or max(1, cores // sharing))  # type: ignore[arg-type]
         if device != "cuda":
-            return Seat(model, 0, on_node(own.id))
+            return Placement(model, 0, on_node(own.id))
         if (node := next((node for node, count in free.items() if count >= gpus), None)) is None:
             together = f", {engine.gpus} of them on one node for each engine" if engine.gpus > 1 else ""
             raise DeviceError(
                 f"train.ranks = {ranks} and engine.replicas = {engine.replicas} need "
-                f"{ranks + engine.replicas * engine.gpus} GPUs{together}. Ray has {had} free."
+                f"{ranks + engine.replicas * engine.gpus} GPUs{together}. Ray has {total_free} free."
             )
         free[node] -= gpus
         # Soft, so that if the node dies, the replacement goes to any other that has room.
-        return Seat(model, gpus, NodeAffinitySchedulingStrategy(node, soft=node != own.id))
+        return Placement(model, gpus, NodeAffinitySchedulingStrategy(node, soft=node != own.id))
 
-    trainer = [seat(1, ranks) for _ in range(ranks)]
-    replicas = [seat(engine.gpus, engine.replicas) for _ in range(engine.replicas)]
-    attached = [Seat(replace(config.model, threads=1), 0, on_node(own.id), url=url) for url in engine.urls]
+    trainer = [place(1, ranks) for _ in range(ranks)]
+    replicas = [place(engine.gpus, engine.replicas) for _ in range(engine.replicas)]
+    attached = [Placement(replace(config.model, threads=1), 0, on_node(own.id), url=url) for url in engine.urls]
     others, sharing = {}, []
     for section, other in config.other_models.items():
         its = "cpu" if other.url or other.device == "cpu" else device
         model = ModelConfig(name=str(other.name), device=its, dtype=other.dtype, threads=config.model.threads or cores)  # type: ignore[arg-type]
-        others[section] = Seat(model, int(its == "cuda" and free[own.id] > 0), on_node(own.id))
+        others[section] = Placement(model, int(its == "cuda" and free[own.id] > 0), on_node(own.id))
         free[own.id] -= int(others[section].gpus)
         sharing += [section] if its == "cuda" and not others[section].gpus else []
     if sharing:
         share = 10_000 // (len(sharing) + 1) / 10_000  # Ray's smallest part
         trainer[0] = replace(trainer[0], gpus=share)
         others |= {section: replace(others[section], gpus=share) for section in sharing}
-    return Layout(trainer, replicas + attached, others, all(each.placement.node_id == own.id for each in trainer))
+    return Placements(trainer, replicas + attached, others, all(each.strategy.node_id == own.id for each in trainer))

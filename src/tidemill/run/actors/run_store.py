@@ -5,9 +5,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from typing import TypeVar
 
-from tidemill.core.errors import first_line
+from tidemill.core.errors import RunError, first_line
+from tidemill.core.restarts import RestartBudget
 from tidemill.core.waiting import cancel, unless_raised
-from tidemill.serving.requests import DEATHS
+from tidemill.serving.actor_errors import DEATHS
 from tidemill.store.client import Client, connect
 from tidemill.store.config import StoreConfig
 from tidemill.store.errors import UnavailableError
@@ -20,14 +21,16 @@ class RunStore:
     address = ""
     client: Client | None = None
 
-    def __init__(self, config: StoreConfig, announce: Callable[[str], None]) -> None:
-        self._config, self._announce = config, announce
+    def __init__(self, config: StoreConfig, on_start: Callable[[str], None], warn: Callable[[str], None]) -> None:
+        """`on_start` gets the address of each new store."""
+        self._config, self._on_start, self._warn = config, on_start, warn
+        self._budget = RestartBudget()
         self._stack = ExitStack()
         self._opening: asyncio.Task[None] | None = None
         self._watch: asyncio.Task[None] | None = None
 
     def open(self) -> None:
-        """Begin to start it, unless that has been done."""
+        """Start the store in the background, unless it has been started."""
         self._opening = self._opening or asyncio.create_task(self._open())
 
     async def use(self, work: Callable[[Client], Awaitable[Result]]) -> Result:
@@ -39,6 +42,21 @@ class RunStore:
         if self._watch.done():
             self._watch.result()
         return await unless_raised(work(self.client), asyncio.shield(self._watch))
+
+    async def retry_if_lost(
+        self, step: int, work: Callable[[], Awaitable[None]], abandon: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        """Do the work on a step's rows. If the store breaks, `abandon` what else uses it, and retry on a new one."""
+        while True:
+            try:
+                return await work()
+            except UnavailableError as error:
+                if self._budget.is_spent_by(step):
+                    raise RunError(f"The store keeps dying at step {step}. {error}") from None
+                self._warn(f"{error} The store is being replaced, and its rows are made again.")
+            if abandon:
+                await abandon()
+            await self.close()
 
     async def close(self) -> None:
         if self._opening:
@@ -59,4 +77,4 @@ class RunStore:
             raise UnavailableError(f"A process of the store has died. Ray says: {first_line(error)}") from None
         self.address, self.client = server.address, self._stack.enter_context(connect(server.address))
         self._watch = asyncio.create_task(until_broken(server))
-        self._announce(self.address)
+        self._on_start(self.address)

@@ -1,4 +1,4 @@
-"""A run as its fleet sees it: the work that it has, and the runners and engines that it puts on each node."""
+"""A run as its autoscaler sees it: the load that it has, and the runners and engines that it puts on each node."""
 
 import asyncio
 import contextlib
@@ -17,12 +17,12 @@ from tidemill.run.config import RunConfig
 from tidemill.run.config.node_plan import plan_node, spare_gpus
 from tidemill.run.folder.run_folder import RunFolder
 from tidemill.run.monitor.display import Display
-from tidemill.serving.engine_pool import Engines
-from tidemill.serving.weight_sync import Seat
+from tidemill.serving.actors.shell import Placement
+from tidemill.serving.engine_pool import EnginePool
 
 
 class RunWorkload:
-    def __init__(self, config: RunConfig, scheduler: ElasticScheduler, engines: Engines) -> None:
+    def __init__(self, config: RunConfig, scheduler: ElasticScheduler, engines: EnginePool) -> None:
         self._scheduler = scheduler
         self._engines = engines
         self._plan = plan_node(config)
@@ -30,34 +30,34 @@ class RunWorkload:
         self._load = Load(config.fleet.patience, config.fleet.head_runners * config.scheduler.max_concurrent_tasks)
         self.slots_per_block = config.fleet.nodes_per_block * self._plan.runners * config.scheduler.max_concurrent_tasks
 
-    def note_batch(self) -> None:
-        self._load.note_batch(self._scheduler.slots())
+    def record_batch(self) -> None:
+        self._load.record_batch(self._scheduler.slots())
 
     def outstanding(self, held_slots: int, waits_s: Sequence[float], now: float) -> int:
         return self._load.outstanding(self._scheduler.slots(), held_slots, waits_s, now)
 
-    def running_tasks(self, site: NodeLease) -> int:
-        return self._scheduler.running_at(site)
+    def running_tasks(self, lease: NodeLease) -> int:
+        return self._scheduler.running_at(lease)
 
-    async def use(self, site: NodeLease) -> None:
+    async def run_on(self, lease: NodeLease) -> None:
         plan = self._plan
-        seats = [Seat(plan.engine_model, plan.gpus_per_engine, site.placement, site)] * plan.engines
-        async with self._engines.keeping(seats) as ready:
+        placements = [Placement(plan.engine_model, plan.gpus_per_engine, lease.placement)] * plan.engines
+        async with self._engines.running(placements, lease) as ready:
             await ready
-            await self._scheduler.occupy(site, plan.runners)
+            await self._scheduler.occupy(lease, plan.runners)
 
 
 @contextlib.asynccontextmanager
 async def fleet_for(
-    config: RunConfig, scheduler: ElasticScheduler, engines: Engines, folder: RunFolder, display: Display
+    config: RunConfig, scheduler: ElasticScheduler, engines: EnginePool, folder: RunFolder, display: Display
 ) -> AsyncIterator[Autoscaler]:
     """The scheduler must have been started."""
-    tenant = RunWorkload(config, scheduler, engines)
+    workload = RunWorkload(config, scheduler, engines)
     with open_provider(config.fleet, spare_gpus(config) if config.fleet.provider == "local" else []) as provider:
-        autoscaler = Autoscaler(config.fleet, provider, tenant.slots_per_block, tenant, folder.blocks, display)
+        autoscaler = Autoscaler(config.fleet, provider, workload.slots_per_block, workload, folder.blocks, display)
 
         def on_schedule() -> None:
-            tenant.note_batch()
+            workload.record_batch()
             autoscaler.wake()
 
         scheduler.on_schedule = on_schedule
@@ -76,13 +76,13 @@ async def _head_runners(config: RunConfig, scheduler: ElasticScheduler) -> Async
             lack = f"need {amount * runners:g} of {name}, and this machine has {node.total.get(name, 0):g}"
             raise InputError(f"fleet.head_runners: {runners} runners {lack}.")
 
-    def on_news() -> None:
-        if site.fault:
-            scheduler.fail(RunError(site.fault))
+    def on_change() -> None:
+        if lease.fault:
+            scheduler.fail(RunError(lease.fault))
 
-    site = NodeLease(node.id, on_news=on_news)
-    staying = asyncio.create_task(scheduler.occupy(site, runners))
+    lease = NodeLease(node.id, on_change=on_change)
+    runners_task = asyncio.create_task(scheduler.occupy(lease, runners))
     try:
         yield
     finally:
-        await cancel([staying])
+        await cancel([runners_task])

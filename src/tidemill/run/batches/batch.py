@@ -1,58 +1,97 @@
-"""What came of a step's tasks, and how their runs compare. No I/O."""
+"""A step's batch: each task's group of rollouts, as the driver knows it. The tokens stay in the store. No I/O."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tidemill.rollout.results import Status
 from tidemill.store.meta import BatchMeta
-from tidemill.trainer.algorithms import Algorithm, has_spread, overlong_penalty
+from tidemill.trainer.algorithms import has_spread
 
 Split = Literal["train", "eval", "sampled"]
-"""The last is the held-out tasks once more, sampled as in training, for a teacher to score."""
+"""`sampled` is the held-out tasks again, sampled as in training, for a teacher to score."""
 
 
 class Divergence(NamedTuple):
-    """Sums over some of the student's tokens, whose means estimate its reverse KL to the teacher, and its entropy."""
+    """Sums over some of the student's tokens. Their means estimate its reverse KL to the teacher, and its entropy."""
 
     tokens: int
     kl: float
     entropy: float
 
 
+class TeacherScores(NamedTuple):
+    """What the teacher makes of one row."""
+
+    log_ratios: NDArray[np.float32]
+    """For each sampled token, the teacher's log-probability minus the student's."""
+    divergences: dict[int, Divergence]
+    """By turn."""
+
+
+class ScoredRollout(NamedTuple):
+    """What a rank is told of a rollout that it trains on."""
+
+    group: str
+    """The task's name."""
+    rollout: int
+    """Unique within the step."""
+    rows: BatchMeta
+    advantage: float | NDArray[np.float32]
+    """One for the rollout, or one for each trained token of its rows."""
+    prompt_tokens: int
+    """Of its first turn."""
+    tokens: int
+    trained_tokens: int
+
+
 @dataclass
 class Group:
-    """One task, and what came of it."""
+    """One task, and its rollouts."""
 
     task: str
+    """Its name in the ledger."""
+    number: int | None
+    """Its place in the order of the run's training tasks."""
     source: str
     row: int
     place: str
     """Its file and line."""
     status: Status
     turns: list[dict[str, Any]]
-    """The summary fields of each of its rows in the store."""
+    """The summary fields of each of `status.rows`. The field `run` is the index of a turn's rollout."""
+    teacher_scores: list[TeacherScores] = field(default_factory=list)
+    """For each of those rows, if there is a teacher."""
     advantages: dict[int, float | None] = field(default_factory=dict)
+    """By rollout."""
+    penalties: dict[int, float] = field(default_factory=dict)
+    """By rollout, if overlong completions are penalised."""
     left_behind_at: int | None = None
     """The step that first ran it, and didn't wait for it."""
     is_filtered: bool = False
-    """Its rewards are all equal, so it is left out of the update, and its rows are gone."""
-    penalties: dict[int, float] = field(default_factory=dict)
-    """By run, if overlong answers are penalised."""
-    divergences: list[tuple[int, Divergence]] = field(default_factory=list)
-    """With a teacher: of each turn of each run, with the turn's number."""
+    """Its rewards are all equal, so dynamic sampling has dropped it and cleared its rows."""
+
+    @cached_property
+    def rollouts(self) -> dict[int, list[int]]:
+        """For each rollout, the indexes of its turns in `turns`, first to last."""
+        rollouts: dict[int, list[int]] = {}
+        for rollout, _, index in sorted((turn["run"], turn["turn"], i) for i, turn in enumerate(self.turns)):
+            rollouts.setdefault(rollout, []).append(index)
+        return rollouts
+
+    @cached_property
+    def rewards(self) -> dict[int, float | None]:
+        """For each rollout, the reward of its last turn that has one."""
+        given = {rollout: [self.turns[i]["reward"] for i in turns[::-1]] for rollout, turns in self.rollouts.items()}
+        return {rollout: next((each for each in its if each is not None), None) for rollout, its in given.items()}
 
     @property
     def lacks_spread(self) -> bool:
         known = [reward for reward in self.rewards.values() if reward is not None]
         return bool(known) and not has_spread(known)
-
-    @property
-    def rewards(self) -> dict[int, float | None]:
-        """By run: the reward of its last turn that has one."""
-        rewards: dict[int, float | None] = {}
-        for turn in sorted(self.turns, key=lambda turn: (turn["run"], turn["turn"])):
-            rewards[turn["run"]] = rewards.get(turn["run"]) if turn["reward"] is None else turn["reward"]
-        return rewards
 
 
 @dataclass
@@ -60,42 +99,19 @@ class Batch:
     step: int
     split: Split
     groups: list[Group]
+    needs_rewards: bool
+    timeout_s: float
+    """An attempt's time limit when the batch was scheduled."""
+    replaced_runners: int
     left_behind: list[int] = field(default_factory=list)
-    """The numbers of the tasks that it didn't wait for."""
-    timeout_s: float = 0.0
-    """An attempt's limit when it was scheduled."""
-    replaced_runners: int = 0
+    """The numbers of the tasks that the step didn't wait for."""
     replacements: list[int] = field(default_factory=list)
-    """The numbers of the tasks beyond the plan's, that were run in place of filtered ones."""
-    needs_rewards: bool = True
+    """The numbers of the further tasks that were run in place of filtered ones."""
 
     @property
     def kept(self) -> list[Group]:
         return [group for group in self.groups if not group.is_filtered]
 
     @property
-    def rows(self) -> BatchMeta:
-        return BatchMeta.concat(group.status.rows for group in self.kept)
-
-    @property
     def failures(self) -> list[Group]:
         return [group for group in self.groups if not group.status.ok and not group.status.dropped]
-
-    def penalise_overlong(self, limit: int, share: float) -> None:
-        """A run is as long as its longest turn."""
-        for group in self.kept:
-            for turn in group.turns:
-                penalty = overlong_penalty(turn["response_tokens"], limit, share)
-                group.penalties[turn["run"]] = max(penalty, group.penalties.get(turn["run"], 0.0))
-
-    def compare_runs(self, algorithm: Algorithm) -> dict[str, list[Any]]:
-        """Give each run its advantage within its group. Returns those as fields of `rows`."""
-        for group in self.kept:
-            rewards = group.rewards
-            shaped = [None if each is None else each - group.penalties.get(run, 0) for run, each in rewards.items()]
-            group.advantages = dict(zip(rewards, algorithm.group_advantages(shaped), strict=True))
-        runs = [(group, turn["run"]) for group in self.kept for turn in group.turns]
-        return {
-            "episode": [f"{group.task}/{run}" for group, run in runs],
-            "advantage": [group.advantages[run] for group, run in runs],
-        }

@@ -1,21 +1,22 @@
-"""A batch's metrics. No I/O. A mean over nothing is None."""
+"""A batch's metrics. No I/O. A mean of no values is None."""
 
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tidemill.core.errors import RunError
 from tidemill.rollout.results import mean_by_name, reward_statistics
-from tidemill.run.batches.batch import Batch, Divergence, Group
+from tidemill.run.batches.batch import Batch, Divergence, Group, ScoredRollout
 from tidemill.run.folder.record import ledger_entry
 
 
 def batch_metrics(batch: Batch) -> dict[str, Any]:
-    metrics = _of_groups(batch, batch.groups)
+    metrics = _group_metrics(batch, batch.groups)
     for source in sorted({group.source for group in batch.groups} - {""}):
         its = [group for group in batch.groups if group.source == source]
         counted = {"tasks": len(its)} if batch.split == "train" else {}
-        metrics |= prefixed(f"mixture/{source}", counted | _of_groups(batch, its))
+        metrics |= prefixed(f"mixture/{source}", counted | _group_metrics(batch, its))
     if batch.split != "train":
         return metrics
     whole = {"replacements": len(batch.replacements), "left_behind": len(batch.left_behind)}
@@ -24,23 +25,44 @@ def batch_metrics(batch: Batch) -> dict[str, Any]:
     )
 
 
+def staleness_metrics(
+    rollouts: Sequence[ScoredRollout], versions: Mapping[int, Mapping[int, int]], step: int, bound: int
+) -> dict[str, float]:
+    """`versions` counts each rollout's tokens by policy version. Raises if any token is staler than the bound.
+
+    A token's staleness is 0 if it is from the weights that the step begins with.
+    """
+    tokens: Counter[int] = Counter()
+    for each in rollouts:
+        its = {step - 1 - version: count for version, count in versions[each.rollout].items()}
+        if its and max(its) > bound:
+            raise RunError(
+                f"The task {each.group} has a token that is {max(its)} versions old at step {step}, and "
+                f"train.max_staleness is {bound}. If its workflow means to use old answers, set their `versions` to "
+                "None."
+            )
+        tokens.update(its)
+    mean = statistics.fmean(list(tokens), list(tokens.values())) if tokens else None
+    return {} if mean is None else {"staleness": mean, "max_staleness": max(tokens)}
+
+
 def prefixed(prefix: str, metrics: dict[str, Any]) -> dict[str, Any]:
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
-def _of_groups(batch: Batch, groups: Sequence[Group]) -> dict[str, Any]:
+def _group_metrics(batch: Batch, groups: Sequence[Group]) -> dict[str, Any]:
     if batch.split == "sampled":
         return prefixed("eval", _divergence(groups))
     rewards = [reward for group in groups for reward in group.rewards.values() if reward is not None]
-    turns, runs = [turn for group in groups for turn in group.turns], sum(len(group.rewards) for group in groups)
+    turns, rollouts = [turn for group in groups for turn in group.turns], sum(len(group.rewards) for group in groups)
     outcomes = [ledger_entry(batch, group)["outcome"] for group in groups]
     parts = mean_by_name(group.status.metrics[0] for group in groups if group.status.ok)
-    missing = runs - len(rewards) if batch.needs_rewards else 0
+    missing = rollouts - len(rewards) if batch.needs_rewards else 0
     endings = Counter(turn["ending"] for turn in turns if turn["ending"])
     shared = {
         "response_length": _mean([turn["response_tokens"] for turn in turns]),
         "truncated": _mean([turn["finish_reason"] == "length" for turn in turns]),
-        "turns": len(turns) / runs if runs else None,
+        "turns": len(turns) / rollouts if rollouts else None,
         "failed_tasks": outcomes.count("failed"),
         "dropped_tasks": outcomes.count("dropped"),
         "retries": sum(group.status.attempts - 1 for group in groups),
@@ -48,7 +70,7 @@ def _of_groups(batch: Batch, groups: Sequence[Group]) -> dict[str, Any]:
         "interruptions": sum(group.status.interruptions for group in groups),
     } | {f"endings/{name}": count / endings.total() for name, count in sorted(endings.items())}
     if batch.split == "eval":
-        # One greedy run has no spread, and passes or doesn't.
+        # One greedy rollout has no spread, and passes or doesn't.
         named = {f"parts/{name}": value for name, value in parts.items() if name not in reward_statistics([0])}
         return prefixed("eval", {"reward": _mean(rewards), "missing_rewards": missing} | shared | named)
     reward = {"mean": _mean(rewards), "std": statistics.pstdev(rewards) if rewards else None, "missing": missing}
@@ -60,8 +82,8 @@ def _of_groups(batch: Batch, groups: Sequence[Group]) -> dict[str, Any]:
         "response_tokens": sum(turn["response_tokens"] for turn in turns),
         "came_again": sum(group.left_behind_at is not None for group in groups),
     }
-    figures = prefixed("reward", reward) | prefixed("reward/parts", parts) | prefixed("rollout", rollout | shared)
-    return figures | prefixed("distill", _divergence(groups))
+    metrics = prefixed("reward", reward) | prefixed("reward/parts", parts) | prefixed("rollout", rollout | shared)
+    return metrics | prefixed("distill", _divergence(groups))
 
 
 def _divergence(groups: Sequence[Group]) -> dict[str, float]:
@@ -69,8 +91,9 @@ def _divergence(groups: Sequence[Group]) -> dict[str, float]:
         return sum(getattr(part, name) for part in parts) / sum(part.tokens for part in parts)
 
     by_turn: dict[int, list[Divergence]] = {}
-    for turn, part in (each for group in groups for each in group.divergences):
-        by_turn.setdefault(turn, []).append(part)
+    for scores in (each for group in groups for each in group.teacher_scores):
+        for turn, part in scores.divergences.items():
+            by_turn.setdefault(turn, []).append(part)
     if not (every := [part for parts in by_turn.values() for part in parts]):
         return {}
     turns = {f"kl/turn_{turn + 1}": per_token("kl", parts) for turn, parts in sorted(by_turn.items())}

@@ -1,8 +1,8 @@
 """Which training tasks a step runs, and how many of them it waits for. No I/O.
 
-With over-rollout, a step leaves its slowest tasks behind. They gather until there are a step's worth, and then join a
-step that waits for everything, as the last step does too. So each is trained on exactly once, none is left behind
-twice, and the slow tasks cost one wait together rather than one each.
+With over-rollout, a step leaves its slowest tasks behind. Once they add up to a step's worth, they join a step that
+waits for everything, as the last step does too. So each is trained on exactly once, none is left behind twice,
+and the slow tasks cost one wait together rather than one each.
 """
 
 import math
@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from tidemill.run.config import LoopConfig
 
 
-class Numbers:
-    """The run's tasks that are still to be had: those `skipped`, and all from `position` on."""
+class TaskCursor:
+    """The numbers of the training tasks that have yet to run: those `skipped`, and all from `position` on."""
 
     def __init__(self, position: int, skipped: Iterable[int]) -> None:
         self.position, self.skipped = position, sorted(skipped)
 
     def take(self, count: int) -> list[int]:
-        """The lowest."""
+        """Remove and return the lowest numbers."""
         taken = [*self.skipped, *range(self.position, self.position + count)][:count]
         self.remove(taken)
         return taken
@@ -31,21 +31,22 @@ class Numbers:
 
 
 @dataclass(frozen=True)
-class Plan:
+class StepPlan:
     step: int
     numbers: list[int]
-    """Of the run's tasks."""
     wait_for: int
-    again: Mapping[int, int]
-    """Those that come again, each with the step that left it behind."""
+    carried_over: Mapping[int, int]
+    """The tasks that earlier steps left behind, each with the step that did."""
 
     def left_behind_after(self, before: Mapping[int, int], unfinished: Iterable[int]) -> dict[int, int]:
-        still = {number: step for number, step in before.items() if number not in self.again}
+        still = {number: step for number, step in before.items() if number not in self.carried_over}
         return still | dict.fromkeys(unfinished, self.step)
 
 
-def plan_step(step: int, fresh: list[int], left_behind: Mapping[int, int], config: LoopConfig, ratio: float) -> Plan:
+def plan_step(
+    step: int, fresh: list[int], left_behind: Mapping[int, int], config: LoopConfig, ratio: float
+) -> StepPlan:
     if not ratio or step == config.steps or len(left_behind) >= config.tasks_per_step:
-        return Plan(step, [*left_behind, *fresh], len(left_behind) + len(fresh), left_behind)
-    spared = math.floor(round(len(fresh) * ratio, 9))  # 0.29 * 100 is just under 29
-    return Plan(step, fresh, max(1, len(fresh) - spared), {})
+        return StepPlan(step, [*left_behind, *fresh], len(left_behind) + len(fresh), left_behind)
+    optional = math.floor(round(len(fresh) * ratio, 9))  # 0.29 * 100 is just under 29
+    return StepPlan(step, fresh, max(1, len(fresh) - optional), {})

@@ -20,20 +20,28 @@ from tidemill.workflows.config import RolloutConfig, WorkflowConfig
 @dataclass(frozen=True, kw_only=True)
 class LoopConfig(Options):
     steps: int = option(100, "Training steps. Raise it and run again to go on from the end.", resumable=True, ge=1)
-    tasks_per_step: int = option(8, "Tasks in a step, each answered `rollout.group_size` times.", ge=1)
+    tasks_per_step: int = option(8, "Tasks in a step. Each gets `rollout.group_size` rollouts.", ge=1)
     seed: int = option(0, "Decides the order of the tasks and every sampled token.", ge=0)
     max_staleness: int = option(
         0, "How many steps rollouts may run ahead of the trainer. 0 is synchronous.", resumable=True, ge=0
     )
-    ranks: int = option(1, "Processes that share the model and the optimiser, one a GPU.", resumable=True, ge=1)
+    ranks: int = option(
+        1, "Trainer processes, one for each GPU. Several shard the model with FSDP2.", resumable=True, ge=1
+    )
     eval_every: int = option(
-        10, "Steps between evaluations, beside those at step 0 and the end. 0 is only those.", resumable=True, ge=0
+        10,
+        "Steps between evaluations, in addition to those at step 0 and the end. 0 means only those.",
+        resumable=True,
+        ge=0,
     )
     checkpoint_every: int = option(
-        10, "Steps between checkpoints, beside those at the end and on Ctrl-C. 0 is only those.", resumable=True, ge=0
+        10,
+        "Steps between checkpoints, in addition to those at the end and on Ctrl-C. 0 means only those.",
+        resumable=True,
+        ge=0,
     )
     keep_checkpoints: int = option(
-        2, "How many of the latest are kept. Each takes 12 bytes a trained parameter.", resumable=True, ge=1
+        2, "How many checkpoints are kept. Each takes 12 bytes per trained parameter.", resumable=True, ge=1
     )
 
 
@@ -44,17 +52,17 @@ class TrainConfig(TrainerConfig, LoopConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class TrackingConfig(Options):
-    """[Copies of the metrics](dashboard.md#tensorboard-and-weights--biases) for other tools."""
+    """[Copies of the metrics](../how-to/monitor.md#tensorboard-and-weights--biases) for other tools."""
 
-    tensorboard: bool = option(False, "Write them to `tensorboard/` in the run's folder.", resumable=True)
-    wandb: str = option("", "Send them, and the config, to this project of Weights & Biases.", resumable=True)
+    tensorboard: bool = option(False, "Write the metrics to `tensorboard/` in the run's folder.", resumable=True)
+    wandb: str = option("", "Send the metrics and the config to this project of Weights & Biases.", resumable=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SourceConfig(Options):
-    """One task file of a [mixture](agents.md#mixtures), with its own `data`, `reward` and `workflow` tables."""
+    """One task file of a [mixture](../how-to/mix-tasks.md), with its own `data`, `reward` and `workflow` tables."""
 
-    weight: float = option(1.0, "Its share of the tasks, against the others' weights.", gt=0)
+    weight: float = option(1.0, "Its share of the tasks, relative to the other files' weights.", gt=0)
     data: DataConfig
     reward: RewardConfig = field(default_factory=RewardConfig)
     workflow: WorkflowConfig = field(default_factory=WorkflowConfig)
@@ -80,12 +88,12 @@ class RunConfig(Options):
 
     @property
     def sources(self) -> dict[str, SourceConfig]:
-        """By label. Without a mixture there is one, whose label is empty."""
+        """The task files by label. Without a mixture there is one, whose label is empty."""
         return self.mixture or {"": SourceConfig(data=self.data, reward=self.reward, workflow=self.workflow)}
 
     @property
     def other_models(self) -> dict[str, TeacherConfig | AuxiliaryConfig]:
-        """By section."""
+        """The teacher and the auxiliary models, by section."""
         teacher = {"teacher": self.teacher} if self.teacher.name else {}
         return {**teacher, **{f"auxiliary.{label}": model for label, model in self.auxiliary.items()}}
 
@@ -102,9 +110,9 @@ def _walk(kind: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
 
 
 SECTIONS: dict[str, Any] = {key: each.type for key, each in _walk(RunConfig) if is_dataclass(each.type)}
-"""By name, such as `train` or `scheduler.over_rollout`."""
+"""The config classes by section, such as `train` or `scheduler.over_rollout`."""
 OPTIONS = {key: each for key, each in _walk(RunConfig) if key not in SECTIONS}
-"""By key, such as `train.steps`."""
+"""The options by key, such as `train.steps`."""
 LABELLED = {"mixture": SourceConfig, "auxiliary": AuxiliaryConfig}
 """The options that are a table of sections, each under a label of the user's."""
 

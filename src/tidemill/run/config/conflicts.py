@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterator
 
 from tidemill.core.errors import quote
-from tidemill.data.task_file import prompt_fault
+from tidemill.data.task_file import prompt_error
+from tidemill.engine.request import Sampling
+from tidemill.engine.servers import BACKENDS
 from tidemill.rewards.config import RewardConfig
 from tidemill.run.config import LABELLED, RunConfig, SourceConfig
 from tidemill.workflows.config import WorkflowConfig
@@ -23,7 +25,7 @@ _URL = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:([1-5]?\d{1,4}|6[0-5]\d
 
 
 def conflicts(config: RunConfig) -> Iterator[tuple[str, str]]:
-    """Each as a key, and a message."""
+    """Yields the key at fault and a message for each."""
     train, lora = config.train, config.model.lora
     for label, source in config.sources.items():
         for key, message in _of_source(source, config):
@@ -59,8 +61,8 @@ def conflicts(config: RunConfig) -> Iterator[tuple[str, str]]:
     if not lora.rank and (lora.targets or lora.merge):
         yield "model.lora.rank", "[model.lora] has no effect while its rank is 0. Set model.lora.rank, say to 16."
     if train.max_staleness and config.scheduler.over_rollout.ratio:
-        mend = "Both are answers to slow tasks: set one of them to 0."
-        yield "train.max_staleness", f"train.max_staleness and scheduler.over_rollout.ratio are both set. {mend}"
+        fix = "Both deal with slow tasks: set one of them to 0."
+        yield "train.max_staleness", f"train.max_staleness and scheduler.over_rollout.ratio are both set. {fix}"
     yield from _of_engines(config)
 
 
@@ -79,7 +81,7 @@ def _of_source(source: SourceConfig, config: RunConfig) -> Iterator[tuple[str, s
         yield "reward.parts", 'reward.name and reward.parts are both set. Make it one of the parts, or set it to "".'
     if reward.args and reward.name is None:
         yield "reward.args", "reward.args is for reward.name, which is not set. Each of reward.parts has its own args."
-    if data.messages and (fault := prompt_fault(data.messages)):
+    if data.messages and (fault := prompt_error(data.messages)):
         yield "data.messages", f"data.messages {fault}"
     kinds = [f"workflow.{name}" for name in ("name", "agent", "environment", "tools") if getattr(workflow, name)]
     if len(kinds) > 1 and (workflow.name or workflow.agent):
@@ -116,7 +118,7 @@ def _of_engines(config: RunConfig) -> Iterator[tuple[str, str]]:
             if is_set:
                 yield f"engine.{name}", f'engine.{name} is for servers. Set engine.kind to "vllm" or "sglang".'
         return
-    if not (engine.apart or config.fleet.provider):
+    if not (engine.separate_engines or config.fleet.provider):
         yield "engine.kind", f'engine.kind is "{engine.kind}". Set engine.replicas to start servers, or engine.urls.'
     for url in engine.urls:
         if not _URL.fullmatch(url):
@@ -125,9 +127,6 @@ def _of_engines(config: RunConfig) -> Iterator[tuple[str, str]]:
     if len({url.rstrip("/").removesuffix("/v1") for url in engine.urls}) < len(engine.urls):
         yield "engine.urls", "engine.urls has the same server twice."
 
-    from tidemill.engine.request import Sampling  # these import torch
-    from tidemill.engine.servers import BACKENDS
-
     sampling = Sampling(temperature=rollout.temperature, top_p=rollout.top_p, top_k=rollout.top_k)
-    if refusal := BACKENDS[engine.kind].refusal(sampling):
-        yield "engine.kind", f"[rollout]: {refusal}"
+    if reason := BACKENDS[engine.kind].unsupported_reason(sampling):
+        yield "engine.kind", f"[rollout]: {reason}"

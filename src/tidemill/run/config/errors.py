@@ -1,4 +1,4 @@
-"""What is wrong with a config, in words that name the key and the mend. No I/O."""
+"""What is wrong with a config, in words that name the key and the fix. No I/O."""
 
 import re
 from collections.abc import Mapping, Sequence

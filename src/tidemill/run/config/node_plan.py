@@ -1,4 +1,4 @@
-"""What goes onto each node of a block, and whether the fleet of a config can ever work. It needs no Ray."""
+"""What goes onto each node of a block, and whether a config's fleet can work at all. It needs no Ray."""
 
 import math
 import os
@@ -49,7 +49,7 @@ def plan_node(config: RunConfig) -> NodePlan:
 
 def check_fleet(config: RunConfig) -> None:
     fleet, ranks = config.fleet, config.train.ranks
-    if ranks > 1 and not (config.engine.apart or (fleet.provider and plan_node(config).engines)):
+    if ranks > 1 and not (config.engine.separate_engines or (fleet.provider and plan_node(config).engines)):
         raise InputError(f"train.ranks is {ranks}, and a sharded trainer can't sample. Set engine.replicas, say to 1.")
     if not fleet.provider:
         return
@@ -71,7 +71,7 @@ def check_fleet(config: RunConfig) -> None:
 
 
 def spare_gpus(config: RunConfig) -> list[str]:
-    """Those of this machine that local blocks may have: all but the first ones, which ranks and replicas take."""
+    """The GPUs of this machine that local blocks may have: all except the first ones, which ranks and replicas take."""
     if not config.fleet.gpus:
         return []
     import torch

@@ -1,4 +1,4 @@
-"""The config reference, from the options themselves: `python -m tidemill.run.config.reference > docs/config.md`."""
+"""The config reference, generated from the options themselves by `make docs`."""
 
 import json
 from dataclasses import MISSING, Field, fields

@@ -1,4 +1,4 @@
-"""Writing files and folders so that a crash leaves each either whole or absent."""
+"""Writing files and folders so that a crash leaves each either complete or absent."""
 
 import json
 import math
@@ -14,7 +14,7 @@ _PARTIAL = ".partial-"
 
 
 @contextmanager
-def whole(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yields where to write the file or folder that will become `path`, if the block succeeds."""
     partial = scratch_in(path.parent)
     try:
@@ -32,13 +32,13 @@ def whole(path: Path) -> Iterator[Path]:
 
 
 def remove_folder(path: Path) -> None:
-    """Renamed first, so that no half of it is ever found under its name."""
+    """It is renamed first, so that a half-removed folder is never found under its name."""
     if path.is_dir():
         _remove(path.rename(scratch_in(path.parent)))
 
 
 def scratch_in(folder: Path) -> Path:
-    """A new name, which `remove_partials` clears away."""
+    """A new temporary path, which `remove_partials` cleans up after a crash."""
     return folder / f"{_PARTIAL}{uuid.uuid4().hex}"
 
 
@@ -52,12 +52,12 @@ def remove_partials(folder: Path) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    with whole(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_text(json.dumps(value, indent=2) + "\n")
 
 
 class Journal:
-    """A JSON Lines file that only grows, except when it is cut back to a length that it once had."""
+    """A JSON Lines file that only grows, except when it is truncated to a length that it once had."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -74,11 +74,11 @@ class Journal:
                 file.write(json.dumps(finite) + "\n")
 
     def read(self) -> list[dict[str, Any]]:
-        """The records, but for a last one that a crash has cut short."""
+        """The records, except a last one that a crash has cut short."""
         lines = self.path.read_bytes().split(b"\n") if self.path.exists() else []
         return [json.loads(line) for line in lines[:-1]]
 
-    def cut(self, size: int) -> None:
+    def truncate(self, size: int) -> None:
         with self.path.open("a") as file:
             file.truncate(size)
 

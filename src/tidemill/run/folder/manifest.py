@@ -37,13 +37,14 @@ def describe(inputs: Inputs) -> Manifest:
 def differences(stored: Manifest, given: Manifest) -> list[str]:
     """The changes that would alter the run's meaning. Its files may move: task files are known by their rows."""
 
-    def of(kind: Any, before: Any, after: Any, section: str, label: str) -> Iterator[str]:
+    def compare(kind: Any, before: Any, after: Any, section: str, under: tuple[str, ...]) -> Iterator[str]:
+        """`under` is the table and the label, for a section of a mixture's source or of an auxiliary model."""
         if kind is TrainConfig:
             before = asdict(TrainConfig()) | before  # whose defaults depend on each other
         for option in fields(kind):
-            key, shown = section + option.name, f"{label}{section}{option.name}"
+            key, shown = section + option.name, ".".join([*under, section + option.name])
             if is_dataclass(option.type):
-                yield from of(option.type, before.get(option.name, {}), after[option.name], f"{key}.", label)
+                yield from compare(option.type, before.get(option.name, {}), after[option.name], f"{key}.", under)
                 continue
             # An option that is newer than the stored run was, in effect, at its default.
             default = option.default if option.default_factory is MISSING else option.default_factory()
@@ -52,15 +53,15 @@ def differences(stored: Manifest, given: Manifest) -> list[str]:
                 yield f"{key} had {listing(was)}, and now has {listing(now)}"
             elif key in LABELLED:
                 for name in now:
-                    yield from of(LABELLED[key], was[name], now[name], "", f"{key}.{name}.")
+                    yield from compare(LABELLED[key], was[name], now[name], "", (key, name))
             elif key in ("data.train", "data.eval") and was and now:
-                name = "/".join([*label.split(".")[1:2], option.name])
+                name = "/".join([*under[1:], option.name])
                 if stored["data_sha256"][name] != given["data_sha256"][name]:
                     yield f"{shown} had other rows"
             elif not option.metadata["resumable"] and _portable(key, was) != _portable(key, now):
                 yield f"{shown} was {quote(was)}, and is now {quote(now)}"
 
-    return list(of(RunConfig, stored["config"], given["config"], "", ""))
+    return list(compare(RunConfig, stored["config"], given["config"], "", ()))
 
 
 def _portable(key: str, value: Any) -> Any:

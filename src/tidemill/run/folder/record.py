@@ -45,7 +45,7 @@ def record(folder: RunFolder, batch: Batch) -> None:
         for group in batch.groups
         for turn in group.turns
     ]
-    with durable.whole(folder.rollouts(batch.step, batch.split)) as partial:
+    with durable.atomic_write(folder.rollouts(batch.step, batch.split)) as partial:
         pq.write_table(pa.Table.from_pylist(turns, ROLLOUTS), partial, compression="zstd")
     folder.ledger.append(ledger_entry(batch, group) for group in batch.groups)
 
@@ -53,16 +53,16 @@ def record(folder: RunFolder, batch: Batch) -> None:
 def ledger_entry(batch: Batch, group: Group) -> dict[str, Any]:
     status = group.status
     if status.dropped:
-        ending = {"outcome": "dropped", "reason": status.message}
+        outcome = {"outcome": "dropped", "reason": status.message}
     elif not status.ok:
-        ending = {"outcome": "failed", "error": status.message}
+        outcome = {"outcome": "failed", "error": status.message}
     elif group.is_filtered:
-        ending = {"outcome": "dropped", "reason": "its rewards are all equal, and train.resample_rounds is set"}
+        outcome = {"outcome": "dropped", "reason": "its rewards are all equal, and train.resample_rounds is set"}
     elif batch.needs_rewards and all(reward is None for reward in group.rewards.values()):
-        ending = {"outcome": "dropped", "reason": "none of its runs has a reward"}
+        outcome = {"outcome": "dropped", "reason": "none of its runs has a reward"}
     else:
-        ending = {"outcome": "trained" if batch.split == "train" else "evaluated"}
-    entry = {"task": group.task, "row": group.row, "step": batch.step, "attempts": status.attempts} | ending
+        outcome = {"outcome": "trained" if batch.split == "train" else "evaluated"}
+    entry = {"task": group.task, "row": group.row, "step": batch.step, "attempts": status.attempts} | outcome
     optional = {
         "source": group.source,
         "timeouts": status.timeouts,

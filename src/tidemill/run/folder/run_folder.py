@@ -1,7 +1,7 @@
 """The run folder, format version 1.
 
-One process holds it at a time, and changes nothing in it before it is known to be this run's. A checkpoint names the
-lengths that the ledger and the metrics had with it, and a resume cuts both back: so each task and step is there once.
+One process locks it at a time, and changes nothing in it before it is known to be this run's. A checkpoint stores the
+lengths of the ledger and the metrics, and a resume truncates both to those. So each task and step is there once.
 """
 
 import fcntl
@@ -29,16 +29,16 @@ class Progress:
 
     step: int = 0
     position: int = 0
-    """The number after the highest of the training tasks that the steps so far have had."""
+    """One more than the highest number among the training tasks of the steps so far."""
     in_flight: list[int] = field(default_factory=list)
-    """Lower numbers that later steps had taken. A resume runs them first."""
+    """Lower task numbers that later steps were still running. A resume runs them first."""
     left_behind: dict[int, int] = field(default_factory=dict)
-    """The numbers of tasks that are yet to come again, each with the step that left it."""
+    """The numbers of the tasks that over-rollout has left for later, each with the step that left it."""
     ledger_bytes: int = 0
     metrics_bytes: int = 0
     """The length of the metrics before this step's line, which may yet gain an evaluation."""
     metrics: dict[str, Any] = field(default_factory=dict)
-    """This step's."""
+    """This step's line of metrics."""
 
     def __post_init__(self) -> None:
         self.left_behind = {int(number): step for number, step in self.left_behind.items()}  # JSON's keys are text
@@ -67,7 +67,7 @@ class RunFolder:
             return
         with self._reading(self._manifest):
             changes = differences(self._stored(), manifest)
-        # A run that never recorded anything has nothing to lose to a mended config.
+        # A run that never recorded anything has nothing to lose to a corrected config.
         if changes and (self.metrics.size or self.checkpoints()):
             raise InputError(
                 f"{self.path} holds another run: {'; '.join(changes)}. {_ELSEWHERE}, or undo that to resume."
@@ -76,8 +76,8 @@ class RunFolder:
         self._check_progress(config["train"]["steps"], config["model"]["lora"]["merge"])
 
     @contextmanager
-    def hold(self, manifest: Manifest) -> Iterator[None]:
-        """Take the folder for the block. The kernel lets go of it however this process ends.
+    def lock(self, manifest: Manifest) -> Iterator[None]:
+        """Lock the folder for the block. The kernel releases the lock however this process ends.
 
         A folder that is made here is removed again if the block leaves nothing in it.
         """
@@ -107,14 +107,14 @@ class RunFolder:
                             folder.rmdir()
 
     def is_finished(self, steps: int, merged: bool | None = None) -> bool:
-        """With `merged`, only if an adapter's result is in that form."""
+        """If `merged` is given, a LoRA run's model must also have been saved in that form."""
         if merged is not None and self._model_marker().get("merged", False) != merged:
             return False
         with self._reading(self.metrics.path):
             return self.model_step() == steps and [line["step"] for line in self.metrics.read()[-1:]] == [steps]
 
     def model_step(self) -> int:
-        """That of `model`, or 0 if there is none."""
+        """The step of the saved model, or 0 if there is none."""
         return self._model_marker()["step"]
 
     def stored_manifest(self) -> Manifest | None:
@@ -131,8 +131,8 @@ class RunFolder:
         for folder in (self._rollouts, self._checkpoints, self.path):
             folder.mkdir(exist_ok=True)
             durable.remove_partials(folder)
-        self.ledger.cut(progress.ledger_bytes)
-        self.metrics.cut(progress.metrics_bytes)
+        self.ledger.truncate(progress.ledger_bytes)
+        self.metrics.truncate(progress.metrics_bytes)
         for step, split in self.rollout_files():
             if step > progress.step:
                 self.rollouts(step, split).unlink(missing_ok=True)
@@ -145,7 +145,7 @@ class RunFolder:
         return self._rollouts / f"{step:06d}-{split}.parquet"
 
     def rollout_files(self) -> list[tuple[int, str]]:
-        """Each one's step and split, oldest first."""
+        """The step and the split of each file of rollouts, oldest first."""
         names = os.listdir(self._rollouts) if self._rollouts.is_dir() else []  # noqa: PTH208
         return sorted((int(found[1]), found[2]) for found in map(_ROLLOUTS.fullmatch, names) if found)
 
@@ -154,12 +154,16 @@ class RunFolder:
         found = [path for path in self._checkpoints.glob("step-*") if path.name[5:].isdecimal()]
         return sorted(found, key=lambda path: int(path.name[5:]))
 
+    def checkpoint_step(self) -> int:
+        """The step of the last checkpoint, or 0 if there is none."""
+        return max((int(path.name[5:]) for path in self.checkpoints()), default=0)
+
     @contextmanager
     def new_checkpoint(self, progress: Progress, keep: int) -> Iterator[Path]:
-        """Yields the folder to put the weights in. Older checkpoints go only once this one is whole."""
+        """Yields the folder to put the weights in. Older checkpoints go only once this one is complete."""
         self.ledger.sync()
         self.metrics.sync()
-        with durable.whole(self._checkpoints / f"step-{progress.step:06d}") as partial:
+        with durable.atomic_write(self._checkpoints / f"step-{progress.step:06d}") as partial:
             partial.mkdir()
             yield partial
             durable.write_json(partial / "state.json", asdict(progress))
@@ -168,7 +172,7 @@ class RunFolder:
 
     @contextmanager
     def new_model(self, step: int, merged: bool) -> Iterator[Path]:
-        with durable.whole(self.model) as partial:
+        with durable.atomic_write(self.model) as partial:
             partial.mkdir()
             yield partial
             durable.write_json(partial / "tidemill.json", {"step": step, "merged": merged})

@@ -1,4 +1,4 @@
-"""What can be known to be wrong with a run's models before their weights are there. It takes transformers.
+"""The checks of a run's models that need transformers, but no weights.
 
 In a run, the trainer's first rank does these checks, since it has to import that anyway.
 """
@@ -8,14 +8,14 @@ from pathlib import Path
 
 from tidemill.core.errors import InputError, quote
 from tidemill.model.config import ModelConfig
-from tidemill.model.source import as_fault_of
+from tidemill.model.source import errors_in_section
 from tidemill.model.text import Tokenizer
 
 
 def check_models(tokenizer: Tokenizer, folder: Path, config: ModelConfig, others: Mapping[str, Path]) -> None:
     """`others` are the folders of the teacher and the auxiliary models, by section."""
     for section, its_folder in others.items():
-        with as_fault_of(section):
+        with errors_in_section(section):
             its_tokenizer = Tokenizer(its_folder)
         if section == "teacher":
             _check_teacher(its_tokenizer, tokenizer)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tidemill.core.errors import InputError
-from tidemill.model.source import as_fault_of, find_model
+from tidemill.model.source import errors_in_section, find_model
 from tidemill.run.config import RunConfig
 
 
@@ -13,11 +13,11 @@ from tidemill.run.config import RunConfig
 class ModelFolders:
     model: Path
     others: dict[str, Path]
-    """By section, of each that has one."""
+    """The folders of the teacher and the auxiliary models, by section."""
 
 
-def find_descriptions(config: RunConfig) -> ModelFolders:
-    """They have their configs and tokenizers, but perhaps no weights yet."""
+def find_model_folders(config: RunConfig) -> ModelFolders:
+    """The folders have their configs and tokenizers, but perhaps no weights yet."""
     for label, model in config.auxiliary.items():
         if model.key_variable and not os.environ.get(model.key_variable):
             raise InputError(f"auxiliary.{label}.key_variable names an environment variable that is not set.")
@@ -33,6 +33,6 @@ def _find(config: RunConfig, *, weights: bool) -> ModelFolders:
     own, others = find_model(config.model.name, weights=weights), {}
     for section, model in config.other_models.items():
         if model.name and (section == "teacher" or not model.url):
-            with as_fault_of(section):
+            with errors_in_section(section):
                 others[section] = find_model(model.name, weights=weights and not model.url)
     return ModelFolders(own, others)

@@ -16,11 +16,11 @@ _BATCH_BYTES = 2**20
 
 
 class Size(NamedTuple):
-    """Of a prompt, with what the chat template adds."""
+    """The size of a prompt, with what the chat template adds."""
 
     bytes: int
     tokens: int
-    """0 where it has too few bytes to pass the limit."""
+    """0 if the prompt has too few bytes to exceed the limit, and so was not tokenised."""
 
 
 Measure = Callable[[Sequence[list[Message]], int], Awaitable[list[Size | InputError]]]
@@ -59,7 +59,7 @@ async def length_warnings(file: TaskFile, measure: Measure, context: int, max_ne
 
 
 async def _long_prompts(file: TaskFile, measure: Measure, limit: int) -> dict[int, int]:
-    """By row: the length of each prompt with more than `limit` tokens.
+    """The length of each prompt that has more than `limit` tokens, by row.
 
     A token is at least a byte, so most rows are ruled out without being tokenised, or even rendered.
     """

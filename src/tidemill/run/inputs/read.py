@@ -25,7 +25,7 @@ class Inputs:
     config: RunConfig
     sources: list[Source]
     code: list[UserFolder]
-    """What must reach other nodes, if the run may have any."""
+    """The user's code that must reach other nodes, if the run may have any."""
 
     @property
     def files(self) -> list[TaskFile]:
@@ -53,8 +53,8 @@ def read_inputs(source: ConfigSource, overrides: Sequence[str] = ()) -> Inputs:
     sources = [to_train_on(name, each, is_supervised=is_supervised) for name, each in config.sources.items()]
     choose_algorithm(config.train)
     if config.model.lora.rank and find_adapter(config.model.name):
-        mend = "Save that run with model.lora.merge = true, and start from its merged model."
-        raise InputError(f"model.name is an adapter, and a new one needs a whole model as its base. {mend}")
+        fix = "Save that run with model.lora.merge = true, and start from its merged model."
+        raise InputError(f"model.name is an adapter, and a new one needs a whole model as its base. {fix}")
     return Inputs(config, sources, code_of(config))
 
 

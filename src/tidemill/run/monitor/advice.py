@@ -22,7 +22,7 @@ def leak_warning(rows: int, of: int, first: str) -> str:
 
 
 def signs(config: Config, history: Sequence[Line]) -> dict[str, str]:
-    """Those that the latest steps show, by kind."""
+    """The warnings that the latest steps call for, by kind."""
     steps = [line for line in history if line["step"]]
     if config["train"]["algorithm"] == "sft" or len(steps) < min(_RECENT_STEPS, config["train"]["steps"]):
         return {}
@@ -90,13 +90,13 @@ def _disagreement(config: Config, steps: Sequence[Line]) -> Iterator[str]:
     is_exact = model["dtype"] == "float32" or (model["dtype"], model["device"]) == ("auto", "cpu")
     kind = "stale" if _mean(recent, "train/max_staleness") else "float32" if is_exact else "rounded"
     if (gap := _mean(recent, "train/logprob_gap") or 0) > _LARGEST_GAP[kind]:
-        mend = "Lower train.max_staleness or train.learning_rate."
+        fix = "Lower train.max_staleness or train.learning_rate."
         if kind != "stale":
-            mend = "Check that a server has the same model, and that a workflow returns the ids that were sampled"
-            mend += "." if is_exact else ', or try model.dtype = "float32".'
+            fix = "Check that a server has the same model, and that a workflow returns the ids that were sampled"
+            fix += "." if is_exact else ', or try model.dtype = "float32".'
         yield (
             f"The sampler and the trainer disagree: their log-probabilities differ by {gap:.3f} a token {_in(recent)}, "
-            f"where under {_LARGEST_GAP[kind]} is usual. {mend}"
+            f"where under {_LARGEST_GAP[kind]} is usual. {fix}"
         )
 
 

@@ -25,14 +25,14 @@ class Display:
     def __init__(self, *, stderr: bool = False) -> None:
         self._console = new_console(stderr=stderr)
         self._is_live = self._console.is_interactive or self._console.is_jupyter
-        columns = [SpinnerColumn(), BarColumn(12), TextColumn("{task.fields[figures]}{task.description}")]
+        columns = [SpinnerColumn(), BarColumn(12), TextColumn("{task.fields[summary]}{task.description}")]
         # Few refreshes, since on a laptop each takes a core from the model.
         self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=2)
-        self._line = self._bar.add_task("", total=None, figures="")
+        self._line = self._bar.add_task("", total=None, summary="")
         self.activity = "starting"
-        self.followers: list[Callable[[dict[str, Any]], None]] = []
+        self.listeners: list[Callable[[dict[str, Any]], None]] = []
         """Each gets every line of the metrics. After a rollback, steps come again."""
-        self._figures: list[float] = []
+        self._recent: list[float] = []
         self._has_shown_traceback = False
 
     def __enter__(self) -> Self:
@@ -54,10 +54,12 @@ class Display:
         self.activity = activity
         self._bar.update(self._line, description=activity)
 
-    def model_loaded(self, facts: Mapping[str, Any]) -> None:
-        self.say(f"The model is on {facts['device']}, in {facts['dtype']}.")
-        if facts["plain_reason"]:
-            self.warn(f"This model takes the plain path, which is much slower, because {facts['plain_reason']}.")
+    def model_loaded(self, info: Mapping[str, Any]) -> None:
+        self.say(f"The model is on {info['device']}, in {info['dtype']}.")
+        if info["plain_reason"]:
+            self.warn(f"This model takes the plain path, which is much slower, because {info['plain_reason']}.")
+        if info["kernel_fallback_reason"]:
+            self.say(f"The CPU kernels are not in use, because {info['kernel_fallback_reason']}.")
 
     def begin(self, step: int, steps: int) -> None:
         self._first, self._last, self._started = step, steps, time.monotonic()
@@ -69,46 +71,46 @@ class Display:
             self._started = time.monotonic()
         else:
             is_supervised = metrics["reward/mean"] is None and "train/loss" in metrics
-            name, figure = ("loss", metrics["train/loss"]) if is_supervised else ("reward", metrics["reward/mean"])
-            name, figure = ("KL", metrics["distill/kl"]) if "distill/kl" in metrics else (name, figure)
+            name, value = ("loss", metrics["train/loss"]) if is_supervised else ("reward", metrics["reward/mean"])
+            name, value = ("KL", metrics["distill/kl"]) if "distill/kl" in metrics else (name, value)
             seconds = metrics["time/step"]
             left = (time.monotonic() - self._started) / (step - self._first) * (self._last - step)
             speed = (
                 f"{seconds:.1f} s/step  {metrics['rollout/response_tokens'] / seconds:.0f} tok/s  {_clock(left)} left"
             )
-            self._figures = [*self._figures, *([] if figure is None else [figure])][-_RECENT_STEPS:]
-            recent = statistics.fmean(self._figures) if self._figures else None
-            self._bar.update(self._line, completed=step, figures=f"{head}  {name} {_number(recent)}  {speed}  ")
+            self._recent = [*self._recent, *([] if value is None else [value])][-_RECENT_STEPS:]
+            recent = statistics.fmean(self._recent) if self._recent else None
+            self._bar.update(self._line, completed=step, summary=f"{head}  {name} {_number(recent)}  {speed}  ")
             if not self._is_live:
-                self.say(f"{head}  {name} {_number(figure)}  {speed}")
+                self.say(f"{head}  {name} {_number(value)}  {speed}")
             if metrics["train/nonfinite_gradient"]:
                 self.warn(f"A gradient of step {step} is not finite, so its update was skipped.")
         if "eval/reward" in metrics:
-            figures = "  ".join(f"{name} {_number(metrics[key])}" for key, name in _held_out_figures(metrics).items())
-            self.say(f"{head}  held-out {figures}", "bold")
-        for follower in self.followers:
-            follower({"step": step, **metrics})
+            values = "  ".join(f"{name} {_number(metrics[key])}" for key, name in _held_out_metrics(metrics).items())
+            self.say(f"{head}  held-out {values}", "bold")
+        for listener in self.listeners:
+            listener({"step": step, **metrics})
 
     def failures(self, failures: Sequence[tuple[str, str]], *, is_recorded: bool = True) -> None:
-        """Of one batch: each task's place and error. Only the run's first is shown whole."""
+        """Warn of a batch's failed tasks, given each one's place and error. Only the run's first has its traceback."""
         for place, message in failures[:_SHOWN_FAILURES]:
             self._warn_of_error(f"The task of {place} failed.", message)
         if len(failures) > _SHOWN_FAILURES:
             where = " ledger.jsonl has each one's error." if is_recorded else ""
             self.warn(f"{len(failures) - _SHOWN_FAILURES} more tasks failed.{where}")
 
-    def lost_runs(self, errors: Sequence[tuple[str, str]]) -> None:
-        """Of one batch: the place and the error of each episode that one has ended."""
+    def rollout_errors(self, errors: Sequence[tuple[str, str]]) -> None:
+        """Warn of a batch's episodes that an error has ended, given each one's place and error."""
         if errors:
             (place, error), others = errors[0], f" and {len(errors) - 1} more" if errors[1:] else ""
-            self._warn_of_error(f"An error has ended a run of {place}{others}.", error)
+            self._warn_of_error(f"An error has ended a rollout of {place}{others}.", error)
 
     def summary(self, result: Result, sources: Sequence[Source]) -> None:
         first, last = result.metrics[0], result.metrics[-1]
         for source in sources:
             if source.eval:
                 self._answers(RunFolder(result.folder), source.name, source.eval, last["step"])
-        for key, name in _held_out_figures(last).items():
+        for key, name in _held_out_metrics(last).items():
             before, after = _number(first.get(key)), _number(last[key])
             self.say(f"Held-out {name}: {before} before, {after} after {last['step']} steps.", "bold")
         if failed := sum(
@@ -141,8 +143,8 @@ class Display:
             self._console.print(table, soft_wrap=False)
 
 
-def _held_out_figures(metrics: Mapping[str, Any]) -> dict[str, str]:
-    """The names of those to show, by key."""
+def _held_out_metrics(metrics: Mapping[str, Any]) -> dict[str, str]:
+    """The labels of the held-out metrics to show, by key."""
     parts = {key: f"on {key.split('/')[1]}" for key in metrics if re.fullmatch(r"mixture/[^/]+/eval/reward", key)}
     names = {"eval/reward": "reward", **parts, "eval/kl": "KL", "eval/entropy": "entropy"}
     return {

@@ -1,4 +1,4 @@
-"""Asking a live run how it stands. It needs no Ray, so it is quick and works from a machine that is no node.
+"""Asking a live run for its status. It needs no Ray, so it is quick and works from a machine that is no node.
 
 The driver answers on a port. The port and its token are in a file of the run's folder that only the owner can read.
 """
@@ -12,9 +12,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from tidemill.cluster.runtime.port import Contact, listening
+from tidemill.cluster.runtime.port import DriverAddress, listening
 from tidemill.cluster.runtime.private import LOOPBACK
 from tidemill.core.errors import InputError, RunError, TidemillError, first_line
+from tidemill.core.waiting import in_thread
 from tidemill.run.folder import durable
 
 Report = dict[str, Any]
@@ -30,58 +31,61 @@ async def answering(folder: Path, host: str, report: Callable[[], Awaitable[Repo
     async def answer(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         writer.write(json.dumps(await report()).encode())
 
-    async with listening(host, answer) as contact:
-        with durable.whole(folder / FILE) as partial:
+    def write_file() -> None:
+        with durable.atomic_write(folder / FILE) as partial:
             partial.touch(0o600)
-            partial.write_text(f"{socket.gethostname()}\n{contact.text()}\n")
+            partial.write_text(f"{socket.gethostname()}\n{address.text()}\n")
+
+    async with listening(host, answer) as address:
         try:
+            await in_thread(write_file)
             yield
         finally:
             (folder / FILE).unlink(missing_ok=True)
 
 
 def is_going(folder: Path) -> bool:
-    """Quicker than `ask`. A run that can't be asked from here is taken at its file's word."""
+    """Whether a run is live there. Quicker than `ask`. If it can't be reached from here, its file is believed."""
     try:
-        if contact := _contact(folder):
-            socket.create_connection((contact.host, contact.port), _CONNECT_S).close()
+        if address := _address(folder):
+            socket.create_connection((address.host, address.port), _CONNECT_S).close()
     except (ConnectionError, OverflowError):
         return False
     except (TidemillError, OSError):
         return True
-    return contact is not None
+    return address is not None
 
 
 def ask(folder: Path) -> Report | None:
     """None if no run is going there. A run that was killed leaves its file behind, with nobody at the port."""
-    if not (contact := _contact(folder)):
+    if not (address := _address(folder)):
         return None
     try:
-        with contact.call(_ANSWER_S) as connection, connection.makefile("rb") as reply:
+        with address.call(_ANSWER_S) as connection, connection.makefile("rb") as reply:
             report = json.load(reply)
     except (ConnectionError, ValueError, OverflowError):
         return None
     except OSError as error:
-        raise RunError(f"The run in {folder}, at {contact.host}, doesn't answer: {first_line(error)}.") from None
+        raise RunError(f"The run in {folder}, at {address.host}, doesn't answer: {first_line(error)}.") from None
     return report if isinstance(report, dict) and "run" in report else None
 
 
-def _contact(folder: Path) -> Contact | None:
+def _address(folder: Path) -> DriverAddress | None:
     try:
         with (folder / FILE).open() as file:
             machine, text = file.read(_LONGEST_FILE).strip().splitlines()
-        contact = Contact.parse(text)
+        address = DriverAddress.parse(text)
     except PermissionError:
         raise InputError(f"Only the user who started the run in {folder} can ask it.") from None
     except (OSError, ValueError):
         return None
-    if contact.host == LOOPBACK and machine != socket.gethostname():
+    if address.host == LOOPBACK and machine != socket.gethostname():
         raise RunError(f"The run in {folder} was started on {machine}, and can be asked only there, if it still goes.")
-    return contact
+    return address
 
 
 def ask_all(folders: Iterable[Path]) -> dict[Path, Report]:
-    """Of the runs that answer. If none does, and one could not be asked, that is the error."""
+    """The reports of the runs that answer. If none does, and one could not be asked, that is the error."""
     reports, errors = {}, []
     for folder in folders:
         try:

@@ -14,15 +14,15 @@ _SHOWN = 5
 
 
 async def report_stalls(
-    mark: Callable[[], object], waiting_for: Callable[[], list[str]], warn: Callable[[str], None]
+    marker: Callable[[], object], waiting_for: Callable[[], list[str]], warn: Callable[[str], None]
 ) -> None:
-    """`mark` changes whenever the run moves. A wait that is usual for this run is reported once, and not every step."""
-    patience, last, since = PATIENCE_S, mark(), time.monotonic()
+    """`marker()` changes whenever the run moves. A wait that is usual for this run is reported only once."""
+    patience, last, since = PATIENCE_S, marker(), time.monotonic()
     while True:
         await asyncio.sleep(PATIENCE_S / 10)
         still_s = time.monotonic() - since
-        if mark() != last:
-            last, since, patience = mark(), time.monotonic(), min(max(patience, 2 * still_s), _MOST_PATIENCE_S)
+        if marker() != last:
+            last, since, patience = marker(), time.monotonic(), min(max(patience, 2 * still_s), _MOST_PATIENCE_S)
         elif still_s >= patience:
             warn("\n  ".join([f"Nothing has moved for {still_s:.0f} s. The run waits for:", *waiting_for()]))
             patience = 2 * still_s

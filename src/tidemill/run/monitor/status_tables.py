@@ -8,7 +8,7 @@ from typing import Any
 from tidemill.rollout.scheduler.work import RUNNERS_OWN_STATE
 from tidemill.run.monitor.live import Report
 
-Sheet = tuple[str, Sequence[str], list[list[Any]]]
+StatusTable = tuple[str, Sequence[str], list[list[Any]]]
 """A title, the headings and the rows."""
 
 
@@ -29,7 +29,7 @@ def headlines(report: Report) -> Iterator[str]:
         yield f"{kind.capitalize()}: " + (", ".join(f"{states[each]:,} {each}" for each in sorted(states)) or "none")
 
 
-def sheets(report: Report) -> Iterator[Sheet]:
+def tables(report: Report) -> Iterator[StatusTable]:
     names, most = {node["id"]: node["name"] for node in report["nodes"]}, report["max_resources"] or {}
     resources = [
         [name, *(_amount(name, each.get(name)) for each in (report["available"], report["total"], most))]

@@ -4,8 +4,6 @@ It runs the engine for as long as there are requests, and between two steps take
 So an optimiser step never overlaps a forward pass, and the actor's event loop is always free to take requests.
 """
 
-from __future__ import annotations
-
 import asyncio
 import os
 import queue
@@ -14,13 +12,12 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from tidemill.core.imports import collect_garbage_seldom
+import torch
 
-if TYPE_CHECKING:
-    from tidemill.engine.embedded import Engine
-    from tidemill.engine.request import Request
+from tidemill.engine.embedded import Engine
+from tidemill.engine.request import Request
 
 Result = TypeVar("Result")
 
@@ -29,12 +26,11 @@ class DeviceThread:
     engine: Engine
     """Set by the call that loads the model, before any request."""
     is_paused = False
-    """While it is set, requests wait where they are. Only for calls on the thread to change."""
+    """While this is set, the engine takes no step. Only code on the thread may change it."""
     model_seconds = 0.0
-    """How long the engine has run so far, and whatever calls have added."""
+    """How long the engine has run so far. The trainer adds its own time."""
 
     def __init__(self) -> None:
-        collect_garbage_seldom()
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._unfinished: dict[Request, Future[None]] = {}
         threading.Thread(target=self._run, name="device", daemon=True).start()
@@ -44,7 +40,7 @@ class DeviceThread:
         return await asyncio.wrap_future(self._submit(function))
 
     async def complete(self, requests: Sequence[Request]) -> None:
-        """Have the engine finish all the requests. If this fails or is cancelled, none of them goes on."""
+        """Have the engine finish all the requests. If this fails or is cancelled, all of them are cancelled."""
         done: list[Future[None]] = [Future() for _ in requests]
 
         def add() -> None:
@@ -90,8 +86,6 @@ class DeviceThread:
             for request in self.engine.step():
                 self._unfinished.pop(request).set_result(None)
         except Exception as error:
-            import torch
-
             if isinstance(error, torch.AcceleratorError):  # every later call would fail too, until a new process
                 traceback.print_exc()
                 os._exit(1)

@@ -1,19 +1,17 @@
 """An embedded model that is not trained: a teacher, or a judge. It loads itself, so Ray can restart it."""
 
-from __future__ import annotations
-
 import asyncio
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from torch import Tensor
 
 from tidemill.core.experience import Experience, Message
 from tidemill.engine.config import EngineConfig
 from tidemill.model.config import ModelConfig
+from tidemill.model.language_model import load_frozen
 from tidemill.serving.actors.embedded_model import EmbeddedModel
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 class FrozenModel(EmbeddedModel):
@@ -24,9 +22,7 @@ class FrozenModel(EmbeddedModel):
     @cached_property
     def _loading(self) -> asyncio.Task[Any]:
         def load() -> None:
-            from tidemill.model.language_model import load_frozen
-
-            self._read_description(self._folder, self._config)
+            self._configure(self._folder, self._config)
             self._start_engine(load_frozen(self._folder, self._config), EngineConfig())
 
         return asyncio.create_task(self._device.call(load))

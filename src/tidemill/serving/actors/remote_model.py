@@ -1,18 +1,18 @@
 """A model behind any OpenAI-compatible URL, as an `InferenceModel`. Its answers are text, with no ids to train on."""
 
-import asyncio
-import random
+from functools import partial
 from typing import Any
 
 import httpx2
+import torch
 
 from tidemill.core.errors import InputError, RunError, first_line
 from tidemill.core.experience import Experience, Message
 from tidemill.serving.inference_model import InferenceModel
+from tidemill.serving.retries import ServerUnavailable, retry
 
-_WAITS_S = (0.5, 1, 2, 4, 8, 16)
-_PASSING = (408, 409, 429, 500, 502, 503, 504)
-_LONGEST_WAIT_S = 60
+_ATTEMPTS, _MAX_WAIT_S = 7, 16
+_RETRYABLE = (408, 409, 429, 500, 502, 503, 504)
 
 
 class RemoteModel(InferenceModel):
@@ -34,11 +34,11 @@ class RemoteModel(InferenceModel):
             raise InputError(f"{self._title} refuses the key. Name the variable that has it in key_variable.")
 
     async def chat(self, messages: list[Message], **options: Any) -> list[Experience]:
-        """Options go to the server as they are, but for `max_new_tokens`."""
-        import torch
-
+        """Options go to the server as they are, except that `max_new_tokens` becomes `max_tokens`."""
         body = {"max_tokens" if key == "max_new_tokens" else key: value for key, value in options.items()}
-        response = await self._post({"model": self._name, "messages": messages} | body)
+        response = await retry(
+            partial(self._post, {"model": self._name, "messages": messages} | body), _ATTEMPTS, _MAX_WAIT_S
+        )
         try:
             return [
                 Experience(
@@ -53,17 +53,15 @@ class RemoteModel(InferenceModel):
             raise RunError(f"{self._title} has replied with no chat completion: {response.text:.300}") from None
 
     async def _post(self, body: dict[str, Any]) -> httpx2.Response:
-        for wait_s in (*_WAITS_S, None):
-            try:
-                if (response := await self._http.post("chat/completions", json=body)).is_success:
-                    return response
-                fault = f"has answered {response.status_code}: {response.text:.500}"
-                if response.status_code not in _PASSING:
-                    break
-                asked = response.headers.get("retry-after", "")
-            except httpx2.TransportError as error:
-                fault, asked = f"can't be reached: {first_line(error)}", ""
-            if wait_s:
-                least_s = min(float(asked), _LONGEST_WAIT_S) if asked.isdecimal() else wait_s
-                await asyncio.sleep(least_s * random.uniform(1, 1.5))
-        raise RunError(f"{self._title} {fault}")
+        try:
+            response = await self._http.post("chat/completions", json=body)
+        except httpx2.TransportError as error:
+            raise ServerUnavailable(f"{self._title} can't be reached: {first_line(error)}") from None
+        if response.is_success:
+            return response
+        message = f"{self._title} has answered {response.status_code}: {response.text:.500}"
+        if response.status_code not in _RETRYABLE:
+            raise RunError(message)
+        unavailable, seconds = ServerUnavailable(message), response.headers.get("retry-after", "")
+        unavailable.retry_after_s = float(seconds) if seconds.isdecimal() else None
+        raise unavailable

@@ -1,7 +1,7 @@
-"""A vLLM or SGLang server as an engine: requests that outlast new weights.
+"""A vLLM or SGLang server as an engine, whose requests go on across weight updates.
 
-No HTTP request spans an update. The update ends those in progress, and each answer is then asked for again from where
-it had got to, with what is left of its budget. So the version of every token is known.
+No HTTP request spans an update. The update ends those in progress, and each completion is then requested again from
+where it had got to, with what is left of its budget. So the version of every token is known.
 """
 
 import asyncio
@@ -16,24 +16,22 @@ from typing import Any
 import httpx2
 
 from tidemill.core.errors import InputError, RunError, first_line
+from tidemill.core.restarts import RestartBudget
 from tidemill.core.waiting import cancel
 from tidemill.engine.request import Request, Vocabulary
 from tidemill.engine.servers import BACKENDS, Call
+from tidemill.serving.retries import ServerUnavailable
 
 _CONNECT_S = 10.0
-# For the replies of aborted requests. One that reached the server just after its pause never gets any.
+# How long aborted requests get to return. One that reached the server just after its pause never does.
 _ABORTED_S = 2.0
-_FRUITLESS_ROUNDS = 3
-_NO_SERVICE = (502, 503, 504)
+_ATTEMPTS = 3
+_UNAVAILABLE = (502, 503, 504)
 _ADAPTER = "tidemill-"
 
 
-class ServerGone(RunError):
-    """The server can't be reached."""
-
-
 class _Refused(RunError):
-    """The server works, and has said no."""
+    """The server works, and has refused the request."""
 
 
 class _Interrupted(Exception):
@@ -41,17 +39,17 @@ class _Interrupted(Exception):
 
 
 class ServerClient:
-    """Call `meet`, and then `load`. Requests wait until then."""
+    """Call `connect`, and then `load`. Requests wait until then."""
 
     def __init__(self, kind: str, url: str, key: str | None, vocabulary: Vocabulary) -> None:
-        self._dialect, self._vocabulary = BACKENDS[kind], vocabulary
+        self._backend, self._vocabulary = BACKENDS[kind], vocabulary
         _allow_many_connections()
         self._name = f"The {kind} server at {url}"
         self._http = httpx2.AsyncClient(
             base_url=url.rstrip("/").removesuffix("/v1"),
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=httpx2.Timeout(None, connect=_CONNECT_S),
-            # None is kept, so that no request meets one that the server has closed meanwhile.
+            # No connection is kept, so that no request gets one that the server has closed meanwhile.
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=False,
         )
@@ -61,12 +59,12 @@ class ServerClient:
         self._adapter: str | None = None
         self.version = 0
 
-    async def meet(self, spare_tokens: int = 0) -> None:
-        """Learn the server's name for the model, and that it has room for our context."""
+    async def connect(self, spare_tokens: int = 0) -> None:
+        """Learn the server's name for the model, and check that its context is long enough."""
         with self._reading():
             own, *adapters = (await self._send("GET", "/v1/models"))["data"]
             self._model, room = own["id"], own.get("max_model_len") or math.inf
-            self._spent = [each["id"] for each in adapters if each["id"].startswith(_ADAPTER)]
+            self._old_adapters = [each["id"] for each in adapters if each["id"].startswith(_ADAPTER)]
         if (most := room - spare_tokens) < self._vocabulary.context_length:
             raise InputError(
                 f"{self._name} has a context of {room} tokens. Set model.context_length to {most}, or less."
@@ -80,58 +78,61 @@ class ServerClient:
         async with self._paused():
             if is_adapter:
                 # A new name each time, or the server would use what it has cached of the old one.
-                await self._post(self._dialect.load_adapter(name := _ADAPTER + folder.name, folder))
-                for spent in self._spent:
-                    await self._post(self._dialect.unload_adapter(spent))
-                self._adapter, self._spent = name, [name]
+                await self._post(self._backend.load_adapter(name := _ADAPTER + folder.name, folder))
+                for old in self._old_adapters:
+                    await self._post(self._backend.unload_adapter(old))
+                self._adapter, self._old_adapters = name, [name]
             else:
-                for call in self._dialect.load_weights(folder):
+                for call in self._backend.load_weights(folder):
                     await self._post(call)
         self.version = version
-        reply = await self._post(self._dialect.score(self._model, self._adapter, probe))
+        reply = await self._post(self._backend.score(self._model, self._adapter, probe))
         with self._reading():
-            return self._dialect.scores(reply, probe)
+            return self._backend.scores(reply, probe)
 
     def open(self) -> None:
         self._is_open.set()
 
     async def complete(self, request: Request) -> None:
-        if refusal := self._dialect.refusal(request.sampling):
-            raise InputError(refusal)
-        limit, fruitless, dropped = request.limit_in(self._vocabulary.context_length), 0, 0
+        if reason := self._backend.unsupported_reason(request.sampling):
+            raise InputError(reason)
+        limit = request.max_length(self._vocabulary.context_length)
+        lost_connections, empty_replies = RestartBudget(_ATTEMPTS), RestartBudget(_ATTEMPTS)
         while not request.finish_reason:
             await self._until_open()
             version, pauses, seed = self.version, self._pauses, int(request.random.integers(2**31))
             rest = replace(request.sampling, max_new_tokens=limit - len(request.tokens), seed=seed)
             try:
-                reply = await self._ask(self._dialect.generate(self._model, self._adapter, request.tokens, rest))
+                reply = await self._post_interruptibly(
+                    self._backend.generate(self._model, self._adapter, request.tokens, rest)
+                )
             except _Interrupted:
                 continue
-            except ServerGone:
-                if (dropped := dropped + 1) == _FRUITLESS_ROUNDS:
+            except ServerUnavailable:
+                if lost_connections.is_spent_by(0):
                     raise
                 await self.check()  # if that passes, it was only the connection
                 continue
             with self._reading():
-                tokens, logprobs, was_aborted = self._dialect.sampled(reply)
+                tokens, logprobs, was_aborted = self._backend.sampled(reply)
                 if was_aborted and len(tokens) != len(logprobs):
                     tokens, logprobs = [], []  # they can't be trained on, so they are sampled again
                 for token, logprob in zip(tokens, logprobs, strict=True):
                     if not request.finish_reason:
                         request.add(int(token), float(logprob), version, self._vocabulary)
-            fruitless = 0 if tokens or pauses != self._pauses else fruitless + 1
-            if fruitless == _FRUITLESS_ROUNDS:
-                raise RunError(f"{self._name} has {fruitless} times returned no token: {reply!r:.300}")
+            # A weight update is a good reason for an empty reply, so it counts as progress.
+            if not tokens and pauses == self._pauses and empty_replies.is_spent_by(len(request.tokens) + pauses):
+                raise RunError(f"{self._name} has {_ATTEMPTS} times returned no token: {reply!r:.300}")
 
     async def score(self, tokens: Sequence[int]) -> list[float]:
         while True:
             await self._until_open()
             pauses = self._pauses
             with contextlib.suppress(_Interrupted):
-                reply = await self._ask(self._dialect.score(self._model, self._adapter, tokens))
+                reply = await self._post_interruptibly(self._backend.score(self._model, self._adapter, tokens))
                 if pauses == self._pauses:
                     with self._reading():
-                        return self._dialect.scores(reply, tokens)
+                        return self._backend.scores(reply, tokens)
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -144,16 +145,16 @@ class ServerClient:
     async def _paused(self) -> AsyncIterator[None]:
         self._is_open.clear()
         self._pauses += 1
-        await self._post(self._dialect.pause)
+        await self._post(self._backend.pause)
         try:
             if self._in_flight:
                 await asyncio.wait(self._in_flight, timeout=_ABORTED_S)
                 await cancel(self._in_flight)
             yield
         finally:
-            await self._post(self._dialect.resume)
+            await self._post(self._backend.resume)
 
-    async def _ask(self, call: Call) -> Any:
+    async def _post_interruptibly(self, call: Call) -> Any:
         """As `_post`, for a request that an update may end."""
         pauses = self._pauses
         self._in_flight.add(task := asyncio.create_task(self._post(call)))
@@ -173,9 +174,11 @@ class ServerClient:
         try:
             response = await self._http.request(method, path, json=body)
         except httpx2.TransportError as error:
-            raise ServerGone(f"{self._name} can't be reached: {first_line(error)}") from None
-        if response.status_code in _NO_SERVICE:
-            raise ServerGone(f"{self._name} has answered {path} with {response.status_code}: {response.text:.200}")
+            raise ServerUnavailable(f"{self._name} can't be reached: {first_line(error)}") from None
+        if response.status_code in _UNAVAILABLE:
+            raise ServerUnavailable(
+                f"{self._name} has answered {path} with {response.status_code}: {response.text:.200}"
+            )
         if response.is_server_error and path != "/health":
             with contextlib.suppress(_Refused):  # the error is then this request's own
                 await self._send("GET", "/health")
@@ -184,8 +187,8 @@ class ServerClient:
         except ValueError:
             reply = response.text
         if not response.is_success or (isinstance(reply, dict) and reply.get("success") is False):
-            mend = " Set TIDEMILL_SERVER_KEY to its key." if response.status_code in (401, 403) else ""
-            raise _Refused(f"{self._name} has refused {path}, with {response.status_code}: {reply!s:.500}{mend}")
+            fix = " Set TIDEMILL_SERVER_KEY to its key." if response.status_code in (401, 403) else ""
+            raise _Refused(f"{self._name} has refused {path}, with {response.status_code}: {reply!s:.500}{fix}")
         return reply
 
     @contextlib.contextmanager
@@ -197,7 +200,7 @@ class ServerClient:
 
 
 def _allow_many_connections() -> None:
-    """Each answer in progress has one, and the usual limit is 1,024 open files."""
+    """Each request in progress has a connection, and the usual limit is 1,024 open files."""
     with contextlib.suppress(ValueError, OSError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -3,8 +3,6 @@
 The actor and its server end together. So to the rest of the run, a server's death is that of any engine.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os
@@ -13,40 +11,34 @@ import socket
 import subprocess
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
 
 from tidemill.cluster.runtime import reaper
-from tidemill.core.errors import InputError, RunError
-from tidemill.core.imports import import_for_good
+from tidemill.core.errors import InputError, ServerFailed
 from tidemill.core.waiting import cancel
 from tidemill.engine.config import EngineConfig
+from tidemill.engine.request import Request
+from tidemill.engine.servers import BACKENDS, Launch
 from tidemill.model.config import ModelConfig
+from tidemill.model.device import choose_device, choose_dtype
+from tidemill.serving.actors.server_client import ServerClient
 from tidemill.serving.actors.text_model import TextModel, unpacked
+from tidemill.serving.retries import ServerUnavailable, retry
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from tidemill.engine.request import Request
-
-_LOOK_S = 1.0
+_HEALTH_CHECK_S = 1.0
 _LOG_LINES = 15
 
 
 class ServerModel(TextModel):
     """Call `start` or `attach`, and then `load` and `serve` for each version."""
 
-    def __init__(self) -> None:
-        import_for_good("tidemill.model.text")  # while the run is checked
-
     async def start(self, folder: Path, config: ModelConfig, engine: EngineConfig, log: Path) -> None:
-        from tidemill.engine.servers import BACKENDS, Launch
-        from tidemill.model.device import choose_device, choose_dtype
-        from tidemill.serving.actors.server_client import ServerClient, ServerGone
-
         if not (folder.is_dir() and log.parent.is_dir()):
             raise InputError(f"A server needs {folder} and {log.parent}, which {socket.gethostname()} can't see.")
-        self._read_description(folder, config)
-        (scratch := reaper.watch_over_children()).mkdir(0o700)
+        self._configure(folder, config)
+        (scratch := reaper.kill_children_on_exit()).mkdir(0o700)
         launch = Launch(
             model=folder,
             port=_free_port(),
@@ -58,53 +50,52 @@ class ServerModel(TextModel):
             key_file=scratch / "key.yaml",
         )
         launch.key_file.write_text(f"api-key: {launch.key}\n")
-        dialect = BACKENDS[engine.kind]
-        command = [*(engine.command or [engine.kind, "serve"]), *map(str, dialect.flags(launch))]
+        backend = BACKENDS[engine.kind]
+        command = [*(engine.command or [engine.kind, "serve"]), *map(str, backend.flags(launch))]
         with log.open("w") as output:
             try:
-                environment = os.environ | dialect.environment(launch)
+                environment = os.environ | backend.environment(launch)
                 server = subprocess.Popen(
                     command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
                 )
             except OSError as error:
-                mend = f"Install {engine.kind}, or give its path in engine.command."
-                raise InputError(f"{command[0]} can't be run: {error.strerror}. {mend}") from None
+                fix = f"Install {engine.kind}, or give its path in engine.command."
+                raise InputError(f"{command[0]} can't be run: {error.strerror}. {fix}") from None
         self._client = ServerClient(engine.kind, f"http://127.0.0.1:{launch.port}", launch.key, self._tokenizer)
-        while server.poll() is None:
-            with contextlib.suppress(ServerGone):
-                return await self._client.meet()
-            await asyncio.sleep(_LOOK_S)
-        last = "\n".join(log.read_text(errors="replace").splitlines()[-_LOG_LINES:])
-        raise ServerFailed(f"{command[0]} has exited with {server.returncode} while starting. From {log}:\n{last}")
+
+        async def connect() -> None:
+            if server.poll() is not None:
+                last = "\n".join(log.read_text(errors="replace").splitlines()[-_LOG_LINES:])
+                raise ServerFailed(
+                    f"{command[0]} has exited with {server.returncode} while starting. From {log}:\n{last}"
+                )
+            await self._client.connect()
+
+        await retry(connect)
 
     async def attach(
-        self, description: Mapping[str, bytes], config: ModelConfig, kind: str, url: str, key: str | None, waits: bool
+        self, files: Mapping[str, bytes], config: ModelConfig, kind: str, url: str, key: str | None, waits: bool
     ) -> None:
         """With `waits`, a server that doesn't answer is waited for."""
-        from tidemill.serving.actors.server_client import ServerClient, ServerGone
-
-        with unpacked(description) as folder:
-            self._read_description(folder, config)
+        with unpacked(files) as folder:
+            self._configure(folder, config)
         self._client = ServerClient(kind, url, key, self._tokenizer)
-        while True:
-            try:
-                return await self._client.meet()
-            except ServerGone as error:
-                if not waits:
-                    raise InputError(f"engine.urls: {error}") from None
-            await asyncio.sleep(_LOOK_S)
+        try:
+            await retry(self._client.connect, None if waits else 1)
+        except ServerUnavailable as error:
+            raise InputError(f"engine.urls: {error}") from None
 
     async def load(self, folder: Path, version: int, probe: Sequence[int]) -> list[float]:
-        async with self._ending_with_the_server():
+        async with self._exit_if_unavailable():
             return await self._client.load(folder, version, probe, is_adapter=bool(self._config.lora.rank))
 
     async def serve(self) -> None:
         self._client.open()
 
-    async def linger(self) -> None:
-        async with self._ending_with_the_server():
+    async def watch(self) -> None:
+        async with self._exit_if_unavailable():
             while True:
-                await asyncio.sleep(_LOOK_S)
+                await asyncio.sleep(_HEALTH_CHECK_S)
                 await self._client.check()
 
     async def get_model_version(self) -> int:
@@ -116,31 +107,23 @@ class ServerModel(TextModel):
     async def _complete(self, requests: Sequence[Request]) -> None:
         tasks = [asyncio.create_task(self._client.complete(request)) for request in requests]
         try:
-            async with self._ending_with_the_server():
+            async with self._exit_if_unavailable():
                 await asyncio.gather(*tasks)
         finally:
             await cancel(tasks)
 
     async def _score(self, tokens: list[int], temperature: float) -> Tensor:
-        import torch
-
         if temperature != 1:
             raise InputError("A server scores given tokens at a temperature of 1 only.")
-        async with self._ending_with_the_server():
+        async with self._exit_if_unavailable():
             return torch.tensor(await self._client.score(tokens))
 
     @contextlib.asynccontextmanager
-    async def _ending_with_the_server(self) -> AsyncIterator[None]:
-        from tidemill.serving.actors.server_client import ServerGone
-
+    async def _exit_if_unavailable(self) -> AsyncIterator[None]:
         try:
             yield
-        except ServerGone:
+        except ServerUnavailable:
             os._exit(1)
-
-
-class ServerFailed(RunError):
-    """A server has exited before it was ready."""
 
 
 def _free_port() -> int:

@@ -1,10 +1,18 @@
-"""Starting a process that holds a model."""
+"""The Ray actor around a model, and how its process is started.
+
+Ray imports an actor's class in every process that holds its handle, but the driver and the runners must not import
+transformers. So each model is a plain class, which only its own process imports, inside this one thin actor.
+"""
 
 import os
+from dataclasses import dataclass
+from functools import cached_property
+from pkgutil import resolve_name
 from typing import Any
 
 import ray
 
+from tidemill.core.imports import collect_garbage_seldom, import_frozen
 from tidemill.model.config import ModelConfig
 
 # By default glibc gives each large tensor's pages back to the kernel, and every step faults them in again.
@@ -15,33 +23,79 @@ MALLOC_TUNABLES = ":".join(
 # How long an OpenMP thread spins for the others before it sleeps. By default it is so long that, beside one busy
 # process, a thread spins away the time that the other needs. This still bridges the gap between most operators.
 _SPIN_COUNT = "2000"
-
 # Requests must reach the engine to be batched, so Ray's bound on concurrent calls must not hold them back.
 _CONCURRENT_CALLS = 100_000
-_RESENDS = 4
+_TASK_RETRIES = 4
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a model's actor goes, and what it gets there."""
+
+    model: ModelConfig
+    """With its device and its threads decided."""
+    gpus: float = 0
+    strategy: Any = None
+    """Ray's scheduling strategy."""
+    url: str | None = None
+    """Of the server that the actor stands for, if the user has started that."""
+
+
+class ModelActor:
+    """Forwards what runners ask of an `InferenceModel`. The driver reaches the model's other methods through `call`."""
+
+    def __init__(self, reference: str, *arguments: Any) -> None:
+        self._reference, self._arguments = reference, arguments
+        # Before any call is taken: of two threads that import transformers at once, one gets an empty module.
+        import_frozen(reference.partition(":")[0])
+        collect_garbage_seldom()
+
+    @cached_property
+    def model(self) -> Any:
+        """Made on first use, so that an error goes to a caller who can show it."""
+        return resolve_name(self._reference)(*self._arguments)
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        return await getattr(self.model, method)(*arguments)
+
+    async def chat(self, *arguments: Any, **options: Any) -> Any:
+        return await self.model.chat(*arguments, **options)
+
+    async def generate(self, *arguments: Any, **options: Any) -> Any:
+        return await self.model.generate(*arguments, **options)
+
+    async def logprobs(self, *arguments: Any, **options: Any) -> Any:
+        return await self.model.logprobs(*arguments, **options)
+
+    async def demonstration(self, *arguments: Any, **options: Any) -> Any:
+        return await self.model.demonstration(*arguments, **options)
+
+    async def get_model_version(self) -> int:
+        return await self.model.get_model_version()
+
+
+def start_model(reference: str, placement: Placement, *arguments: Any) -> Any:
+    """An actor around the class that `reference` names as `module:Class`. Ray lists it under that class's name.
+
+    A model that is made from `arguments` needs no further set-up, so Ray restarts it and sends it its calls again.
+    """
+    config = placement.model
+    environment = {"OMP_NUM_THREADS": str(config.threads)} | (cpu_environment() if config.device == "cpu" else {})
+    actor: Any = ray.remote(type(reference.partition(":")[2], (ModelActor,), {})).options(
+        num_cpus=0,  # the cores stay on offer to the tasks that workflows start
+        num_gpus=placement.gpus,
+        max_concurrency=_CONCURRENT_CALLS,
+        runtime_env={"env_vars": environment},
+        scheduling_strategy=placement.strategy,
+        max_restarts=-1 if arguments else 0,
+        max_task_retries=_TASK_RETRIES if arguments else 0,
+    )
+    return actor.remote(reference, *arguments)
 
 
 def cpu_environment() -> dict[str, str]:
-    """For a process whose model is on the CPU. What the user has set stands."""
+    """Settings for a process whose model is on the CPU. The user's own take precedence."""
     ours = {"GLIBC_TUNABLES": MALLOC_TUNABLES, "GOMP_SPINCOUNT": _SPIN_COUNT}
     if policy := os.environ.get("OMP_WAIT_POLICY"):  # which a spin count would override
         ours = {"GLIBC_TUNABLES": MALLOC_TUNABLES, "OMP_WAIT_POLICY": policy}
     return {name: os.environ.get(name, value) for name, value in ours.items()}
-
-
-def start_model(kind: type, config: ModelConfig, gpus: float, placement: Any, *arguments: Any) -> Any:
-    """An actor of that class. The config has its device and its threads decided.
-
-    One that is made from `arguments` needs nothing else, so Ray restarts it and sends it its calls again.
-    """
-    environment = {"OMP_NUM_THREADS": str(config.threads)} | (cpu_environment() if config.device == "cpu" else {})
-    actor: Any = ray.remote(kind).options(
-        num_cpus=0,  # the cores stay on offer to the tasks that workflows start
-        num_gpus=gpus,
-        max_concurrency=_CONCURRENT_CALLS,
-        runtime_env={"env_vars": environment},
-        scheduling_strategy=placement,
-        max_restarts=-1 if arguments else 0,
-        max_task_retries=_RESENDS if arguments else 0,
-    )
-    return actor.remote(*arguments)

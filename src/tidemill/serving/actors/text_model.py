@@ -1,10 +1,4 @@
-"""What every engine has in common as an `InferenceModel`: text in, exact experiences out.
-
-Ray imports an actor's module in every process that holds its handle, and neither the driver nor the runners
-import transformers. So this module and those of its subclasses import the model's code only where it is used.
-"""
-
-from __future__ import annotations
+"""What every engine has in common as an `InferenceModel`: text goes in, and token-exact experiences come out."""
 
 import asyncio
 import contextlib
@@ -14,25 +8,26 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
 
 from tidemill.core.errors import InputError, TaskDropped
 from tidemill.core.experience import Experience, Message
+from tidemill.engine.request import Request, Sampling
 from tidemill.model.config import ModelConfig
+from tidemill.model.text import Tokenizer
 from tidemill.serving.inference_model import InferenceModel
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from tidemill.engine.request import Request
 
 
 class TextModel(InferenceModel, ABC):
-    async def place(self) -> str:
+    async def location(self) -> str:
         return f"pid {os.getpid()} on {socket.gethostname()}"
 
-    async def linger(self) -> None:
-        """Never returns, so the caller hears of this process's death."""
+    async def watch(self) -> None:
+        """Never returns. The call fails when this process dies, which is how the driver hears of that."""
         await asyncio.Event().wait()
 
     async def chat(self, messages: list[Message], **options: Any) -> list[Experience]:
@@ -48,9 +43,7 @@ class TextModel(InferenceModel, ABC):
         return await self._answer(prompt, self._tokenizer.encode_text(prompt), **options)
 
     async def demonstration(self, messages: list[Message], reply: Message, tools: Sequence[Any] = ()) -> Experience:
-        """What `chat` would return had the model given this reply, but for its log-probabilities, which are 0."""
-        import torch
-
+        """What `chat` would return had the model given this reply, except that its log-probabilities are 0."""
         text, context = self._tokenizer.render(messages, tools), self._tokenizer.context_length
         prompt, answer = self._tokenizer.encode_chat(text), self._tokenizer.encode_reply(messages, reply, tools)
         if (length := len(prompt) + len(answer)) > context:
@@ -71,17 +64,12 @@ class TextModel(InferenceModel, ABC):
 
     @abstractmethod
     async def _complete(self, requests: Sequence[Request]) -> None:
-        """Finish them all. If this fails or is cancelled, none of them goes on."""
+        """Run all the requests to their end. If this fails or is cancelled, all of them are cancelled."""
 
     @abstractmethod
     async def _score(self, tokens: list[int], temperature: float) -> Tensor: ...
 
-    def _read_description(self, folder: Path, config: ModelConfig) -> None:
-        import torch
-        import transformers
-
-        from tidemill.model.text import Tokenizer
-
+    def _configure(self, folder: Path, config: ModelConfig) -> None:
         transformers.logging.disable_progress_bar()
         if config.threads:
             torch.set_num_threads(config.threads)
@@ -100,10 +88,6 @@ class TextModel(InferenceModel, ABC):
         pieces: bool = False,
         **options: Any,
     ) -> list[Experience]:
-        import torch
-
-        from tidemill.engine.request import Request, Sampling
-
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
         requests = [
             Request(tokens, Sampling(**options, stop=stops, seed=seeds[i] if seeds else None)) for i in range(n)
@@ -126,9 +110,9 @@ class TextModel(InferenceModel, ABC):
 
 
 @contextlib.contextmanager
-def unpacked(description: Mapping[str, bytes]) -> Iterator[Path]:
-    """A folder with these files, for a node that lacks the model's."""
+def unpacked(files: Mapping[str, bytes]) -> Iterator[Path]:
+    """A temporary folder with the model's config and tokenizer, for a node that lacks them."""
     with tempfile.TemporaryDirectory(prefix="tidemill-") as scratch:
-        for name, data in description.items():
+        for name, data in files.items():
             Path(scratch, name).write_bytes(data)
         yield Path(scratch)

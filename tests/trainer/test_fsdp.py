@@ -11,16 +11,17 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from tests.trainer.test_options import fresh, with_sgd
-from tests.trainer.test_trainer import batch
+from tests.trainer.test_trainer import backward, batch
 from tidemill.model.adapter import add_adapter
 from tidemill.model.config import LoraConfig
 from tidemill.model.language_model import LanguageModel
-from tidemill.model.weights import Parts, write_part
+from tidemill.model.weights import Buckets, write_bucket
 from tidemill.trainer import checkpoint
 from tidemill.trainer.config import TrainerConfig
+from tidemill.trainer.fsdp import FsdpRank, join_process_group
 from tidemill.trainer.optimizer import trained_parameters
-from tidemill.trainer.shards import Shards, meet
 from tidemill.trainer.trainer import Trainer
+from tidemill.trainer.updates import plan_updates
 
 CPU = torch.device("cpu")
 
@@ -28,12 +29,12 @@ CPU = torch.device("cpu")
 def join(place, rank):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    meet(place, rank, 2, CPU)
+    join_process_group(place, rank, 2, CPU)
 
 
 @pytest.fixture(scope="module")
 def on_both(tmp_path_factory):
-    place, spawning = tmp_path_factory.mktemp("ranks") / "meeting", multiprocessing.get_context("spawn")
+    place, spawning = tmp_path_factory.mktemp("ranks") / "rendezvous", multiprocessing.get_context("spawn")
     pools = [ProcessPoolExecutor(1, spawning, join, (place, rank)) for rank in range(2)]
 
     def run(function, *arguments, **options):
@@ -51,15 +52,26 @@ def pair(kind="llama", rank=0, dtype=torch.float32, tied=False, **options):
     def make(sharded_on):
         adapter = add_adapter(module := tiny.module(kind, tie_word_embeddings=tied), LoraConfig(rank=rank))
         model = LanguageModel(module, dtype, adapter, sharded_on)
-        return Trainer(model, TrainerConfig(**options), ranks=sharded_on and Shards(model))
+        return Trainer(model, TrainerConfig(**options), rank=sharded_on and FsdpRank(model))
 
     return make(CPU), make(None)
+
+
+def own_part(trainer, samples):
+    """The samples and the updates of this rank: rank 0 has the rollouts with even numbers."""
+    own = [each for each in samples if each.rollout % trainer.rank.world_size == trainer.rank.index]
+    updates = plan_updates(samples, trainer._config)
+    return own, [{each.rollout: update[each.rollout] for each in own if each.rollout in update} for update in updates]
+
+
+def step(trainer, samples, learning_rate):
+    return trainer.step(*own_part(trainer, samples), learning_rate)
 
 
 def assert_rows_agree(sharded, whole, pick, tolerance):
     ours, expected = [], []
     for name, parameter in trained_parameters(sharded._model).items():
-        first, rows = sharded.ranks.first_row(parameter), pick(name, sharded.optimizer.weights[name], 0)
+        first, rows = sharded.rank.first_row(parameter), pick(name, sharded.optimizer.weights[name], 0)
         ours.append(rows.flatten())
         expected.append(pick(name, whole.optimizer.weights[name], 1)[first : first + len(rows)].flatten())
     ours, expected = torch.cat(ours), torch.cat(expected)
@@ -68,7 +80,8 @@ def assert_rows_agree(sharded, whole, pick, tolerance):
 
 def gradients(samples, tolerance=1e-5, **options):
     sharded, whole = pair(**options)
-    ours, expected = sharded.backward(samples), whole.backward(samples)
+    own, (update,) = own_part(sharded, samples)
+    ours, expected = sharded.backward(own, update), backward(whole, samples)
     assert_rows_agree(sharded, whole, lambda name, weight, side: weight.grad, tolerance)
     for name in ("loss", "entropy", "clip_fraction", "logprob_gap", "tokens"):
         assert ours[name] == pytest.approx(expected[name], abs=10 * tolerance), name
@@ -93,18 +106,31 @@ def test_two_ranks_have_the_gradient_of_one(on_both, options):
 
 
 def test_the_ranks_may_have_unequal_numbers_of_micro_batches(on_both):
-    assert on_both(gradients, [each for each in batch() if each.run in (1, 4, 6)][1:], micro_batch_tokens=1) == [3, 3]
+    assert on_both(gradients, [each for each in batch() if each.rollout in (1, 4, 6)][1:], micro_batch_tokens=1) == [
+        3,
+        3,
+    ]
 
 
 def test_a_rank_may_get_no_rows(on_both):
     assert on_both(gradients, batch()[:1]) == [1, 1]
 
 
+def gap():
+    (sharded, whole), samples = pair(), batch()[:1]
+    assert sharded.logprob_gap(own_part(sharded, samples)[0]) == pytest.approx(whole.logprob_gap(samples), rel=1e-4)
+    assert whole.logprob_gap(samples)["logprob_gap"] > 0.1 and sharded.logprob_gap([]) == {}
+
+
+def test_every_rank_knows_the_gap_that_only_one_has_a_sample_for(on_both):
+    on_both(gap)
+
+
 def steps(**options):
     sharded, whole = map(with_sgd, pair(mini_batches=2, epochs=2, kl_coefficient=0.5, max_grad_norm=0.5, **options))
     before = [{name: each.clone() for name, each in side.optimizer.weights.items()} for side in (sharded, whole)]
     for _ in range(2):
-        ours, expected = sharded.step(fresh(), 0.05), whole.step(fresh(), 0.05)
+        ours, expected = step(sharded, fresh(), 0.05), step(whole, fresh(), 0.05)
     assert_rows_agree(sharded, whole, lambda name, weight, side: weight.detach() - before[side][name], 1e-3)
     assert expected["kl"] > 1e-5 and expected["grad_norm"] > 0.5
     assert [ours["kl"], ours["grad_norm"]] == pytest.approx([expected["kl"], expected["grad_norm"]], rel=1e-2)
@@ -117,20 +143,20 @@ def test_two_ranks_reach_the_weights_of_one_over_clipped_updates_with_a_kl_penal
 
 def resumes(folder):
     (sharded, whole), (from_one, from_two) = pair(), pair()
-    own = folder / f"one-{sharded.ranks.own_rank}"
+    own = folder / f"one-{sharded.rank.index}"
     own.mkdir()
     for trainer, place in ((sharded, folder), (whole, own)):
-        trainer.step(fresh(), 1e-3)
+        step(trainer, fresh(), 1e-3)
         trainer.optimizer.save(place)
     torch.distributed.barrier()
     from_one.optimizer.load(own)
     from_two.optimizer.load(folder)
     for trainer in (sharded, whole, from_one, from_two):
-        trainer.step(fresh()[2:], 1e-3)  # with other gradients, so that Adam's memory matters
+        step(trainer, fresh()[2:], 1e-3)  # with other gradients, so that Adam's memory matters
     start = dict(tiny.module().named_parameters())
 
     def change(name, weight, side):
-        first = 0 if side else sharded.ranks.first_row(start[name])
+        first = 0 if side else sharded.rank.first_row(start[name])
         return (weight - start[name][first : first + len(weight)]).detach()
 
     for first, second in ((sharded, whole), (from_one, whole), (sharded, from_two)):
@@ -151,10 +177,10 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(on_both, tmp_path):
 def gathered():
     (sharded, whole), copy = pair(tied=True), tiny.module(tie_word_embeddings=True)
     for trainer in (sharded, whole):
-        with_sgd(trainer).step(fresh(), 0.1)
-    parts = Parts(sharded._model.module, 1000, whole=sharded.ranks.whole)
-    for index in range(len(parts)):
-        write_part(copy, parts.read(index))
+        step(with_sgd(trainer), fresh(), 0.1)
+    buckets = Buckets(sharded._model.module, 1000, gather=sharded.rank.gather)
+    for index in range(len(buckets)):
+        write_bucket(copy, buckets.read(index))
     torch.testing.assert_close(copy.state_dict(), whole._model.module.state_dict())
 
 

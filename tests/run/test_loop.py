@@ -1,0 +1,32 @@
+import asyncio
+import os
+
+import pyarrow.parquet as pq
+
+import tidemill
+from tests import project
+from tidemill.run import loop
+from tidemill.run.monitor.display import Display
+
+
+def test_nothing_slow_runs_on_the_scheduler_s_event_loop(ray_cluster, tmp_path, model_folder, monkeypatch):
+    def watch(owner, name):
+        def watched(*arguments, **options):
+            calls.add((name, asyncio._get_running_loop()))
+            return original(*arguments, **options)
+
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, watched)
+
+    calls = set()
+    slow = [
+        (os, "fsync"),
+        (pq, "write_table"),
+        (loop, "compute_advantages"),
+        (loop, "batch_metrics"),
+        (Display, "step"),
+    ]
+    for each in slow:
+        watch(*each)
+    tidemill.train(project.make(tmp_path, model_folder), overrides=["train.steps=1"])
+    assert calls == {(name, None) for _, name in slow}
