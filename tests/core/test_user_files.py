@@ -95,3 +95,8 @@ def test_too_much_is_refused_before_it_is_read(folder):
         file.truncate(user_files.MAX_BYTES + 1)
     with pytest.raises(TidemillError, match=r"over 64 MiB.*data/large\.bin"):
         collect([f"{folder}/shipped_reward.py:score"], ["data"])
+
+
+def test_a_function_that_belongs_to_no_module_has_no_folder_to_ship():
+    exec("def score(): pass", scope := {})
+    assert collect([scope["score"]], []) == []

@@ -84,7 +84,9 @@ def local_copy(path: Path) -> Path:
 
 def _import_root(reference: object) -> tuple[Path, Path] | None:
     """The folder from which a reference's module is imported, and that module's file. None if it is installed."""
-    source = reference.rpartition(":")[0] if isinstance(reference, str) else getattr(reference, "__module__", "")
+    source = (
+        reference.rpartition(":")[0] if isinstance(reference, str) else getattr(reference, "__module__", None) or ""
+    )
     if source.endswith(".py"):
         return Path(source).parent, Path(source)
     name = getattr(sys.modules.get(source), "__file__", None)
