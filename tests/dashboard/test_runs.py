@@ -91,7 +91,7 @@ def test_a_follower_always_has_what_its_journal_has(tmp_path_factory, actions):
     journal = Journal(tmp_path_factory.getbasetemp() / "followed.jsonl")
     follower, sizes = journals.JournalFollower(journal.path, Seen), [0]
     for number, (action, amount) in enumerate([*actions, ("look", 0)]):
-        journal.cut(sizes[-1])
+        journal.truncate(sizes[-1])
         if action == "append":
             journal.append([{"number": number}] * amount)
             sizes.append(journal.size)
