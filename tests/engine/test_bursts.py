@@ -112,7 +112,7 @@ def test_a_graph_is_made_again_when_it_no_longer_fits(device, captures):
 def test_a_step_samples_a_whole_burst_but_not_past_the_longest_answer():
     serving, answer = engine(burst_tokens=5), request(COMMON, max_new_tokens=7)
     serving.add(answer)
-    assert (serving.step(), len(answer.answer)) == ([], 5)
+    assert (serving.step(), len(answer.completion)) == ([], 5)
     assert (serving.step(), serving.computed_tokens) == ([answer], len(COMMON) + 7)
 
 
@@ -123,8 +123,8 @@ def test_a_row_may_run_past_a_learnt_embedding_s_last_position():
 
 def test_a_stop_string_ends_an_answer_within_a_burst():
     (free,) = generate(engine(), [request(COMMON)])
-    (answer,) = generate(engine(burst_tokens=8), [request(COMMON, stop=(tiny.Letters().decode(free.answer[1:3]),))])
-    assert (answer.finish_reason, answer.answer, len(answer.logprobs)) == ("stop", free.answer[:3], 3)
+    (answer,) = generate(engine(burst_tokens=8), [request(COMMON, stop=(tiny.Letters().decode(free.completion[1:3]),))])
+    assert (answer.finish_reason, answer.completion, len(answer.logprobs)) == ("stop", free.completion[:3], 3)
 
 
 def test_a_later_turn_reuses_what_a_burst_computed():

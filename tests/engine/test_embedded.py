@@ -62,7 +62,7 @@ def test_an_answer_depends_on_its_seed_and_not_on_the_batch_or_the_limits(option
     alone = [generate(engine(), [each])[0] for each in requests()]
     together = generate(engine(**options), requests())
     assert [each.tokens for each in together] == [each.tokens for each in alone]
-    assert len({tuple(each.answer) for each in together[:3]}) == 3
+    assert len({tuple(each.completion) for each in together[:3]}) == 3
     for answer in together:
         assert_exact(answer, tiny.module())
 
@@ -76,7 +76,7 @@ def test_requests_join_and_leave_a_running_batch():
     before = serving.computed_tokens
     serving.step()
     assert serving.computed_tokens == before + 1
-    assert len(long.answer) == 4
+    assert len(long.completion) == 4
 
 
 def test_a_cancelled_request_stops_and_frees_its_slots():
@@ -86,25 +86,25 @@ def test_a_cancelled_request_stops_and_frees_its_slots():
     serving.step()
     serving.cancel(first)
     generate(serving, [])
-    assert (first.finish_reason, len(first.answer)) == ("cancelled", 1)
-    assert (second.finish_reason, len(second.answer)) == ("length", 8)
+    assert (first.finish_reason, len(first.completion)) == ("cancelled", 1)
+    assert (second.finish_reason, len(second.completion)) == ("length", 8)
 
 
 def test_either_of_two_end_ids_finishes_an_answer_even_at_the_limit():
     (free,) = generate(engine(), [request(COMMON, max_new_tokens=3)])
-    serving = engine(vocabulary=tiny.Letters(end_ids=[60, free.answer[2]]))
+    serving = engine(vocabulary=tiny.Letters(end_ids=[60, free.completion[2]]))
     (answer,) = generate(serving, [request(COMMON, max_new_tokens=3)])
     assert (free.finish_reason, answer.finish_reason) == ("length", "end")
-    assert answer.answer == free.answer
+    assert answer.completion == free.completion
     assert len(answer.logprobs) == 3
 
 
 def test_a_stop_string_may_span_tokens_but_not_begin_in_the_prompt():
     (free,) = generate(engine(), [request(COMMON)])
     decode = tiny.Letters().decode
-    stop = (decode(free.tokens[len(COMMON) - 1 :][:2]), decode(free.answer[2:5]))
+    stop = (decode(free.tokens[len(COMMON) - 1 :][:2]), decode(free.completion[2:5]))
     (answer,) = generate(engine(), [request(COMMON, stop=stop)])
-    assert (answer.finish_reason, answer.answer) == ("stop", free.answer[:5])
+    assert (answer.finish_reason, answer.completion) == ("stop", free.completion[:5])
 
 
 @pytest.mark.parametrize("kind", ["llama", "bloom"])

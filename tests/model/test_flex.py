@@ -9,7 +9,7 @@ from tests.trainer.test_trainer import assert_gradient_is_plain, batch, trainer
 from tidemill.model.flex import FlexTree
 from tidemill.model.language_model import LanguageModel
 from tidemill.trainer.logprobs import sequence_logprobs
-from tidemill.trainer.packing import Scored, pack
+from tidemill.trainer.packing import TokenSequence, pack
 
 # Repeats of one token, so that sequences share long prefixes and cross the blocks' borders.
 REPEATS = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([2, 60, 128, 270])), min_size=1, max_size=3)
@@ -24,7 +24,7 @@ def blocks(counts, indexes):
 @given(st.lists(REPEATS, min_size=1, max_size=4), st.sampled_from([None, 3, 300]))
 def test_the_blocks_and_the_mask_let_a_row_see_just_its_own_prefix(sequences, window):
     tokens = [np.concatenate([np.full(length, token) for token, length in repeats]) for repeats in sequences]
-    (packed,) = pack([Scored(each, np.array([len(each) - 1]), 1.0) for each in tokens], 10_000)
+    (packed,) = pack([TokenSequence(each, np.array([len(each) - 1]), 1.0) for each in tokens], 10_000)
     rows = torch.arange(len(packed.tokens))
     expected = torch.zeros(len(rows), len(rows), dtype=torch.bool)
     for span in packed.spans:

@@ -38,8 +38,8 @@ def test_end_ids_come_from_the_tokenizer_and_both_configs(tmp_path):
 
 def test_an_answer_reads_without_its_end_token_or_stop_string(tmp_path):
     tokenizer = Tokenizer(tiny.save(tmp_path, eos_token_id=tiny.tokenizer().convert_tokens_to_ids("!")))
-    assert tokenizer.answer_text(tokenizer.encode_text("a , b!")) == "a , b"
-    assert tokenizer.answer_text(tokenizer.encode_text("a;b.c"), stop=[".", ";"]) == "a"
+    assert tokenizer.completion_text(tokenizer.encode_text("a , b!")) == "a , b"
+    assert tokenizer.completion_text(tokenizer.encode_text("a;b.c"), stop=[".", ";"]) == "a"
 
 
 def test_a_model_with_no_chat_template_continues_the_text(tmp_path):

@@ -106,7 +106,7 @@ async def test_requests_that_race_with_updates_all_finish_with_the_right_version
 async def test_a_stop_string_ends_the_answer_though_an_update_splits_it(fake, model_folder):
     async with client_of(fake, model_folder) as client:
         await client.complete(whole := tiny.request(PROMPT, temperature=0, max_new_tokens=30))
-        text = [client._vocabulary.decode([token]) for token in whole.answer]
+        text = [client._vocabulary.decode([token]) for token in whole.completion]
         at = next(place for place in range(1, 30) if (text[place - 1] + text[place]).isascii())
         fake.stalls_at, stop = at, ("w", "x", "y", "z", text[at - 1] + text[at])
         request = tiny.request(
@@ -117,7 +117,7 @@ async def test_a_stop_string_ends_the_answer_though_an_update_splits_it(fake, mo
         fake.stalls_at = None
         await update(client, model_folder, 1)
         await answering
-    assert (request.answer, request.finish_reason) == (whole.answer[: at + 1], "stop")
+    assert (request.completion, request.finish_reason) == (whole.completion[: at + 1], "stop")
 
 
 async def test_cancelling_hangs_up_and_an_answer_ends_with_the_context(fake, model_folder):

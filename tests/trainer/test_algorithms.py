@@ -8,7 +8,7 @@ from tidemill.trainer.algorithms import ALGORITHMS, overlong_penalty
 from tidemill.trainer.choice import choose_algorithm
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.losses import TokenBatch, kl_estimates
-from tidemill.trainer.schedule import learning_rate
+from tidemill.trainer.updates import learning_rate
 
 GRPO = ALGORITHMS["grpo"]
 

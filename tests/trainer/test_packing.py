@@ -2,11 +2,11 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tidemill.trainer.packing import Scored, pack
+from tidemill.trainer.packing import TokenSequence, pack
 
 
 def scored(tokens):
-    return Scored(np.array(tokens), np.array([len(tokens) - 1]), 1.0)
+    return TokenSequence(np.array(tokens), np.array([len(tokens) - 1]), 1.0)
 
 
 @given(st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=2, max_size=8), max_size=20), st.integers(1, 40))

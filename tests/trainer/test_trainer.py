@@ -160,7 +160,7 @@ def test_sampler_and_trainer_agree_on_every_token(device):
     requests = [tiny.request(SYSTEM, temperature=0.6, top_p=0.9, max_new_tokens=20, seed=seed) for seed in range(8)]
     samples = []
     for run, answer in enumerate(tiny.generate(tiny.engine(model), requests)):
-        samples.append(sample(SYSTEM, answer.answer, (-1.0) ** run, run, temperature=0.6))
+        samples.append(sample(SYSTEM, answer.completion, (-1.0) ** run, run, temperature=0.6))
         samples[-1].sampling_logprobs[:] = answer.logprobs
         samples[-1] = dataclasses.replace(samples[-1], old_logprobs=samples[-1].sampling_logprobs)
     ours = Trainer(model, TrainerConfig(clip_low=1e-3, clip_high=1e-3))

@@ -95,7 +95,7 @@ def evaluate(
         Path | None, typer.Option(metavar="FILE", help="Take prompts, reward and limits from it. A run has its own.")
     ] = None,
     samples: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Sample N answers to each task, in place of a greedy one.")
+        int | None, typer.Option(metavar="N", min=1, help="Sample N rollouts of each task, in place of a greedy one.")
     ] = None,
     pass_mark: Annotated[float, typer.Option(help="The reward that counts as right.")] = 1.0,
     overrides: Overrides = None,

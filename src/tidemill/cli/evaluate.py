@@ -29,7 +29,7 @@ def _show(
         raise RunError("No answer has a reward, so there is nothing to measure.")
     if unscored := len(file.rows) - len(scores.rewards):
         progress.warn(f"{unscored:,} of {len(file.rows):,} tasks have no reward, and are not in the results.")
-    rates, truncated = pass_rates(scores.rewards, pass_mark), scores.truncated / scores.answers
+    rates, truncated = pass_rates(scores.rewards, pass_mark), scores.truncated / scores.turns
     mean = statistics.fmean(map(statistics.fmean, scores.rewards))
 
     if as_json:

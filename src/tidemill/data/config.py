@@ -18,7 +18,9 @@ class DataConfig(Options):
     eval: Path | None = option(None, "Held-out tasks. With none, nothing is evaluated.")
     prompt_column: str = option("prompt", "The column with the prompt: text, or a list of chat messages.")
     answer_column: str = option("answer", "The column that rewards get as `answer`.")
-    encoding: str | None = option(None, 'Of text files that are not Unicode, such as `"cp1251"`.', resumable=True)
+    encoding: str | None = option(
+        None, 'The encoding of text files that are not Unicode, such as `"cp1251"`.', resumable=True
+    )
     messages: list[dict[str, str]] = option(
         [], "Chat messages to put before every prompt, such as a system message and examples."
     )

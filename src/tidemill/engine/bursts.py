@@ -1,8 +1,8 @@
 """Multi-step decoding: a burst samples several tokens for each request, and the host waits only after the last.
 
 An iteration samples a token for every row and puts it through the model. All that it reads and writes is in tensors
-that keep their shape and address, so it can be a CUDA graph. A row goes on past its answer's end, and the engine drops
-those tokens.
+that keep their shape and address, so it can be a CUDA graph. A row goes on past its completion's end, and the engine
+drops those tokens.
 """
 
 from collections.abc import Callable, Sequence

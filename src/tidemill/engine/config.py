@@ -8,7 +8,7 @@ from tidemill.core.options import Options, option
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig(Options):
-    """What samples the answers, and how much at once. See [scaling up](../how-to/scale-up.md)."""
+    """What samples the completions, and how much at once. See [scaling up](../how-to/scale-up.md)."""
 
     replicas: int = option(
         0, "Engines separate from the trainer. With none, the trainer's process samples too.", resumable=True, ge=0
@@ -23,7 +23,7 @@ class EngineConfig(Options):
         resumable=True,
     )
     gpus: int = option(1, "GPUs of each server that the run starts, in tensor parallel.", resumable=True, ge=1)
-    max_sequences: int = option(256, "The most answers in one batch of an embedded engine.", resumable=True, ge=1)
+    max_sequences: int = option(256, "The most completions in one batch of an embedded engine.", resumable=True, ge=1)
     max_step_tokens: int = option(
         2048, "The most tokens in one forward pass. Longer prompts take several passes.", resumable=True, ge=1
     )
@@ -35,8 +35,8 @@ class EngineConfig(Options):
     )
     burst_tokens: int | None = option(
         None,
-        "Tokens that an embedded engine samples for each answer before it reads them from the device. The answers "
-        "are the same. By default 8 on CUDA, and otherwise 1.",
+        "Tokens that an embedded engine samples for each completion before it reads them from the device. The "
+        "completions are the same. By default 8 on CUDA, and otherwise 1.",
         resumable=True,
         ge=1,
         le=256,

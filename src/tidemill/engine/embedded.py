@@ -37,7 +37,7 @@ class Engine:
         return self._decoder.computed_tokens
 
     def add(self, request: Request) -> None:
-        """Queue a request. Its answer ends at the end of the context at the latest; its prompt is never cut."""
+        """Queue a request. Its completion ends at the end of the context at the latest; its prompt is never cut."""
         if not request.tokens or min(request.tokens) < 0 or max(request.tokens) >= self._model.vocab_size:
             raise InputError(f"A prompt needs at least one token, and ids from 0 to {self._model.vocab_size - 1}.")
         limit = request.max_length(self._vocabulary.context_length)

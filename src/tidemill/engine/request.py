@@ -1,4 +1,4 @@
-"""A request to an engine, with its sampling options and the answer so far. Imports no torch."""
+"""A request to an engine, with its sampling options and the completion so far. Imports no torch."""
 
 import math
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ class Sampling:
 
 @dataclass(eq=False)
 class Request:
-    """The generation of one answer. The engine appends to it until it is finished.
+    """The generation of one completion. The engine appends to it until it is finished.
 
     `logprobs` and `versions` have an entry for each sampled token. A log-probability is taken after temperature
     (1 when greedy) and before top-k or top-p.
@@ -67,17 +67,17 @@ class Request:
         self.random = np.random.default_rng(self.sampling.seed)
 
     @property
-    def answer(self) -> list[int]:
+    def completion(self) -> list[int]:
         return self.tokens[self.prompt_length :]
 
     def max_length(self, context: int) -> int:
-        """The most tokens that prompt and answer may reach, however often the answer is interrupted."""
+        """The most tokens that prompt and completion may reach, however often the completion is interrupted."""
         if (length := self.prompt_length) >= context:
             raise TaskDropped(f"the prompt has {length} tokens, which leaves no room in a context of {context}")
         return min(length + self.sampling.max_new_tokens, context)
 
     def add(self, token: int, logprob: float, version: int, vocabulary: Vocabulary) -> None:
-        """Append a sampled token, which may finish the answer."""
+        """Append a sampled token, which may finish the completion."""
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.versions.append(version)

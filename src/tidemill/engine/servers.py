@@ -20,8 +20,8 @@ class Call(NamedTuple):
     body: dict[str, Any]
 
 
-class PartialAnswer(NamedTuple):
-    """The tokens that one HTTP request has sampled. An answer takes several if a weight update aborts one."""
+class PartialCompletion(NamedTuple):
+    """The tokens that one HTTP request has sampled. A completion takes several if a weight update aborts one."""
 
     tokens: list[int]
     logprobs: list[float]
@@ -54,7 +54,7 @@ class Backend(Protocol):
 
     def generate(self, model: str, adapter: str | None, tokens: Sequence[int], sampling: Sampling) -> Call: ...
 
-    def sampled(self, reply: Any) -> PartialAnswer: ...
+    def sampled(self, reply: Any) -> PartialCompletion: ...
 
     def score(self, model: str, adapter: str | None, tokens: Sequence[int]) -> Call: ...
 
@@ -94,10 +94,10 @@ class Vllm:
             "/v1/completions", body | {"stop": list(sampling.stop[:4]), "logprobs": 0, "return_token_ids": True}
         )
 
-    def sampled(self, reply: Any) -> PartialAnswer:
+    def sampled(self, reply: Any) -> PartialCompletion:
         (choice,) = reply["choices"]
         logprobs = (choice.get("logprobs") or {}).get("token_logprobs", [])
-        return PartialAnswer(choice.get("token_ids") or [], logprobs, choice["finish_reason"] == "abort")
+        return PartialCompletion(choice.get("token_ids") or [], logprobs, choice["finish_reason"] == "abort")
 
     def score(self, model: str, adapter: str | None, tokens: Sequence[int]) -> Call:
         body = {"model": adapter or model, "prompt": list(tokens), "max_tokens": 1, "prompt_logprobs": 0}
@@ -143,10 +143,10 @@ class Sglang:
         ends = {"sampling_seed": sampling.seed, "stop": list(sampling.stop[:32])}
         return self._call(adapter, tokens, sampling_params=options | filters | ends)
 
-    def sampled(self, reply: Any) -> PartialAnswer:
+    def sampled(self, reply: Any) -> PartialCompletion:
         meta = reply["meta_info"]
         logprobs = [entry[0] for entry in meta.get("output_token_logprobs") or []]
-        return PartialAnswer(reply.get("output_ids") or [], logprobs, meta["finish_reason"]["type"] == "abort")
+        return PartialCompletion(reply.get("output_ids") or [], logprobs, meta["finish_reason"]["type"] == "abort")
 
     def score(self, model: str, adapter: str | None, tokens: Sequence[int]) -> Call:
         return self._call(adapter, tokens, sampling_params={"max_new_tokens": 0}, logprob_start_len=0)

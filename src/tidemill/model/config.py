@@ -35,7 +35,7 @@ class ModelConfig(Options):
         resumable=True,
     )
     context_length: int | None = option(
-        None, "The most tokens in a prompt and its answer together. By default, the model's own limit.", ge=2
+        None, "The most tokens in a prompt and its completion together. By default, the model's own limit.", ge=2
     )
     threads: int | None = option(
         None, "CPU threads for the model. By default, the physical cores that the run may use.", resumable=True, ge=1

@@ -62,18 +62,18 @@ class Tokenizer:
     def encode_text(self, text: str) -> list[int]:
         return self._encode(text, special=True)
 
-    def extend(self, tokens: Sequence[int], prompt: str, answer: str, rendered: str) -> list[int] | None:
-        """Ids for `rendered` that start with `tokens`, those of an earlier prompt and its answer.
+    def extend(self, tokens: Sequence[int], prompt: str, completion: str, rendered: str) -> list[int] | None:
+        """Ids for `rendered` that start with `tokens`, those of an earlier prompt and its completion.
 
         None where the template has rewritten what came before, so that the earlier ids no longer apply.
         """
         if not rendered.startswith(prompt):
             return None
-        if not (rest := rendered[len(prompt) :]).startswith(answer):
-            rest, answer = rest.lstrip(), answer.strip()  # many templates trim a message, or pad it
-        if not rest.startswith(answer):
+        if not (rest := rendered[len(prompt) :]).startswith(completion):
+            rest, completion = rest.lstrip(), completion.strip()  # many templates trim a message, or pad it
+        if not rest.startswith(completion):
             return None
-        rest = rest[len(answer) :]
+        rest = rest[len(completion) :]
         if tokens[-1] in self.end_ids:
             # The model closed its own turn, so the template's closing token would be a second one.
             closers = (self.decode([end], special=True) for end in self.end_ids)
@@ -95,8 +95,8 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
         return self._tokenizer.decode(list(tokens), skip_special_tokens=not special, clean_up_tokenization_spaces=False)
 
-    def answer_text(self, tokens: Sequence[int], stop: Sequence[str] = ()) -> str:
-        """An answer as a reward sees it: without its end token, and cut before the first stop string."""
+    def completion_text(self, tokens: Sequence[int], stop: Sequence[str] = ()) -> str:
+        """A completion as a reward sees it: without its end token, and cut before the first stop string."""
         text = self.decode(tokens[:-1] if tokens and tokens[-1] in self.end_ids else tokens)
         return text[: min((at for string in stop if (at := text.find(string)) >= 0), default=len(text))]
 

@@ -1,1 +1,1 @@
-"""How an answer is scored."""
+"""How a completion is scored."""

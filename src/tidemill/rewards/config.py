@@ -16,7 +16,7 @@ class RewardPart(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class RewardConfig(Options):
-    """How an answer is scored. A run needs a reward, or a workflow that sets rewards itself, unless it is `sft`."""
+    """How a completion is scored. A run needs a reward, or a workflow that sets rewards itself, unless it is `sft`."""
 
     name: str | Callable[..., Any] | None = option(
         None,
@@ -28,7 +28,7 @@ class RewardConfig(Options):
         {}, "In place of `name`, a weighted sum: a table for each part, with a `name`, a `weight` and `args`."
     )
     processes: int = option(
-        2, "How many answers each runner scores at once, if the function is not async.", resumable=True, ge=1
+        2, "How many completions each runner scores at once, if the function is not async.", resumable=True, ge=1
     )
 
     def by_key(self) -> dict[str, RewardPart]:

@@ -1,7 +1,7 @@
 """A process that runs a user's reward function: `python -m tidemill.rewards.grader FD`.
 
 The function runs on the main thread here, which it can't in a Ray actor. Graders that time themselves out by
-signals need that, and some of them, without it, silently score every answer 0.
+signals need that, and some of them, without it, silently score every completion 0.
 
 The descriptor is a socket pair shared with the runner alone. The process ends, with any that the function has
 started, as soon as the runner's end closes.

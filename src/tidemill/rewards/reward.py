@@ -48,9 +48,11 @@ class Reward:
     async def __call__(self, response: str, row: Mapping[str, Any]) -> Score:
         return (await self._score([Completion(response)], row))[0]
 
-    async def of_group(self, answers: Sequence[Experience], row: Mapping[str, Any]) -> list[Score]:
-        """Scores a group's answers. A function in TRL's form gets them all in one call."""
-        group = [Completion(each.response_text or "", each.tokens[each.prompt_length :].tolist()) for each in answers]
+    async def of_group(self, experiences: Sequence[Experience], row: Mapping[str, Any]) -> list[Score]:
+        """Scores a group's completions. A function in TRL's form gets them all in one call."""
+        group = [
+            Completion(each.response_text or "", each.tokens[each.prompt_length :].tolist()) for each in experiences
+        ]
         return await self._score(group, row)
 
     async def _score(self, completions: list[Completion], row: Mapping[str, Any]) -> list[Score]:

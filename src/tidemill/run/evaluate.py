@@ -25,7 +25,7 @@ class Scores:
     """For each task that has any, the rewards of its rollouts."""
     failures: list[tuple[str, str]] = field(default_factory=list)
     """Each failed task's place and error."""
-    answers: int = 0
+    turns: int = 0
     truncated: int = 0
 
 
@@ -53,7 +53,7 @@ async def _on_ray(
 
     size = max(1, _ROLLOUTS_AT_ONCE // (samples or 1))
 
-    async def answer(source: Source, first_row: int) -> None:
+    async def score_chunk(source: Source, first_row: int) -> None:
         scores, rows = by_source[source.name], held_out_rows([source], "eval", 0, slice(first_row, first_row + size))
         batch = await components.collector.evaluation_batch(0, rows, samples)
         await components.collector.clear(0)
@@ -63,11 +63,11 @@ async def _on_ray(
         for group in batch.groups:
             if rewards := [reward for reward in group.rewards.values() if reward is not None]:
                 scores.rewards.append(rewards)
-            scores.answers += len(group.turns)
+            scores.turns += len(group.turns)
             scores.truncated += sum(turn["finish_reason"] == "length" for turn in group.turns)
         scores.failures += [(each.place, str(each.status.message)) for each in batch.failures]
 
-    async def answer_all() -> None:
+    async def score_all() -> None:
         await components.scheduler_ready
         display.model_loaded(await components.learners.until_loaded())
         if target.checkpoint:
@@ -77,7 +77,7 @@ async def _on_ray(
         for source in target.inputs.sources:
             for first in range(0, count := len(source.train.rows), size):
                 display.doing(f"{first:,} of {count:,} tasks answered")
-                await components.store.retry_if_lost(first, partial(answer, source, first))
+                await components.store.retry_if_lost(first, partial(score_chunk, source, first))
 
     async with AsyncExitStack() as stack:
         starting = starting_components(target.inputs, models, None, display)
@@ -88,6 +88,6 @@ async def _on_ray(
         stack.enter_context(display).doing("loading the model")
         components.load()
         try:
-            await unless_stopped(unless_raised(answer_all(), components.learners.until_lost()), stop)
+            await unless_stopped(unless_raised(score_all(), components.learners.until_lost()), stop)
         except TrainerLost as error:
             raise RunError(f"The process that holds the model has died. {error}") from None

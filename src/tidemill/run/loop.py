@@ -17,7 +17,7 @@ from tidemill.core.seeds import derive_seed
 from tidemill.core.waiting import in_thread
 from tidemill.run.batches.advantages import compute_advantages
 from tidemill.run.batches.assignment import assign
-from tidemill.run.batches.batch import Batch, ScoredRollout
+from tidemill.run.batches.batch import Batch, TrainingRollout
 from tidemill.run.batches.loader import RolloutLoader
 from tidemill.run.batches.metrics import batch_metrics, prefixed, staleness_metrics
 from tidemill.run.batches.tasks import held_out_rows
@@ -29,8 +29,7 @@ from tidemill.run.interrupts import Stopped, unless_stopped
 from tidemill.run.monitor.display import Display
 from tidemill.run.monitor.timer import Timer
 from tidemill.trainer.choice import choose_algorithm
-from tidemill.trainer.schedule import learning_rate
-from tidemill.trainer.updates import plan_updates
+from tidemill.trainer.updates import learning_rate, plan_updates
 
 # Once some tasks have succeeded, a batch that fails whole may be bad luck, until this many tasks have failed in a row.
 _FAILURES_IN_A_ROW = 8
@@ -104,7 +103,7 @@ class Loop:
             await self._engines.publish()
         await self._record(batch, report, timer, work_before)
 
-    async def _update(self, step: int, rollouts: list[ScoredRollout]) -> dict[str, float]:
+    async def _update(self, step: int, rollouts: list[TrainingRollout]) -> dict[str, float]:
         """Hand each rank its rollouts, and train on them. Returns the trainer's metrics."""
         config, seed = self._config.train, derive_seed(self._config.train.seed, "updates", step)
         self._display.doing("training")

@@ -18,7 +18,7 @@ class Result:
     """The lines of `metrics.jsonl`."""
 
 
-def held_out_answers(folder: RunFolder, step: int, source: str) -> dict[int, tuple[str, float | None]]:
+def held_out_completions(folder: RunFolder, step: int, source: str) -> dict[int, tuple[str, float | None]]:
     """The last response and the reward of each row of the evaluation at `step`."""
     if not (path := folder.rollouts(step, "eval")).exists():
         return {}

@@ -23,7 +23,7 @@ from tidemill.serving.actor_errors import DEATHS, own_errors
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 """The positional and keyword arguments of one call of an actor's method."""
 
-# A request stays with its prefix's engine until that engine's load is 25%, plus 4 answers, above the lowest load.
+# A request stays with its prefix's engine until that engine's load is 25%, plus 4 completions, above the lowest load.
 _SPARE_SHARE, _SPARE_ANSWERS = 0.25, 4
 # How long an engine that seems dead is skipped. If it is dead, the run withdraws it meanwhile.
 _SKIP_S = 1.0
@@ -50,7 +50,7 @@ def choose(prefix: bytes, loads: Mapping[str, int], home: str | None = None) -> 
 class PrefixRouter:
     """Routes by prefix and load among a run's engines, which come and go. While there is none, requests wait.
 
-    An engine's load is the number of answers that this process awaits from it. Any thread may use the router.
+    An engine's load is the number of completions that this process awaits from it. Any thread may use the router.
     """
 
     def __init__(self) -> None:
@@ -67,19 +67,19 @@ class PrefixRouter:
             change, self.change = self.change, Future()
         change.set_result(None)
 
-    def acquire(self, prefix: bytes, answers: int, home: str | None, failed: Sequence[str]) -> Choice | None:
+    def acquire(self, prefix: bytes, completions: int, home: str | None, failed: Sequence[str]) -> Choice | None:
         """Returns None while there is no engine."""
         with self._lock:
             now = time.monotonic()
             loads = {name: self._loads[name] for name in self._actors if self._skipped_until.get(name, 0) < now}
             if not loads:
                 return None
-            self._loads[name := choose(prefix, loads, home)] += answers
+            self._loads[name := choose(prefix, loads, home)] += completions
             return Choice(name, self._actors[name])
 
-    def release(self, name: str, answers: int, *, has_died: bool) -> None:
+    def release(self, name: str, completions: int, *, has_died: bool) -> None:
         with self._lock:
-            self._loads -= Counter({name: answers})
+            self._loads -= Counter({name: completions})
             if has_died:
                 self._skipped_until[name] = time.monotonic() + _SKIP_S
 
@@ -97,11 +97,11 @@ class FailoverRouter:
         in_order = [actors[own], *others[shift:], *others[:shift]]
         self._choices = [Choice(str(number), actor) for number, actor in enumerate(in_order)]
 
-    def acquire(self, prefix: bytes, answers: int, home: str | None, failed: Sequence[str]) -> Choice | None:
+    def acquire(self, prefix: bytes, completions: int, home: str | None, failed: Sequence[str]) -> Choice | None:
         """Returns None once the request has failed on all of them."""
         return next((choice for choice in self._choices if choice.name not in failed), None)
 
-    def release(self, name: str, answers: int, *, has_died: bool) -> None:
+    def release(self, name: str, completions: int, *, has_died: bool) -> None:
         if has_died:  # it goes last, for every later request too
             self._choices = sorted(self._choices, key=lambda choice: choice.name == name)
 
@@ -150,7 +150,7 @@ class Requests:
         if self._is_closed:
             raise asyncio.CancelledError
         change = self._router.change
-        if choice := self._router.acquire(prefix, _answers(calls), self._homes.get(prefix), list(deaths)):
+        if choice := self._router.acquire(prefix, _completions(calls), self._homes.get(prefix), list(deaths)):
             self._homes = {prefix: choice.name}
             return choice
         if change is None:
@@ -176,8 +176,8 @@ class Requests:
             raise
         finally:
             self._in_flight.difference_update(references)
-            self._router.release(choice.name, _answers(calls), has_died=has_died)
+            self._router.release(choice.name, _completions(calls), has_died=has_died)
 
 
-def _answers(calls: Sequence[Arguments]) -> int:
+def _completions(calls: Sequence[Arguments]) -> int:
     return sum(count if type(count := options.get("n", 1)) is int else 1 for _, options in calls)

@@ -30,7 +30,7 @@ class _PastTurn(NamedTuple):
 
 
 class ModelWrapper:
-    """The options of `chat` and `generate` are `n`, the number of answers, and those of `[rollout]`, which they
+    """The options of `chat` and `generate` are `n`, the number of completions, and those of `[rollout]`, which they
     override: `max_new_tokens`, `temperature`, `top_p`, `top_k` and `stop`. `chat` also takes `tools`, in OpenAI's form.
     """
 
@@ -46,23 +46,23 @@ class ModelWrapper:
         self._history: list[_PastTurn] = []
 
     def chat(self, messages: Sequence[Message], **options: Any) -> list[Experience]:
-        """Answers to a conversation. Put an answer's `response_text` back unchanged to continue from its ids."""
+        """Completions of a conversation. Put a completion's `response_text` back unchanged to continue from its ids."""
         asked = copy.deepcopy(list(messages))
         return self._remember(asked, *self._requests.get("chat", [self._chat(asked, options)], self._prefix(asked)))
 
     async def chat_async(self, messages: Sequence[Message], **options: Any) -> list[Experience]:
         asked = copy.deepcopy(list(messages))
-        (answers,) = await self._requests.get_async("chat", [self._chat(asked, options)], self._prefix(asked))
-        return self._remember(asked, answers)
+        (completions,) = await self._requests.get_async("chat", [self._chat(asked, options)], self._prefix(asked))
+        return self._remember(asked, completions)
 
     def generate(self, prompts: str | Sequence[str], **options: Any) -> list[Experience]:
         """Continuations of plain text, with no chat template: `n` of each prompt, in order."""
         results = self._requests.get("generate", self._generate(prompts, options), self._prefix(prompts))
-        return [experience for answers in results for experience in answers]
+        return [experience for completions in results for experience in completions]
 
     async def generate_async(self, prompts: str | Sequence[str], **options: Any) -> list[Experience]:
         results = await self._requests.get_async("generate", self._generate(prompts, options), self._prefix(prompts))
-        return [experience for answers in results for experience in answers]
+        return [experience for completions in results for experience in completions]
 
     def logprobs(self, tokens: Sequence[int] | Tensor, temperature: float = 1.0) -> Tensor:
         """The log-probability of every token but the first."""
@@ -115,16 +115,16 @@ class ModelWrapper:
     def _request(self, options: dict[str, Any]) -> dict[str, Any]:
         request = {**self._options, **options}
         if self._seed is not None:
-            # The i-th answer is taken to be the i-th rollout's, so that how a task is split changes no seed.
+            # The i-th completion is taken to be the i-th rollout's, so that how a task is split changes no seed.
             places = (divmod(index, len(self._rollouts)) for index in range(request.get("n", 1)))
             request["seeds"] = [derive_seed(self._seed, self._rollouts[i], self._turn, extra) for extra, i in places]
         self._turn += 1
         return request
 
-    def _remember(self, messages: list[Message], answers: list[Experience]) -> list[Experience]:
+    def _remember(self, messages: list[Message], completions: list[Experience]) -> list[Experience]:
         self._history += [
             _PastTurn(messages, each.response_text, each.tokens, each.prompt_text)
-            for each in answers
+            for each in completions
             if each.prompt_text is not None and each.response_text is not None
         ]
-        return answers
+        return completions

@@ -23,12 +23,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tidemill.model.language_model import LanguageModel
 from tidemill.trainer.logprobs import token_logprobs
-from tidemill.trainer.packing import MicroBatch, Scored, pack
+from tidemill.trainer.packing import MicroBatch, TokenSequence, pack
 from tidemill.trainer.rank import ForwardPass, Rank
 
 # A rank may be far behind, as when it reads the model from a cold disk. One that has died is noticed through Ray.
 _TIMEOUT = timedelta(hours=12)
-(_DUMMY,) = pack([Scored(np.zeros(2, dtype=np.int64), np.array([1]), 1.0)], 1)
+(_DUMMY,) = pack([TokenSequence(np.zeros(2, dtype=np.int64), np.array([1]), 1.0)], 1)
 
 
 def join_process_group(rendezvous: Path, rank: int, world_size: int, device: torch.device) -> None:
@@ -69,7 +69,7 @@ class FsdpRank(Rank):
         self._root.reshard()
         self._master_weights: list[tuple[Any, Tensor]] = []
 
-    def forward(self, sequences: Sequence[Scored], budget: int) -> Iterator[ForwardPass]:
+    def forward(self, sequences: Sequence[TokenSequence], budget: int) -> Iterator[ForwardPass]:
         everything = list(range(len(sequences)))
         batches = [
             replace(batch, members=[part[member] for member in batch.members])

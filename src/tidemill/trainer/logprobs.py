@@ -14,7 +14,7 @@ from tidemill.model.attention import ForwardContext
 from tidemill.model.flex import FlexTree
 from tidemill.model.language_model import LanguageModel
 from tidemill.model.layout import Indices, Layout
-from tidemill.trainer.packing import MicroBatch, Scored, pack
+from tidemill.trainer.packing import MicroBatch, TokenSequence, pack
 
 # Logits in a chunk: 128 MiB on a CPU, 1 GiB on CUDA.
 _CHUNK_LOGITS = {"cpu": 2**25, "mps": 2**25, "cuda": 2**28}
@@ -32,7 +32,7 @@ def token_logprobs(model: LanguageModel, batch: MicroBatch) -> tuple[Tensor, Ten
 
 
 @torch.no_grad()
-def sequence_logprobs(model: LanguageModel, sequences: Sequence[Scored], budget: int = 1) -> list[Tensor]:
+def sequence_logprobs(model: LanguageModel, sequences: Sequence[TokenSequence], budget: int = 1) -> list[Tensor]:
     """The log-probabilities of each sequence's scored tokens, on the CPU and with no gradient."""
     found: dict[int, Tensor] = {}
     for batch in pack(sequences, 1 if model.plain_reason else budget):
@@ -41,13 +41,17 @@ def sequence_logprobs(model: LanguageModel, sequences: Sequence[Scored], budget:
     return [found[index] for index in range(len(sequences))]
 
 
-def _plain(model: LanguageModel, sequence: Scored) -> tuple[Tensor, Tensor]:
+def _plain(model: LanguageModel, sequence: TokenSequence) -> tuple[Tensor, Tensor]:
     logits = model.module(_tensor(sequence.inputs, model)[None], use_cache=False).logits[0]
     return _in_chunks(model, Tensor.float, logits, sequence.positions - 1, [sequence])
 
 
 def _in_chunks(
-    model: LanguageModel, head: Callable[[Tensor], Tensor], states: Tensor, rows: Indices, sequences: list[Scored]
+    model: LanguageModel,
+    head: Callable[[Tensor], Tensor],
+    states: Tensor,
+    rows: Indices,
+    sequences: list[TokenSequence],
 ) -> tuple[Tensor, Tensor]:
     """`head(states[rows[i]])` are the logits for the i-th scored token of `sequences`."""
     targets = np.concatenate([sequence.tokens[sequence.positions] for sequence in sequences])

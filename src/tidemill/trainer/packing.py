@@ -13,7 +13,7 @@ from tidemill.model.layout import Indices, Span
 
 
 @dataclass(frozen=True, eq=False)
-class Scored:
+class TokenSequence:
     """A sequence, and which of its tokens need a log-probability."""
 
     tokens: Indices
@@ -30,14 +30,14 @@ class Scored:
 class MicroBatch:
     members: list[int]
     """Indexes of the sequences given to `pack`."""
-    sequences: list[Scored]
+    sequences: list[TokenSequence]
     spans: list[Span]
     """One for each sequence. Its path is the rows of the sequence's inputs."""
     tokens: Indices
     """The token of each row."""
 
 
-def pack(sequences: Sequence[Scored], budget: int) -> Iterator[MicroBatch]:
+def pack(sequences: Sequence[TokenSequence], budget: int) -> Iterator[MicroBatch]:
     """Micro-batches of at most `budget` rows, except where one sequence alone has more."""
     order, inputs, shared = _sorted(sequences)
     start = 0
@@ -57,7 +57,7 @@ def pack(sequences: Sequence[Scored], budget: int) -> Iterator[MicroBatch]:
         start = end
 
 
-def _sorted(sequences: Sequence[Scored]) -> tuple[list[int], list[Indices], list[int]]:
+def _sorted(sequences: Sequence[TokenSequence]) -> tuple[list[int], list[Indices], list[int]]:
     """In sorted order: each sequence's index, its inputs, and how many of those it shares with the one before it."""
     # Big-endian bytes sort as the numbers do, and far faster than lists.
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].inputs.astype(">u4").tobytes())

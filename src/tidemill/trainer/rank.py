@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tidemill.model.language_model import LanguageModel
 from tidemill.trainer.logprobs import token_logprobs
-from tidemill.trainer.packing import Scored, pack
+from tidemill.trainer.packing import TokenSequence, pack
 
 
 class ForwardPass(NamedTuple):
@@ -28,7 +28,7 @@ class Rank:
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
 
-    def forward(self, sequences: Sequence[Scored], budget: int) -> Iterator[ForwardPass]:
+    def forward(self, sequences: Sequence[TokenSequence], budget: int) -> Iterator[ForwardPass]:
         """A pass for each micro-batch. With gradients on, go backward through each before asking for the next.
 
         Once it is exhausted, the gradients of all ranks have been added to the master weights.

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tidemill.trainer.packing import Scored
+from tidemill.trainer.packing import TokenSequence
 
 PerToken = NDArray[np.float32]
 """One value for each of a sample's positions."""
 
 
 @dataclass(frozen=True, eq=False)
-class Sample(Scored):
+class Sample(TokenSequence):
     """A sequence whose tokens at `positions` are trained."""
 
     sampling_logprobs: PerToken

@@ -21,7 +21,7 @@ from tidemill.trainer.choice import choose_algorithm
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.losses import TokenBatch, cross_entropy, importance_weights, kl_estimates
 from tidemill.trainer.optimizer import Optimizer, trained_parameters
-from tidemill.trainer.packing import Scored
+from tidemill.trainer.packing import TokenSequence
 from tidemill.trainer.rank import Rank
 from tidemill.trainer.reference import Reference
 from tidemill.trainer.samples import PerToken, Sample
@@ -92,7 +92,7 @@ class Trainer:
         return {name: total / (1 if name == "loss" else counts["tokens"]) for name, total in totals} | counts
 
     @torch.no_grad()
-    def logprobs(self, sequences: Sequence[Scored]) -> tuple[list[PerToken], int]:
+    def logprobs(self, sequences: Sequence[TokenSequence]) -> tuple[list[PerToken], int]:
         """Each sequence's log-probabilities under the present weights, and the tokens that all ranks computed."""
         found, computed = dict[int, Tensor](), 0
         for indexes, tokens, logprobs, _ in self.rank.forward(sequences, self._budget):

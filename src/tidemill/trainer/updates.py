@@ -1,9 +1,10 @@
-"""Planning a step's updates: their rollouts, the weights in the loss, and which rank computes which. No tensors.
+"""Planning a step's updates: their rollouts, loss weights and learning rate, and the split among ranks. No tensors.
 
 The weights are fixed here, over a whole update. So the gradient can't depend on how the update is then split among
 ranks or into micro-batches.
 """
 
+import math
 import random
 from bisect import bisect_left
 from collections import Counter
@@ -82,3 +83,15 @@ def split_among_ranks(tokens: Sequence[int], shared: Sequence[int], ranks: int) 
     limits = range(max(tokens, default=0), sum(tokens) + 1)
     cuts = starts(limits[bisect_left(limits, True, key=lambda limit: len(starts(limit)) <= ranks)])
     return [slice(*ends) for ends in pairwise([*cuts, *[len(tokens)] * (ranks + 1 - len(cuts))])]
+
+
+def learning_rate(config: TrainerConfig, step: int, total_steps: int) -> float:
+    """It depends on the step alone, so a resume has nothing to restore.
+
+    Steps count from 1, and none has a rate of 0, which would waste its rollouts.
+    """
+    if step <= config.warmup_steps:
+        return config.learning_rate * step / config.warmup_steps
+    progress = (step - 1 - config.warmup_steps) / (total_steps - config.warmup_steps)
+    factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return config.learning_rate * factors[config.schedule]

@@ -10,21 +10,21 @@ from tidemill.workflows.tool_calls import ParserName
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutConfig(Options):
-    """How answers are sampled in training. Evaluation takes one greedy answer to each task."""
+    """How rollouts are sampled in training. Evaluation takes one greedy rollout of each task."""
 
     group_size: int = option(
-        8, "Answers to each task. The model learns from how their rewards differ, so only distillation takes 1.", ge=1
+        8, "Rollouts of each task. Their rewards are compared, so 1 suits only distillation.", ge=1
     )
-    max_new_tokens: int = option(256, "The most tokens in an answer, or in one turn.", ge=1)
+    max_new_tokens: int = option(256, "The most tokens sampled in one turn.", ge=1)
     temperature: float = option(1.0, "Divides the logits, in sampling and in training alike.", gt=0)
     top_p: float = option(1.0, "Sample from the likeliest tokens that together have this probability.", gt=0, le=1)
     top_k: int = option(0, "Sample from this many of the likeliest tokens. 0 is all of them.", ge=0)
-    stop: list[str] = option([], "Strings that end an answer. Their tokens are trained, but left out of its text.")
+    stop: list[str] = option([], "Strings that end a completion. Their tokens are trained, but left out of its text.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkflowConfig(Options):
-    """What a task does. By default, it asks the prompt once and scores the answers. See [episodes](episodes.md)."""
+    """What a task does. By default, it asks the prompt once and scores the completions. See [episodes](episodes.md)."""
 
     name: str | type | None = option(
         None,
@@ -40,19 +40,19 @@ class WorkflowConfig(Options):
     tools: list[str | Callable[..., Any]] = option(
         [], "Functions that the model may call, each as `file.py:function`, with an environment or without."
     )
-    tool_parser: ParserName = option("hermes", "How the model writes a call of a tool.")
-    max_turns: int = option(20, "The most replies of the model in an episode.", ge=1)
+    tool_parser: ParserName = option("hermes", "The format of the model's tool calls.")
+    max_turns: int = option(20, "The most turns in an episode.", ge=1)
     max_episode_tokens: int | None = option(None, "The most tokens that the model samples in an episode.", ge=1)
-    max_episode_s: float | None = option(None, "An episode ends after so many seconds, with its reward so far.", gt=0)
+    max_episode_s: float | None = option(None, "An episode ends after this many seconds, with its reward so far.", gt=0)
     unfinished_reward: float = option(
-        0.0, "The reward of an episode that a limit ends before its answer, if there is no environment."
+        0.0, "The reward of an episode that a limit ends before its final answer, if there is no environment."
     )
     error_reward: float | None = option(
         None, "The reward of an episode that an error ends, if such errors are the model's fault."
     )
     curriculum: Literal["none", "forward", "backward"] = option(
         "none",
-        "The policy plays only the [first or the last turns](../how-to/distill.md#curricula), and ever more of them.",
+        "The policy starts with only the [first or the last turns](../how-to/distill.md#curricula).",
     )
     stage_steps: int = option(5, "Steps until the curriculum gives the policy one more turn.", ge=1)
 

@@ -45,7 +45,7 @@ class Episode:
         number, self.turn = self.turn, self.turn + 1
         usual = min(limits.tokens_per_turn, max_new_tokens or limits.tokens_per_turn)
         try:
-            answers = await self._model.chat_async(messages, max_new_tokens=min(left, usual), **options)
+            completions = await self._model.chat_async(messages, max_new_tokens=min(left, usual), **options)
         except asyncio.CancelledError:
             self.turn -= 1
             raise
@@ -54,13 +54,13 @@ class Episode:
                 raise
             self.ending = "context"
             raise LimitReached(f"The episode has filled the context: {error}.") from None
-        for answer in answers:
-            answer.eid.step = number
-            self._tokens += (length := len(answer.tokens) - answer.prompt_length)
-            if answer.finish_reason == "length" and length < usual:
+        for completion in completions:
+            completion.eid.step = number
+            self._tokens += (length := len(completion.tokens) - completion.prompt_length)
+            if completion.finish_reason == "length" and length < usual:
                 self.ending = "tokens" if length == left else "context"
-        self.turns += answers
-        return answers
+        self.turns += completions
+        return completions
 
     async def demonstrate(self, messages: list[Message], reply: str, **options: Any) -> None:
         """Record a turn that the model is to learn as if it had been its own."""

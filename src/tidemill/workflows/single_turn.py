@@ -1,4 +1,4 @@
-"""The default workflow: ask the prompt, and score each answer."""
+"""The default workflow: ask the prompt, and score each completion."""
 
 from typing import Any
 
@@ -12,10 +12,12 @@ class SingleTurn(Workflow):
     can_repeat = True
 
     async def run_async(self) -> list[Experience]:
-        answers = await self.model.chat_async(self.task.messages, n=self.repeat_times)
+        completions = await self.model.chat_async(self.task.messages, n=self.repeat_times)
         reward: Any = self.task.reward_fn  # a `Reward`, which can score a whole group at once
-        scores = await reward.of_group(answers, self.task.raw_task) if reward else [Score(None, {})] * len(answers)
-        for rollout, (answer, score) in enumerate(zip(answers, scores, strict=True), start=self.run_id_base):
-            answer.eid.run, answer.reward = rollout, score.reward
-            answer.metrics.update(score.parts)
-        return answers
+        scores = (
+            await reward.of_group(completions, self.task.raw_task) if reward else [Score(None, {})] * len(completions)
+        )
+        for rollout, (completion, score) in enumerate(zip(completions, scores, strict=True), start=self.run_id_base):
+            completion.eid.run, completion.reward = rollout, score.reward
+            completion.metrics.update(score.parts)
+        return completions

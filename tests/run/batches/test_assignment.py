@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tidemill.run.batches.assignment import assign
-from tidemill.run.batches.batch import ScoredRollout
+from tidemill.run.batches.batch import TrainingRollout
 from tidemill.store import BatchMeta
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.updates import plan_updates
@@ -10,7 +10,7 @@ from tidemill.trainer.updates import plan_updates
 
 def scored(specs):
     return [
-        ScoredRollout(f"train/{group}", number, BatchMeta(), advantage, 50, 50 + length, length)
+        TrainingRollout(f"train/{group}", number, BatchMeta(), advantage, 50, 50 + length, length)
         for number, (group, advantage, length) in enumerate(sorted(specs))
     ]
 

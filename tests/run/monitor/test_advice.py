@@ -26,7 +26,7 @@ def history(healthy, ailing, changes):
 
 
 @pytest.mark.parametrize(
-    ("healthy", "ailing", "changes", "sign", "mend"),
+    ("healthy", "ailing", "changes", "sign", "fix"),
     [
         (0, 3, {"rollout/groups_without_spread": 4, "reward/mean": 0}, "No group has any spread", "Try examples"),
         (20, 10, {"rollout/groups_without_spread": 4, "reward/mean": 1}, "in steps 21 to 30", "harder ones"),
@@ -37,9 +37,9 @@ def history(healthy, ailing, changes):
         (5, 3, {"train/logprob_gap": 0.4, "train/max_staleness": 2}, "disagree", "Lower train.max_staleness"),
     ],
 )
-def test_each_sign_is_named_with_what_to_try(healthy, ailing, changes, sign, mend):
+def test_each_sign_is_named_with_what_to_try(healthy, ailing, changes, sign, fix):
     (text,) = signs(config(), history(healthy, ailing, changes)).values()
-    assert sign in text and mend in text
+    assert sign in text and fix in text
 
 
 @pytest.mark.parametrize(

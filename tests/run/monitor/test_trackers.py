@@ -43,7 +43,7 @@ def test_tensorboard_has_each_step_once_after_a_rollback(tmp_path):
     with tracking(TrackingConfig(tensorboard=True), tmp_path, {"config": {}}, [], pytest.fail) as (write,):
         for step, value in [(1, 1.0), (2, 2.0), (3, 3.0), (2, 20.0), (3, None)]:
             kept = record.read()[: step - 1]
-            record.cut(0)
+            record.truncate(0)
             record.append([*kept, line := {"step": step, "reward/mean": value}])
             write(line)
     assert scalars(tmp_path, "reward/mean") == [(1, 1.0), (2, 20.0)]

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from tidemill.model.layout import Indices
-from tidemill.run.batches.batch import ScoredRollout
+from tidemill.run.batches.batch import TrainingRollout
 from tidemill.trainer.samples import Sample
 
 FIELDS = ["tokens", "logprobs", "versions", "action_mask", "temperature"]
@@ -19,7 +19,7 @@ def positions_of(tokens: Tensor, mask: Tensor) -> Indices:
 
 
 def collate(
-    rollouts: Sequence[ScoredRollout], columns: Mapping[str, Any]
+    rollouts: Sequence[TrainingRollout], columns: Mapping[str, Any]
 ) -> tuple[list[Sample], dict[int, dict[int, int]]]:
     """`columns` has the rows of the rollouts, in their order.
 

@@ -35,7 +35,7 @@ from tidemill.store.client import connect
 from tidemill.store.meta import BatchMeta
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.optimizer import read_weights, trained_parameters
-from tidemill.trainer.packing import Scored
+from tidemill.trainer.packing import TokenSequence
 from tidemill.trainer.rank import Rank
 from tidemill.trainer.trainer import Trainer
 
@@ -152,7 +152,7 @@ class Learner(EmbeddedModel):
     async def export(self, folder: Path) -> ProbeScores:
         """Write the model or its adapter for a server, and score the probe that the server is checked with."""
         tokens = self._tokenizer.encode_text(_PROBE)[: max(2, self._tokenizer.context_length // 2)]
-        probe = Scored(np.array(tokens), np.arange(1, len(tokens)), 1.0)
+        probe = TokenSequence(np.array(tokens), np.arange(1, len(tokens)), 1.0)
         (logprobs,), _ = await self._device.call(lambda: self._trainer.logprobs([probe]))
         await self.save_model(folder, merges=False)
         return ProbeScores(tokens, logprobs.tolist(), self._info()["dtype"])

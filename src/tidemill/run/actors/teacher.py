@@ -20,7 +20,7 @@ from tidemill.serving.retries import ServerUnavailable, retry
 from tidemill.store.client import connect
 from tidemill.store.meta import BatchMeta
 from tidemill.trainer.logprobs import sequence_logprobs
-from tidemill.trainer.packing import Scored
+from tidemill.trainer.packing import TokenSequence
 
 _FIELDS = ["tokens", "action_mask", "logprobs", "turns"]
 _MICRO_BATCH_TOKENS = {"cuda": 16_384}
@@ -31,14 +31,16 @@ class Teacher(ABC):
     _store_address = ""
 
     @abstractmethod
-    async def _logprobs_of(self, sequences: Sequence[Scored]) -> list[Tensor]: ...
+    async def _logprobs_of(self, sequences: Sequence[TokenSequence]) -> list[Tensor]: ...
 
     async def score_rows(self, store: str, rows: BatchMeta) -> list[TeacherScores]:
         if store != self._store_address:
             self._store_address, self._store = store, connect(store)
         columns = await self._store.get_columns_async(rows.select(fields=_FIELDS))
         read = list(zip(*(columns[name] for name in _FIELDS), strict=True))
-        sequences = [Scored(ids.long().numpy(), positions_of(ids, mask), 1.0) for ids, mask, *_ in read if mask.any()]
+        sequences = [
+            TokenSequence(ids.long().numpy(), positions_of(ids, mask), 1.0) for ids, mask, *_ in read if mask.any()
+        ]
         teachers, scores = iter(await self._logprobs_of(sequences)), []
         for _, mask, logprobs, turns in read:
             student, turns = logprobs[mask], turns[mask]
@@ -53,7 +55,7 @@ class Teacher(ABC):
 
 
 class EmbeddedTeacher(Teacher, FrozenModel):
-    async def _logprobs_of(self, sequences: Sequence[Scored]) -> list[Tensor]:
+    async def _logprobs_of(self, sequences: Sequence[TokenSequence]) -> list[Tensor]:
         await self.ready()
         budget = _MICRO_BATCH_TOKENS.get(self._model.device.type, 2048)
         return await self._device.call(lambda: sequence_logprobs(self._model, sequences, budget))
@@ -79,12 +81,12 @@ class ServerTeacher(Teacher):
             self._client.open()
             self._is_connected = True
 
-    async def _logprobs_of(self, sequences: Sequence[Scored]) -> list[Tensor]:
-        async def score(sequence: Scored) -> Tensor:
+    async def _logprobs_of(self, sequences: Sequence[TokenSequence]) -> list[Tensor]:
+        async def score(sequence: TokenSequence) -> Tensor:
             await self._connect()
             return torch.tensor(await self._client.score(sequence.tokens.tolist()))[sequence.positions - 1]
 
-        async def score_in_turn(sequence: Scored) -> Tensor:
+        async def score_in_turn(sequence: TokenSequence) -> Tensor:
             async with in_flight:
                 return await retry(partial(score, sequence))
 

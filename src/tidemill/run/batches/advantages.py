@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from tidemill.run.batches.batch import Batch, Group, ScoredRollout
+from tidemill.run.batches.batch import Batch, Group, TrainingRollout
 from tidemill.run.config import RunConfig
 from tidemill.trainer.algorithms import Algorithm, overlong_penalty
 
 
-def compute_advantages(batch: Batch, algorithm: Algorithm, config: RunConfig) -> list[ScoredRollout]:
+def compute_advantages(batch: Batch, algorithm: Algorithm, config: RunConfig) -> list[TrainingRollout]:
     """A rollout with no advantage or no sampled token is left out. Each group keeps its advantages, for the record."""
-    scored: list[ScoredRollout] = []
+    scored: list[TrainingRollout] = []
     # By name, so that the order in which tasks have finished can't reach the mini-batches.
     for group in sorted(batch.kept, key=lambda group: group.task):
         _compare_rewards(group, algorithm, config)
@@ -24,7 +24,7 @@ def compute_advantages(batch: Batch, algorithm: Algorithm, config: RunConfig) ->
             trained = sum(group.turns[index]["response_tokens"] for index in indexes)
             if advantage is not None and trained:
                 rows, tokens = group.status.rows.select(indexes), sum(prompts) + trained
-                scored.append(ScoredRollout(group.task, len(scored), rows, advantage, prompts[0], tokens, trained))
+                scored.append(TrainingRollout(group.task, len(scored), rows, advantage, prompts[0], tokens, trained))
     return scored
 
 

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from tidemill.run.batches.batch import ScoredRollout
+from tidemill.run.batches.batch import TrainingRollout
 from tidemill.trainer.updates import Update, split_among_ranks
 
 
 class RankAssignment(NamedTuple):
     """One rank's part of a step."""
 
-    rollouts: list[ScoredRollout]
+    rollouts: list[TrainingRollout]
     updates: list[Update]
     """Every rank has as many, since ranks step together. Some may be empty."""
 
 
-def assign(rollouts: Sequence[ScoredRollout], updates: Sequence[Update], ranks: int) -> list[RankAssignment]:
+def assign(rollouts: Sequence[TrainingRollout], updates: Sequence[Update], ranks: int) -> list[RankAssignment]:
     """Split each update evenly by tokens. Neighbours stay together, so that a group shares its prompt where it can.
 
     A rollout that is in no update goes to some rank all the same, which checks its staleness.

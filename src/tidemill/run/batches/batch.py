@@ -32,7 +32,7 @@ class TeacherScores(NamedTuple):
     """By turn."""
 
 
-class ScoredRollout(NamedTuple):
+class TrainingRollout(NamedTuple):
     """What a rank is told of a rollout that it trains on."""
 
     group: str

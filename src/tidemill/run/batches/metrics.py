@@ -7,7 +7,7 @@ from typing import Any
 
 from tidemill.core.errors import RunError
 from tidemill.rollout.results import mean_by_name, reward_statistics
-from tidemill.run.batches.batch import Batch, Divergence, Group, ScoredRollout
+from tidemill.run.batches.batch import Batch, Divergence, Group, TrainingRollout
 from tidemill.run.folder.record import ledger_entry
 
 
@@ -26,7 +26,7 @@ def batch_metrics(batch: Batch) -> dict[str, Any]:
 
 
 def staleness_metrics(
-    rollouts: Sequence[ScoredRollout], versions: Mapping[int, Mapping[int, int]], step: int, bound: int
+    rollouts: Sequence[TrainingRollout], versions: Mapping[int, Mapping[int, int]], step: int, bound: int
 ) -> dict[str, float]:
     """`versions` counts each rollout's tokens by policy version. Raises if any token is staler than the bound.
 

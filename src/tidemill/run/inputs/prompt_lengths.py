@@ -39,7 +39,7 @@ def measure(tokenizer: Tokenizer, chats: Sequence[list[Message]], limit: int) ->
 
 
 async def length_warnings(file: TaskFile, measure: Measure, context: int, max_new_tokens: int) -> list[str]:
-    """Count the prompts that don't fit the context, and those that leave an answer less room than it may take."""
+    """Count the prompts that don't fit the context, and those that leave a completion less room than it may take."""
     lengths, warnings = await _long_prompts(file, measure, context - max_new_tokens), []
     too_long = [index for index, length in lengths.items() if length >= context]
     if too_long:

@@ -14,7 +14,7 @@ from tidemill.data.task_file import TaskFile
 from tidemill.run.folder.run_folder import RunFolder
 from tidemill.run.inputs.sources import Source
 from tidemill.run.monitor.terminal import new_console, one_line, printable
-from tidemill.run.result import Result, held_out_answers
+from tidemill.run.result import Result, held_out_completions
 
 _SHOWN_ANSWERS = 6
 _SHOWN_FAILURES = 3
@@ -130,7 +130,7 @@ class Display:
         self._has_shown_traceback = True
 
     def _answers(self, folder: RunFolder, source: str, held_out: TaskFile, step: int) -> None:
-        before, after = held_out_answers(folder, 0, source), held_out_answers(folder, step, source)
+        before, after = held_out_completions(folder, 0, source), held_out_completions(folder, step, source)
         # As narrow as can be, so that a short answer isn't broken across lines.
         table = Table("Held-out prompt", "Before", "", "After", "", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
         for column in table.columns:

@@ -15,7 +15,7 @@ from tidemill.model.language_model import LanguageModel, load_model
 from tidemill.serving.actors.device_thread import DeviceThread
 from tidemill.serving.actors.text_model import TextModel
 from tidemill.trainer.logprobs import sequence_logprobs
-from tidemill.trainer.packing import Scored
+from tidemill.trainer.packing import TokenSequence
 
 
 class EmbeddedModel(TextModel):
@@ -45,7 +45,7 @@ class EmbeddedModel(TextModel):
         await self._device.complete(requests)
 
     async def _score(self, tokens: list[int], temperature: float) -> Tensor:
-        sequence = Scored(np.array(tokens), np.arange(1, len(tokens)), temperature)
+        sequence = TokenSequence(np.array(tokens), np.arange(1, len(tokens)), temperature)
         return await self._device.call(lambda: sequence_logprobs(self._model, [sequence])[0])
 
     def _start_engine(self, model: LanguageModel, config: EngineConfig) -> None:

@@ -31,27 +31,27 @@ class TextModel(InferenceModel, ABC):
         await asyncio.Event().wait()
 
     async def chat(self, messages: list[Message], **options: Any) -> list[Experience]:
-        """`earlier`, among the options, is the ids, prompt and answer of a turn that `messages` continues.
+        """`earlier`, among the options, is the ids, prompt and completion of a turn that `messages` continues.
 
-        With `pieces`, an answer's `info` has the text of each token under that name.
+        With `pieces`, a completion's `info` has the text of each token under that name.
         """
         text, earlier = self._tokenizer.render(messages, options.pop("tools", None) or ()), options.pop("earlier", None)
         tokens = self._tokenizer.extend(earlier[0], earlier[1], earlier[2], text) if earlier else None
-        return await self._answer(text, tokens or self._tokenizer.encode_chat(text), **options)
+        return await self._sample(text, tokens or self._tokenizer.encode_chat(text), **options)
 
     async def generate(self, prompt: str, **options: Any) -> list[Experience]:
-        return await self._answer(prompt, self._tokenizer.encode_text(prompt), **options)
+        return await self._sample(prompt, self._tokenizer.encode_text(prompt), **options)
 
     async def demonstration(self, messages: list[Message], reply: Message, tools: Sequence[Any] = ()) -> Experience:
         """What `chat` would return had the model given this reply, except that its log-probabilities are 0."""
         text, context = self._tokenizer.render(messages, tools), self._tokenizer.context_length
-        prompt, answer = self._tokenizer.encode_chat(text), self._tokenizer.encode_reply(messages, reply, tools)
-        if (length := len(prompt) + len(answer)) > context:
+        prompt, completion = self._tokenizer.encode_chat(text), self._tokenizer.encode_reply(messages, reply, tools)
+        if (length := len(prompt) + len(completion)) > context:
             raise TaskDropped(f"With its completion it has {length} tokens, and the context holds {context}.")
         return Experience(
-            tokens=torch.tensor(prompt + answer, dtype=torch.int32),
+            tokens=torch.tensor(prompt + completion, dtype=torch.int32),
             prompt_length=len(prompt),
-            logprobs=torch.zeros(len(answer)),
+            logprobs=torch.zeros(len(completion)),
             finish_reason="end",
             prompt_text=text,
             response_text=reply["content"],
@@ -77,7 +77,7 @@ class TextModel(InferenceModel, ABC):
         if not hasattr(self, "_tokenizer"):  # a large one takes a second
             self._tokenizer: Tokenizer = Tokenizer(folder, config.context_length)
 
-    async def _answer(
+    async def _sample(
         self,
         text: str,
         tokens: list[int],
@@ -102,8 +102,10 @@ class TextModel(InferenceModel, ABC):
                 temperature=request.sampling.temperature or 1.0,
                 finish_reason=request.finish_reason,
                 prompt_text=text,
-                response_text=self._tokenizer.answer_text(request.answer, stops),
-                info={"pieces": [self._tokenizer.decode([t], special=True) for t in request.answer]} if pieces else {},
+                response_text=self._tokenizer.completion_text(request.completion, stops),
+                info={"pieces": [self._tokenizer.decode([t], special=True) for t in request.completion]}
+                if pieces
+                else {},
             )
             for request in requests
         ]
