@@ -39,12 +39,12 @@ def test_the_gradient_is_that_of_the_formula_with_every_clip_reached():
     train = TrainConfig(algorithm="distill", advantage=lambda rewards: [0.5])
     config = RunConfig(model=None, data=None, train=train, teacher=TeacherConfig(kl_coef=2, reward_weight=0.2))
     rollouts = score_group(
-        [row | {"run": 0, "turn": 0, "reward": 1.0, "prompt_tokens": 2, "response_tokens": 6}],
+        [row | {"run": 0, "turn": 0, "reward": 1.0, "prompt_tokens": 2, "response_tokens": 6, "length": 10}],
         config,
         [(teacher - sampling)[mask].numpy()],
     )
     samples, _ = collate(rollouts, {name: [value] for name, value in row.items()})
-    report = (trainer := Trainer(model, train)).backward(samples, *plan_updates(rollouts, train))
+    report = (trainer := Trainer(model, train)).backward(samples, *plan_updates(rollouts, train, 1))
 
     advantages, ratios = 2 * (teacher - sampling) + 0.2 * 0.5, (logprobs - sampling).exp()
     losses = torch.maximum(-advantages * ratios, -advantages * ratios.clamp(0.8, 1.2))

@@ -60,7 +60,7 @@ def pair(kind="llama", rank=0, dtype=torch.float32, tied=False, **options):
 def own_part(trainer, samples):
     """The samples and the updates of this rank: rank 0 has the rollouts with even numbers."""
     own = [each for each in samples if each.rollout % trainer.rank.world_size == trainer.rank.index]
-    updates = plan_updates(samples, trainer._config)
+    updates = plan_updates(samples, trainer._config, 1)
     return own, [{each.rollout: update[each.rollout] for each in own if each.rollout in update} for update in updates]
 
 

@@ -67,12 +67,12 @@ def padded_backward(reference, samples):
 
 def backward(ours, samples):
     """With all the samples as one update."""
-    (update,) = plan_updates(samples, dataclasses.replace(ours._config, mini_batches=1, epochs=1))
+    (update,) = plan_updates(samples, dataclasses.replace(ours._config, mini_batches=1, epochs=1), 1)
     return ours.backward(samples, update)
 
 
 def step(ours, samples, learning_rate, seed=0):
-    return ours.step(samples, plan_updates(samples, ours._config, seed=seed), learning_rate)
+    return ours.step(samples, plan_updates(samples, ours._config, 1, seed=seed), learning_rate)
 
 
 def trainer(kind="llama", device="cpu", dtype=torch.float32, **options):

@@ -19,9 +19,9 @@ def test_each_epoch_has_every_sample_once_in_whole_groups(groups, count, epochs,
 
 def test_a_rollout_with_no_advantage_counts_towards_the_mean_and_is_computed_only_for_a_kl_penalty():
     samples = [sample([1], [2, 3], 1.0, "a"), sample([1], [4, 5, 6], 1.0, "a"), sample([1], [2], 0.0, "b")]
-    assert plan_updates(samples, TrainerConfig()) == [{"a": 1 / 10}]
-    assert plan_updates(samples, TrainerConfig(kl_coefficient=0.1)) == [{"a": 1 / 10, "b": 1 / 2}]
-    assert plan_updates(samples[2:], TrainerConfig()) == []
+    assert plan_updates(samples, TrainerConfig(), 1) == [{"a": 1 / 10}]
+    assert plan_updates(samples, TrainerConfig(kl_coefficient=0.1), 1) == [{"a": 1 / 10, "b": 1 / 2}]
+    assert plan_updates(samples[2:], TrainerConfig(), 1) == []
 
 
 @given(st.lists(st.tuples(st.integers(1, 30), st.integers(0, 30)), max_size=20), st.integers(1, 5))

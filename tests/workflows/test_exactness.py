@@ -49,7 +49,9 @@ async def assert_exact(folder, rollouts, max_turns, **trainer):
     samples = samples_from(turns)
     trained = [token for sample in samples for token in sample.tokens[sample.positions].tolist()]
     assert trained == [token for turn in turns for token in turn.tokens[turn.prompt_length :].tolist()]
-    report = Trainer(model._model, TrainerConfig(**trainer)).backward(samples, *plan_updates(samples, TrainerConfig()))
+    report = Trainer(model._model, TrainerConfig(**trainer)).backward(
+        samples, *plan_updates(samples, TrainerConfig(), 1)
+    )
     assert report["logprob_gap"] < 1e-3 and report["tokens"] == len(trained)
     return samples, report["computed_tokens"], await model.get_computed_tokens()
 

@@ -92,7 +92,9 @@ class TidemillLoop(Loop):
             tokens, positions = np.array(answer.tokens), np.arange(answer.prompt_length, len(answer.tokens))
             samples.append(Sample(tokens, positions, 1.0, np.array(answer.logprobs, np.float32), advantage, rollout))
         self._engine.release_cache()
-        report = self._trainer.step(samples, plan_updates(samples, self._config), learning_rate=0.0)
+        report = self._trainer.step(
+            samples, plan_updates(samples, self._config, self.work.max_new_tokens), learning_rate=0.0
+        )
         self._engine.publish(self._engine.version + 1)
         return {"response_tokens": report["tokens"]} | {key: report[key] for key in ("grad_norm", "logprob_gap")}
 

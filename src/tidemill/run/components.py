@@ -66,7 +66,7 @@ async def starting_components(
             try:
                 return await stack.enter_async_context(_started(placements, wanted, inputs, models, folder, display))
             except TrainerLost as error:
-                if budget.is_spent_by(0):
+                if budget.record_failure(0):
                     raise RunError(f"The trainer dies again and again as it starts. {error}") from None
 
     async with AsyncExitStack() as stack:

@@ -87,7 +87,7 @@ class _Run:
                 return await unless_raised(self._from_checkpoint(), components.learners.until_lost())
             except TrainerLost as error:
                 components.learners.stop()
-                if self._stop.is_set() or budget.is_spent_by(self._progress.step):
+                if self._stop.is_set() or budget.record_failure(self._progress.step):
                     raise RunError(
                         f"The trainer has died{'' if self._stop.is_set() else ' again and again'}, most often for lack "
                         f"of memory. Lower train.micro_batch_tokens, and run the same command to resume. {error}"

@@ -66,7 +66,7 @@ class Loop:
         self._held_out = [source for source in inputs.sources if source.eval]
         self._saved_step = progress.step
         self._may_save = True  # except between an update and its record, and once saving has failed
-        self._failures_left = 0
+        self._failures_left = 0  # none is tolerated until a task has succeeded
 
     async def run(self) -> None:
         """Train to the last step and write the model. If the run is stopped or can't go on, save and raise."""

@@ -49,7 +49,6 @@ class EnginePool:
         self._states: dict[EngineHandle, str] = {}
         self._joining: set[EngineHandle] = set()
         self._serving: set[EngineHandle] = set()
-        self._behind: set[EngineHandle] = set()  # those that serve an older version than the trainer has
         self._computed_tokens: dict[str, int] = {}  # by engine, the dead ones too
         self._can_sample, self._outage_ended, self._paused_since = False, 0.0, math.inf
 
@@ -59,17 +58,18 @@ class EnginePool:
 
     @contextlib.asynccontextmanager
     async def weights_changing(self, version: int) -> AsyncIterator[None]:
-        """For the block that takes the trainer's weights to `version`. No new engine reads them meanwhile."""
+        """For the block that takes the trainer's weights to `version`. No new engine gets them before `publish`."""
         async with self._weights_lock:
+            self._has_weights.clear()
             with contextlib.nullcontext() if self._serving else self._pause():
                 yield
-            self._version, self._behind = version, set(self._serving)
+            self._version = version
 
     async def publish(self) -> None:
         """Send the trainer's weights to the engines."""
         async with self._weights_lock:
             with self._pause():
-                await self._send(list(self._behind & self._serving), is_first=False)
+                await self._send(list(self._serving), is_first=False)
             self._has_weights.set()
 
     async def suspend(self) -> None:
@@ -87,7 +87,7 @@ class EnginePool:
     async def running(
         self, placements: Sequence[Placement], lease: NodeLease | None = None
     ) -> AsyncIterator[asyncio.Future[Any]]:
-        """Keep an engine at each placement. Yields a future: that all have served, or why one never will."""
+        """Keep an engine at each placement. Yields a future that is done once all serve, or one can't start."""
         served = [asyncio.get_running_loop().create_future() for _ in placements]
         tasks = [asyncio.create_task(self._supervise(*each, lease)) for each in zip(placements, served, strict=True)]
         try:
@@ -130,7 +130,7 @@ class EnginePool:
             while not (lease and lease.notice.given.is_set()):
                 name = f"engine-{next(self._numbers)}"
                 cause = await self._run_engine(name, placement, served)
-                if budget.is_spent_by(self._version):
+                if budget.record_failure(self._version):
                     raise FleetError(f"Engines keep dying in the place of {name}, with no step between. {cause}")
                 if not lease:  # on a leased node, it is more often the block that has ended than the engine
                     self._warn(f"{name.capitalize()} has died, and is being replaced. {cause}")

@@ -34,9 +34,7 @@ class Trainable(Protocol):
     def trained_tokens(self) -> int: ...
 
 
-def plan_updates(
-    batch: Sequence[Trainable], config: TrainerConfig, max_new_tokens: int = 1, seed: int = 0
-) -> list[Update]:
+def plan_updates(batch: Sequence[Trainable], config: TrainerConfig, max_new_tokens: int, seed: int = 0) -> list[Update]:
     """A rollout whose advantage is 0 counts towards the mean, but is left out, so that it costs no forward pass.
 
     It stays in if a KL penalty or a user's loss may have a use for it. An update that is left empty is dropped.

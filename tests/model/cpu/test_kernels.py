@@ -82,7 +82,7 @@ def samples_and_learns_as_transformers_does(kind="llama", burst_tokens=1, **opti
         torch.testing.assert_close(torch.tensor(each.logprobs), logprobs[:, 0], atol=1e-4, rtol=0)
         (-logprobs.mean() / len(requests)).backward()
         samples.append(Sample(tokens.numpy(), positions, 1.0, np.float32(each.logprobs), 1.0, each))
-    Trainer(model, TrainerConfig()).backward(samples, *plan_updates(samples, TrainerConfig()))
+    Trainer(model, TrainerConfig()).backward(samples, *plan_updates(samples, TrainerConfig(), 1))
     for ours, theirs in zip(model.module.parameters(), reference.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=2e-5, rtol=1e-4)
     return model.has_kernels

@@ -282,3 +282,7 @@ def test_the_first_example_of_the_docs_prints_what_it_says(ray_cluster, capsys):
     exec(example, {})
     printed = capsys.readouterr().out.strip().splitlines()[-1]
     assert f"# {printed}\n" in example
+
+
+async def test_an_async_method_is_still_async_once_it_has_been_pickled(client):
+    assert (await pickle.loads(pickle.dumps(client.stats_async))()).capacity_bytes == 64 * MIB

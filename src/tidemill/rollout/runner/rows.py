@@ -15,10 +15,8 @@ from tidemill.core.experience import Experience
 
 Row = dict[str, Any]
 
-TOKEN_FIELDS = ["tokens", "logprobs", "versions", "action_mask", "temperature"]
-"""The fields that the trainer reads. `logprobs`, `versions` and `action_mask` cover the tokens after the prompt."""
 SUMMARY_FIELDS = ["run", "turn", "reward", "prompt", "response", "prompt_tokens", "response_tokens", "finish_reason"]
-SUMMARY_FIELDS += ["continues", "ending", "error"]
+SUMMARY_FIELDS += ["continues", "ending", "error", "length"]
 """The fields that the advantages and the run's record need."""
 
 # The fields with an entry for each token, and that entry for the tokens between two turns, which were not sampled.
@@ -30,7 +28,7 @@ def to_columns(experiences: Sequence[Experience]) -> dict[str, list[Any]]:
     for sequence in _sequences(rows):
         if len(sequence) > 1:
             _join(sequence)
-    return {name: [row[name] for row in rows] for name in rows[0]}
+    return {name: [row[name] for row in rows] for name in rows[0]} | {"length": [len(row["tokens"]) for row in rows]}
 
 
 def oldest_versions(columns: dict[str, list[Any]], default: int) -> list[int]:

@@ -194,7 +194,7 @@ class RunnerPool:
                     raise
                 self.workflows.clear()  # if an import was the cause, only that workflow's tasks must fail
                 deaths += 1
-                if budget.is_spent_by(0):  # a process that never starts makes no progress
+                if budget.record_failure(0):  # a process that never starts makes no progress
                     died = f"Runner {number} has died {deaths} times in a row while starting"
                     raise RunError(f"{died}. Ray says: {error}") from None
 

@@ -21,11 +21,11 @@ def positions_of(tokens: Tensor, mask: Tensor) -> Indices:
 def collate(
     rollouts: Sequence[TrainingRollout], columns: Mapping[str, Any]
 ) -> tuple[list[Sample], dict[int, dict[int, int]]]:
-    """`columns` has the rows of the rollouts, in their order.
+    """`columns` has the rows of the rollouts, in their order. With no rows, the store gives no columns.
 
     Returns the samples, and for each rollout how many of its tokens each policy version has sampled.
     """
-    rows = zip(*(columns[name] for name in FIELDS), strict=True)
+    rows = zip(*(columns.get(name, ()) for name in FIELDS), strict=True)
     samples, versions_by_rollout = [], {}
     for each in rollouts:
         advantages, versions = np.broadcast_to(each.advantage, each.trained_tokens), []

@@ -51,7 +51,7 @@ class RunStore:
             try:
                 return await work()
             except UnavailableError as error:
-                if self._budget.is_spent_by(step):
+                if self._budget.record_failure(step):
                     raise RunError(f"The store keeps dying at step {step}. {error}") from None
                 self._warn(f"{error} The store is being replaced, and its rows are made again.")
             if abandon:

@@ -44,7 +44,7 @@ class Teacher(ABC):
         teachers, scores = iter(await self._logprobs_of(sequences)), []
         for _, mask, logprobs, turns in read:
             student, turns = logprobs[mask], turns[mask]
-            log_ratios = next(teachers) - student if mask.any() else student
+            log_ratios = next(teachers) - student if mask.any() else torch.zeros(0)
             by_turn = {turn: turns == turn for turn in turns.unique().tolist()}
             divergences = {
                 turn: Divergence(int(its.sum()), -float(log_ratios[its].sum()), -float(student[its].sum()))

@@ -11,7 +11,7 @@ from tidemill.trainer.algorithms import Algorithm, overlong_penalty
 
 def compute_advantages(batch: Batch, algorithm: Algorithm, config: RunConfig) -> list[TrainingRollout]:
     """A rollout with no advantage or no sampled token is left out. Each group keeps its advantages, for the record."""
-    scored: list[TrainingRollout] = []
+    rollouts: list[TrainingRollout] = []
     # By name, so that the order in which tasks have finished can't reach the mini-batches.
     for group in sorted(batch.kept, key=lambda group: group.task):
         _compare_rewards(group, algorithm, config)
@@ -20,12 +20,12 @@ def compute_advantages(batch: Batch, algorithm: Algorithm, config: RunConfig) ->
             if algorithm.distils:
                 log_ratios = np.concatenate([group.teacher_scores[index].log_ratios for index in indexes])
                 advantage = config.teacher.kl_coef * log_ratios + config.teacher.reward_weight * (advantage or 0.0)
-            prompts = [group.turns[index]["prompt_tokens"] for index in indexes]
-            trained = sum(group.turns[index]["response_tokens"] for index in indexes)
-            if advantage is not None and trained:
-                rows, tokens = group.status.rows.select(indexes), sum(prompts) + trained
-                scored.append(TrainingRollout(group.task, len(scored), rows, advantage, prompts[0], tokens, trained))
-    return scored
+            turns = [group.turns[index] for index in indexes]
+            if advantage is not None and (trained := sum(turn["response_tokens"] for turn in turns)):
+                rows, prompt = group.status.rows.select(indexes), turns[0]["prompt_tokens"]
+                tokens = sum(turn["length"] for turn in turns)
+                rollouts.append(TrainingRollout(group.task, len(rollouts), rows, advantage, prompt, tokens, trained))
+    return rollouts
 
 
 def _compare_rewards(group: Group, algorithm: Algorithm, config: RunConfig) -> None:

@@ -38,13 +38,14 @@ class TrainingRollout(NamedTuple):
     group: str
     """The task's name."""
     rollout: int
-    """Unique within the step."""
+    """An id that is unique within the step, unlike its index in its group."""
     rows: BatchMeta
     advantage: float | NDArray[np.float32]
     """One for the rollout, or one for each trained token of its rows."""
     prompt_tokens: int
-    """Of its first turn."""
+    """The length of its first prompt, which its group may share."""
     tokens: int
+    """The length of all its sequences."""
     trained_tokens: int
 
 

@@ -43,18 +43,18 @@ class RolloutCollector:
         batch.left_behind = [number for number in plan.numbers if number not in finished]
         for group in batch.groups:
             group.left_behind_at = None if group.number is None else plan.carried_over.get(group.number)
-        rounds = self._config.train.resample_rounds or 0
-        for rounds_left in range(rounds, -1, -1) if rounds else ():
-            if not (equal := [group for group in latest.groups if group.lacks_spread]):
-                break
+        rounds_left = self._config.train.resample_rounds or 0
+        while self._config.train.resample_rounds and (equal := [each for each in latest.groups if each.lacks_spread]):
             for group in equal:
                 group.is_filtered = True
             await self._store.use(partial(Client.clear_async, meta=_rows(group.status for group in equal)))
-            if rounds_left:
-                latest = await self._training_tasks(plan.step, further := cursor.take(len(equal)), len(equal))
-                batch.groups = batch.groups + latest.groups
-                batch.replacements += further
-                batch.replaced_runners += latest.replaced_runners
+            if not rounds_left:
+                break
+            latest = await self._training_tasks(plan.step, further := cursor.take(len(equal)), len(equal))
+            batch.groups = batch.groups + latest.groups
+            batch.replacements += further
+            batch.replaced_runners += latest.replaced_runners
+            rounds_left -= 1
         return await self._with_teacher_scores(batch)
 
     async def evaluation_batch(self, step: int, rows: Sequence[TaskRow], samples: int | None = None) -> Batch:

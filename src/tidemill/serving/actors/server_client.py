@@ -109,7 +109,7 @@ class ServerClient:
             except _Interrupted:
                 continue
             except ServerUnavailable:
-                if lost_connections.is_spent_by(0):
+                if lost_connections.record_failure(0):
                     raise
                 await self.check()  # if that passes, it was only the connection
                 continue
@@ -121,7 +121,7 @@ class ServerClient:
                     if not request.finish_reason:
                         request.add(int(token), float(logprob), version, self._vocabulary)
             # A weight update is a good reason for an empty reply, so it counts as progress.
-            if not tokens and pauses == self._pauses and empty_replies.is_spent_by(len(request.tokens) + pauses):
+            if not tokens and pauses == self._pauses and empty_replies.record_failure(len(request.tokens) + pauses):
                 raise RunError(f"{self._name} has {_ATTEMPTS} times returned no token: {reply!r:.300}")
 
     async def score(self, tokens: Sequence[int]) -> list[float]:

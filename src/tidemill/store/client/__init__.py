@@ -48,6 +48,8 @@ def _async_twin(blocking: _Method[_Arguments, Result]) -> _Method[_Arguments, Co
     async def method(self: "Client", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Result:
         return await self._transports.run_async(operation(self, *args, **kwargs))
 
+    method.__name__ += "_async"  # a bound method is pickled by its name
+    method.__qualname__ += "_async"
     return method
 
 
