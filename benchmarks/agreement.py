@@ -52,7 +52,7 @@ CASES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {  # our options, and 
 }
 
 Sequences = list[tuple[list[int], list[int]]]
-"""Each prompt and answer."""
+"""Each prompt and completion."""
 
 
 def trained(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -109,7 +109,7 @@ def through_tidemill(case: str, folder: Path, sequences: Sequences) -> tuple[Fig
     lora, config = LoraConfig(rank=RANK * (case == "lora_kl")), TrainerConfig(**CASES[case][0])
     model = load_model(folder, ModelConfig(name=MODEL, device="cpu", lora=lora))
     trainer, temperature = Trainer(model, config), 1.0 if case == "sft" else TEMPERATURE
-    penalties = [overlong_penalty(len(answer), LIMIT, config.overlong_share) for _, answer in sequences]
+    penalties = [overlong_penalty(len(completion), LIMIT, config.overlong_share) for _, completion in sequences]
     groups = (np.array(REWARDS) - penalties).reshape(-1, GROUP).tolist()
     advantages = [each for group in groups for each in trainer.algorithm.group_advantages(group)]
     samples = [

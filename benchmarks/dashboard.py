@@ -2,7 +2,7 @@
 
     python benchmarks/dashboard.py [--steps 2000] [--tasks 64] [--json]
 
-A step has so many tasks of 8 answers. Each view is asked for as the page asks, page by page until it has ten groups or
+A step has so many tasks of 8 rollouts. Each view is asked for as the page asks, page by page until it has ten groups or
 there are no more, first of a server that has just started and then once more.
 """
 

@@ -3,7 +3,7 @@
     PYTHONPATH=src python benchmarks/gpu_step.py [--runs 3] [--cuda-graphs] [--flex-attention] [--json]
 
 It needs only torch, transformers, peft and safetensors, and downloads nothing: the model has Qwen2.5-0.5B's shape and
-random weights, so answers run to their limit. Both sides compute in bfloat16. The plain loop keeps its weights and
+random weights, so completions run to their limit. Both sides compute in bfloat16. The plain loop keeps its weights and
 its optimiser's state in bfloat16 too, where Tidemill keeps float32. The sides alternate, and each run builds its
 model anew, warms up, and is then timed. `--tiny --device cpu` checks the script itself.
 """
@@ -80,7 +80,7 @@ def compare(name: str, case: tuple[int, int, int, int], options: argparse.Namesp
             tokens.append(mean["response_tokens"])
             gc.collect()
             torch.cuda.empty_cache()
-        require(min(tokens) >= 0.9 * max(tokens), "the sides' answers differ in length")
+        require(min(tokens) >= 0.9 * max(tokens), "the sides' completions differ in length")
     return comparison(statistics.median(seconds["ours"]), statistics.median(seconds["peer"]))
 
 

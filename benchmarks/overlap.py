@@ -2,9 +2,9 @@
 
     python benchmarks/overlap.py [--cases async ...] [--steps 16] [--runs 3] [--json]
 
-The quickstart's model and tasks, 4 tasks x 4 rollouts a step. An episode is an answer, a wait for the tool, and a
-second answer. The peer is Tidemill's own synchronous mode. Each run has another seed, and with it other waits, which
-are the same for every side. Rewards are random, so that no group is skipped. Every step is timed, the first ones too.
+The quickstart's model and tasks, 4 tasks x 4 rollouts a step. An episode is a completion, a wait for the tool, and a
+second completion. The peer is Tidemill's own synchronous mode. Each run has another seed, and with it other waits,
+which are the same for every side. Rewards are random, so that no group is skipped. Every step is timed, from the first.
 """
 
 import json

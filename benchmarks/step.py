@@ -5,11 +5,11 @@
     .venv/bin/python benchmarks/step.py --profile [--cases short long]
 
 Each run is a fresh process: one step to warm up, then the timed ones. The sides alternate, and the figure is the
-median over the runs. All answer the same prompts in every step. The learning rate is 0, so the optimiser does all
+median over the runs. All complete the same prompts in every step. The learning rate is 0, so the optimiser does all
 its work while they keep sampling from the same weights, and rewards are random, so no group is skipped. All get
 the same allocator settings.
 
-`plain` is a transformers loop that makes logits for the answers alone. `busy` is Tidemill beside a process that
+`plain` is a transformers loop that makes logits for the completions alone. `busy` is Tidemill beside a process that
 keeps one core busy. The floor is the time that Tidemill's matrix products would take at this machine's best speed.
 
 `--profile` needs no peer. It shows where the engine's and the trainer's time goes, without Ray.
@@ -141,7 +141,9 @@ def compare(name: str, case: Case, sides: list[str], runs: int, timed_steps: int
     ours = typical["ours"]
     for side, median in typical.items():
         require(median["prompt_tokens"] == ours["prompt_tokens"], f"{side} had other prompts")
-        require(0.8 < median["response_tokens"] / ours["response_tokens"] < 1.25, f"{side}'s answers differ in length")
+        require(
+            0.8 < median["response_tokens"] / ours["response_tokens"] < 1.25, f"{side}'s completions differ in length"
+        )
         seconds = [run["seconds"] for run in measured[side]]
         print(
             f"{name}: {SIDES[side][0]} takes {median['seconds']:.2f} s ({min(seconds):.2f} to {max(seconds):.2f}), "
@@ -179,7 +181,7 @@ def main() -> None:
         case = CASES[name](tokenizer)
         prompts = [encode(tokenizer, chat) for chat in case.chats]
         common = len(os.path.commonprefix(prompts))  # noqa: RUF071
-        print(f"{name}: {GROUP_SIZE} answers to prompts of {list(map(len, prompts))} tokens, {common} in common")
+        print(f"{name}: {GROUP_SIZE} completions of prompts of {list(map(len, prompts))} tokens, {common} in common")
         results[name] = compare(name, case, ["ours", "peer", *arguments.also], arguments.runs, arguments.steps)
     if arguments.json:
         print(json.dumps(results))

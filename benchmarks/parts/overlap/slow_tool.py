@@ -1,4 +1,4 @@
-"""The workflow of `overlap.py`: an answer, a log-normal wait for a tool, and a second answer."""
+"""The workflow of `overlap.py`: a completion, a log-normal wait for a tool, and a second completion."""
 
 import asyncio
 import random

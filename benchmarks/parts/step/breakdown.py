@@ -56,8 +56,8 @@ def main() -> None:
         (loop := TidemillLoop(work, model, EngineConfig(), TrainerConfig())).step()
         sampling, training = Counter[str](), Counter[str]()
         for _ in range(STEPS):
-            answers = profiled(loop.sample, sampling)
-            profiled(partial(loop.train, answers, loop.random.normal(size=len(answers)).tolist()), training)
+            completions = profiled(loop.sample, sampling)
+            profiled(partial(loop.train, completions, loop.random.normal(size=len(completions)).tolist()), training)
         for stage, seconds in (("sampling", sampling), ("training", training)):
             results[f"{name}, {stage}"] = {kind: each / STEPS for kind, each in seconds.most_common()}
     send_result(results)

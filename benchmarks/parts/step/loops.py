@@ -54,18 +54,18 @@ class Loop:
 
     def step(self) -> Figures:
         started = _now()
-        answers = self.sample()
+        completions = self.sample()
         sampled = _now()
         rewards = self.random.random((len(self.work.prompts), self.work.group_size))
         advantages = (rewards - rewards.mean(1, keepdims=True)) / rewards.std(1, ddof=1, keepdims=True)
-        figures = self.train(answers, advantages.ravel().tolist())
+        figures = self.train(completions, advantages.ravel().tolist())
         times = {"seconds": _now() - started, "seconds_sampling": sampled - started}
         return times | figures | {"prompt_tokens": sum(map(len, self.work.repeated_prompts))}
 
     def sample(self) -> Any:
         raise NotImplementedError
 
-    def train(self, answers: Any, advantages: list[float]) -> Figures:
+    def train(self, completions: Any, advantages: list[float]) -> Figures:
         raise NotImplementedError
 
 
@@ -86,11 +86,13 @@ class TidemillLoop(Loop):
             self._engine.step()
         return requests
 
-    def train(self, answers: list[Request], advantages: list[float]) -> Figures:
+    def train(self, completions: list[Request], advantages: list[float]) -> Figures:
         samples = []
-        for rollout, (answer, advantage) in enumerate(zip(answers, advantages, strict=True)):
-            tokens, positions = np.array(answer.tokens), np.arange(answer.prompt_length, len(answer.tokens))
-            samples.append(Sample(tokens, positions, 1.0, np.array(answer.logprobs, np.float32), advantage, rollout))
+        for rollout, (completion, advantage) in enumerate(zip(completions, advantages, strict=True)):
+            tokens, positions = np.array(completion.tokens), np.arange(completion.prompt_length, len(completion.tokens))
+            samples.append(
+                Sample(tokens, positions, 1.0, np.array(completion.logprobs, np.float32), advantage, rollout)
+            )
         self._engine.release_cache()
         report = self._trainer.step(
             samples, plan_updates(samples, self._config, self.work.max_new_tokens), learning_rate=0.0
@@ -100,7 +102,7 @@ class TidemillLoop(Loop):
 
 
 class PlainLoop(Loop):
-    """`generate`, and padded micro-batches that make logits for the answers alone. All weights are in `dtype`."""
+    """`generate`, and padded micro-batches that make logits for the completions alone. All weights are in `dtype`."""
 
     def __init__(self, work: Work, module: Any, dtype: torch.dtype, micro_batch: int) -> None:
         super().__init__(work)
@@ -123,11 +125,13 @@ class PlainLoop(Loop):
             pad_token_id=0,
         )
 
-    def train(self, answers: Tensor, advantages: list[float]) -> Figures:
-        ends = torch.isin(answers[:, self._width :], self._end_ids).long()
+    def train(self, completions: Tensor, advantages: list[float]) -> Figures:
+        ends = torch.isin(completions[:, self._width :], self._end_ids).long()
         trained = ends.cumsum(1) - ends == 0
-        weights = trained * answers.new_tensor(advantages, dtype=torch.float32)[:, None] / trained.sum(1, keepdim=True)
-        whole = answers, torch.cat([self._prompts >= 0, trained], dim=1), weights / len(answers)
+        weights = (
+            trained * completions.new_tensor(advantages, dtype=torch.float32)[:, None] / trained.sum(1, keepdim=True)
+        )
+        whole = completions, torch.cat([self._prompts >= 0, trained], dim=1), weights / len(completions)
         for tokens, mask, weight in zip(*(each.split(self._micro_batch) for each in whole), strict=True):
             logits = self._module(
                 input_ids=tokens[:, :-1],

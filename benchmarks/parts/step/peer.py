@@ -33,10 +33,10 @@ class Stopwatch(TrainerCallback):
 def main() -> None:
     job, stopwatch = json.loads(sys.argv[1]), Stopwatch()
     settings, tokenizer = job["settings"], AutoTokenizer.from_pretrained(job["model"])
-    answers = len(job["chats"]) * settings["num_generations"]
+    completions = len(job["chats"]) * settings["num_generations"]
 
     def reward(prompts: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
-        assert len(completion_ids) == answers
+        assert len(completion_ids) == completions
         encoded = tokenizer.apply_chat_template(prompts, add_generation_prompt=True)["input_ids"]
         stopwatch.steps[-1] |= {
             "prompt_tokens": sum(map(len, encoded)),
@@ -49,7 +49,7 @@ def main() -> None:
             "use_cpu": True,
             "bf16": False,
             "gradient_checkpointing": False,
-            "gradient_accumulation_steps": answers // settings["per_device_train_batch_size"],
+            "gradient_accumulation_steps": completions // settings["per_device_train_batch_size"],
             "optim": "adamw_torch_fused",
             "learning_rate": 0.0,
             "loss_type": "grpo",
