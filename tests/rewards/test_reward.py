@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from tests.waiting import is_gone, until_async
-from tidemill import Experience, TidemillError
+from tidemill import TidemillError
+from tidemill.core.scores import Completion
 from tidemill.rewards.config import RewardConfig, RewardPart
-from tidemill.rewards.function import Completion, RewardFunction
+from tidemill.rewards.function import RewardFunction
 from tidemill.rewards.reward import Reward
 
 
@@ -28,6 +29,30 @@ async def call(function, response, row):
 )
 async def test_exact_match_ignores_only_the_space_around(response, answer, reward):
     assert await reward_of("exact_match")(response, {"prompt": "?", "answer": answer}) == (reward, {})
+
+
+def thought(reasoning, content):
+    message = {"role": "assistant", "content": content, "reasoning_content": reasoning, "tool_calls": []}
+    return Completion(f"<think>{reasoning}" + (f"</think>{content}" if content else ""), message=message)
+
+
+@pytest.mark.parametrize("name", ["exact_match", "number", "math"])
+async def test_a_reward_for_the_answer_does_not_read_the_thinking(name):
+    group = [thought(r"\boxed{5}, no", "4"), thought(r"\boxed{4}", "5"), thought(r"\boxed{4}", "")]
+    assert [score.reward for score in await RewardFunction(name)(group, {"answer": "4"})] == [1, 0, 0]
+
+
+async def test_other_functions_get_the_whole_text_and_the_parsed_message_if_they_name_it():
+    async def reward(function, row, args=None):
+        return (await RewardFunction(function, args)([thought("hm", "four")], row))[0].reward
+
+    assert await reward("regex", {}, {"pattern": "^<think>hm</think>four$"}) == 1
+    assert await reward(lambda response, **row: response == "<think>hm</think>four" and not row, {}) == 1
+    assert await reward(lambda response, message: len(message["reasoning_content"]), {}) == 2
+    assert await reward(lambda completions, message: [len(message[0]["content"])], {}) == 4
+    assert await reward(lambda response, message: message, {"message": 7}) == 7
+    assert await reward(lambda response, message: message, {}, {"message": 8}) == 8
+    assert (await call(lambda response, message: len(message["content"]), "abc", {})).reward == 3
 
 
 async def test_a_function_gets_the_columns_that_it_names_or_else_all():
@@ -128,7 +153,7 @@ def test_calls_from_different_event_loops_share_their_graders():
 
 
 def answers(*texts):
-    return [Experience(tokens=np.arange(1 + len(text)), response_text=text) for text in texts]
+    return [Completion(text, list(range(1, 1 + len(text)))) for text in texts]
 
 
 async def test_a_function_in_trls_form_gets_the_whole_group_as_trl_would_give_it():
@@ -140,12 +165,12 @@ async def test_a_function_in_trls_form_gets_the_whole_group_as_trl_would_give_it
         return [None, len(completions[1][0]["content"])]
 
     row = {"prompt": "?", "answer": "a", "level": 3}
-    assert await reward_of(ranks).of_group(answers("z", "ab"), row) == [(1, {}), (0, {})]
+    assert await reward_of(ranks).score(answers("z", "ab"), row) == [(1, {}), (0, {})]
     chat = {"prompt": [{"role": "user", "content": "?"}]}
-    assert await reward_of(of_chats).of_group(answers("z", "ab"), chat) == [(None, {}), (2, {})]
+    assert await reward_of(of_chats).score(answers("z", "ab"), chat) == [(None, {}), (2, {})]
     assert RewardFunction(ranks).required_columns == ["level"]
     with pytest.raises(TidemillError, match="a reward for each of the 2"):
-        await reward_of(lambda completions: [1]).of_group(answers("z", "ab"), row)
+        await reward_of(lambda completions: [1]).score(answers("z", "ab"), row)
 
 
 async def test_parts_are_weighed_and_each_is_reported_as_it_was():
@@ -154,7 +179,7 @@ async def test_parts_are_weighed_and_each_is_reported_as_it_was():
         "format": RewardPart(name="regex", weight=0.5, args={"pattern": "^So"}),
         "own": RewardPart(name=lambda response: {"a": 1, "b": 2} if "!" in response else None, weight=-1),
     }
-    assert await Reward(RewardConfig(parts=parts)).of_group(answers("So 4", "4!"), {"answer": 4}) == [
+    assert await Reward(RewardConfig(parts=parts)).score(answers("So 4", "4!"), {"answer": 4}) == [
         (2.5, {"right": 1, "format": 1}),
         (-1, {"right": 1, "format": 0, "own": 3, "own/a": 1, "own/b": 2}),
     ]

@@ -1,10 +1,28 @@
-"""What the result of a user's reward function or agent means."""
+"""What a reward is given, and what the result of a user's reward function or agent means."""
 
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tidemill.core.errors import InputError
+
+
+class Completion(NamedTuple):
+    """One rollout, as a reward sees it."""
+
+    text: str
+    """The whole of the last reply, with its thinking and special tokens, and without its end token."""
+    tokens: list[int] | None = None
+    """The ids after the first prompt."""
+    message: dict[str, Any] | None = None
+    """The last reply, parsed into `content`, `reasoning_content` and `tool_calls`."""
+    transcript: list[dict[str, Any]] | None = None
+    """Every message after the prompt, if tools were offered."""
+
+    @property
+    def parsed(self) -> dict[str, Any]:
+        """The `message`. A reply that was not parsed is all content."""
+        return self.message or {"role": "assistant", "content": self.text, "reasoning_content": "", "tool_calls": []}
 
 
 class Score(NamedTuple):

@@ -2,19 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from tidemill.core.errors import InputError, listing, quote
-from tidemill.core.scores import Score, read_score
+from tidemill.core.scores import Completion, Score, read_score
 from tidemill.core.user_code import load_object
-from tidemill.rewards.builtin import BUILT_IN
+from tidemill.rewards.builtin import BUILT_IN, OF_THE_ANSWER
 
 Reference = str | Callable[..., Any]
-
-
-class Completion(NamedTuple):
-    text: str
-    tokens: list[int] | None = None
 
 
 class RewardFunction:
@@ -25,6 +20,7 @@ class RewardFunction:
 
     def __init__(self, reference: Reference, args: Mapping[str, Any] | None = None, key: str = "reward") -> None:
         self._function, self._args = _resolve(reference, key), dict(args or {})
+        self._reads_answer = reference in OF_THE_ANSWER
         self.is_async = any(map(inspect.iscoroutinefunction, [self._function, type(self._function).__call__]))
         parameters = list(inspect.signature(self._function).parameters.values())
         self.takes_lists = bool({each.name for each in parameters} & {"completions", "completion_ids"})
@@ -44,19 +40,30 @@ class RewardFunction:
                 raise InputError(f"{key}.args: the function takes no {quote(name)}. It takes {others}.")
         columns = [each for each in named if each.name not in self._given and each.name not in self._args]
         self.named_columns = [each.name for each in columns]
-        self.required_columns = [each.name for each in columns if each.default is each.empty]
+        self.required_columns = [each.name for each in columns if each.default is each.empty and each.name != "message"]
 
     async def __call__(self, completions: Sequence[Completion], row: Mapping[str, Any]) -> list[Score]:
+        wants_message = "message" in self.named_columns and "message" not in row
         if not self.takes_lists:
-            return [read_score(await self._call(text, **self.columns(row))) for text, _ in completions]
+            scores = []
+            for each in completions:
+                response = each.parsed["content"] if self._reads_answer else each.text
+                message = {"message": each.parsed} if wants_message else {}
+                scores.append(read_score(await self._call(response, **self.columns(row), **message)))
+            return scores
         # As in TRL, completions are chats where the prompt is one.
         is_chat = isinstance(prompt := row.get("prompt"), list)
         lists = {name: [value] * len(completions) for name, value in self.columns(row).items() if name != "prompt"}
         lists |= {
             "prompts": [prompt] * len(completions),
-            "completions": [[{"role": "assistant", "content": text}] if is_chat else text for text, _ in completions],
+            "completions": [
+                (each.transcript or [{"role": "assistant", "content": each.text}]) if is_chat else each.text
+                for each in completions
+            ],
             "completion_ids": [completion.tokens for completion in completions],
         }
+        if wants_message:
+            lists["message"] = [each.parsed for each in completions]
         results = await self._call(**{name: value for name, value in lists.items() if self._takes(name)})
         results = results.tolist() if hasattr(results, "tolist") else results
         if not isinstance(results, list | tuple) or len(results) != len(completions):

@@ -17,8 +17,9 @@ from typing import Any
 
 import cloudpickle
 
+from tidemill.core.scores import Completion
 from tidemill.core.user_code import describe
-from tidemill.rewards.function import Completion, RewardFunction
+from tidemill.rewards.function import RewardFunction
 
 
 async def serve(runner: Connection) -> None:

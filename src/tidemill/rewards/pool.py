@@ -16,8 +16,7 @@ from multiprocessing.connection import Pipe
 from typing import Any
 
 from tidemill.core.errors import UserCodeError
-from tidemill.core.scores import Score
-from tidemill.rewards.function import Completion
+from tidemill.core.scores import Completion, Score
 
 
 async def grade(

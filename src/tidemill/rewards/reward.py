@@ -8,11 +8,10 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from tidemill.core.experience import Experience
-from tidemill.core.scores import Score
+from tidemill.core.scores import Completion, Score
 from tidemill.rewards.builtin import IN_PROCESS
 from tidemill.rewards.config import RewardConfig, RewardPart
-from tidemill.rewards.function import Completion, RewardFunction
+from tidemill.rewards.function import RewardFunction
 from tidemill.rewards.pool import grade
 
 Result = TypeVar("Result")
@@ -46,16 +45,10 @@ class Reward:
         self._labels = list(config.parts)
 
     async def __call__(self, response: str, row: Mapping[str, Any]) -> Score:
-        return (await self._score([Completion(response)], row))[0]
+        return (await self.score([Completion(response)], row))[0]
 
-    async def of_group(self, experiences: Sequence[Experience], row: Mapping[str, Any]) -> list[Score]:
-        """Scores a group's completions. A function in TRL's form gets them all in one call."""
-        group = [
-            Completion(each.response_text or "", each.tokens[each.prompt_length :].tolist()) for each in experiences
-        ]
-        return await self._score(group, row)
-
-    async def _score(self, completions: list[Completion], row: Mapping[str, Any]) -> list[Score]:
+    async def score(self, completions: list[Completion], row: Mapping[str, Any]) -> list[Score]:
+        """Scores a group's completions. A function that takes lists gets them all in one call."""
         by_term = await _all(term.score(completions, dict(row)) for term in self._terms)
         return [self._sum(scores) for scores in zip(*by_term, strict=True)] if self._labels else by_term[0]
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tidemill.core.experience import Experience
-from tidemill.core.scores import Score
+from tidemill.core.scores import Completion, Score
 from tidemill.workflows.workflow import Workflow
 
 
@@ -14,9 +14,10 @@ class SingleTurn(Workflow):
     async def run_async(self) -> list[Experience]:
         completions = await self.model.chat_async(self.task.messages, n=self.repeat_times)
         reward: Any = self.task.reward_fn  # a `Reward`, which can score a whole group at once
-        scores = (
-            await reward.of_group(completions, self.task.raw_task) if reward else [Score(None, {})] * len(completions)
-        )
+        group = [
+            Completion(each.response_text or "", each.tokens[each.prompt_length :].tolist()) for each in completions
+        ]
+        scores = await reward.score(group, self.task.raw_task) if reward else [Score(None, {})] * len(completions)
         for rollout, (completion, score) in enumerate(zip(completions, scores, strict=True), start=self.run_id_base):
             completion.eid.run, completion.reward = rollout, score.reward
             completion.metrics.update(score.parts)
