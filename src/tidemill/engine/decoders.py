@@ -1,7 +1,6 @@
 """Computing the next tokens of the requests in progress: one decoder for the fast path, and one for the plain path."""
 
-import inspect
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from tidemill.engine.request import Request
 from tidemill.engine.sampling import sample
 from tidemill.model.language_model import LanguageModel
 from tidemill.model.layout import Layout, PathTable, Span, padded_paths
+from tidemill.model.probes import Cache, all_logits, last_logits
 
 _BURST_ON_CUDA = 8
 # The plain path can't tell what a token costs to keep, so it can't size its cache from the memory.
@@ -90,9 +90,7 @@ class PlainDecoder:
         self._max_sequences = config.max_sequences
         self.cache_tokens = config.cache_tokens or _PLAIN_CACHE_TOKENS
         self.computed_tokens = 0
-        self._caches: dict[Request, dict[str, Any]] = {}
-        accepted = inspect.signature(model.module.forward).parameters
-        self._options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in accepted else {})
+        self._caches: dict[Request, Cache] = {}
 
     def add(self, request: Request) -> None:
         self._caches[request] = {}
@@ -114,14 +112,15 @@ class PlainDecoder:
         return _sample_one_each(ready, torch.stack([self._logits(request) for request in ready])) if ready else []
 
     def _logits(self, request: Request) -> Tensor:
-        cache = self._caches[request]
-        tokens = request.tokens[-1:] if cache else request.tokens
-        output = self._model.module(torch.tensor([tokens], device=self._model.device), **cache, **self._options)
-        # A model takes its cache back under the name that it gave it.
-        names = {"cache", "past_key_values", "cache_params", "state"} & set(output.keys())
-        self._caches[request] = {name: output[name] for name in sorted(names)[:1]}
+        model = self._model
+        # As a sequence outgrows the short context, the keys of all its tokens change.
+        cache = {} if len(request.tokens) - 1 == model.short_context else self._caches[request]
+        tokens = torch.tensor(request.tokens[-1:] if cache else request.tokens, device=model.device)
         self.computed_tokens += len(tokens)
-        return output.logits[0, -1].float()
+        if not model.has_exact_cache:
+            return all_logits(model.module, tokens)[-1].float()
+        logits, self._caches[request] = last_logits(model.module, tokens, cache)
+        return logits.float()
 
 
 def _sample_one_each(requests: list[Request], logits: Tensor) -> list[Sampled]:

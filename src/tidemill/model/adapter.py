@@ -3,6 +3,7 @@
 peft is imported only by a run that uses it, since that takes seconds.
 """
 
+import copy
 import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -10,10 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
 
-from tidemill.core.errors import InputError, first_line, listing, quote
+from tidemill.core.errors import InputError, first_line
+from tidemill.model.architecture import decoder, set_untied, text_model, text_only_name
 from tidemill.model.config import LoraConfig
+from tidemill.model.lora_targets import check_targets, peft_targets
+from tidemill.model.probes import agree, all_logits, probe_tokens
+
+__all__ = ["Adapter", "add_adapter", "check_targets", "load_adapter", "merged"]
+
+_WEIGHTS, _PREFIX = "adapter_model.safetensors", "base_model.model."
 
 
 class Adapter:
@@ -26,13 +36,20 @@ class Adapter:
         """Within the block, the model computes as its base model."""
         return self._wrapped.disable_adapter()
 
-    def save(self, folder: Path, weights: Mapping[str, Tensor], base: str) -> None:
-        """`weights` are the adapter's, by their names in the module. `base` is a hub name or a folder."""
+    def save(self, folder: Path, weights: Mapping[str, Tensor], base: str, *, for_server: bool = False) -> None:
+        """`weights` are the adapter's, by their names in the module. `base` is a hub name or a folder.
+
+        peft goes by names alone. So unless only a server is to read it, each weight is also saved under its name in the
+        text-only class, which `AutoModelForCausalLM` loads for some vision models.
+        """
         self._wrapped.peft_config["default"].base_model_name_or_path = base
-        state = {f"base_model.model.{name}": weight.detach() for name, weight in weights.items()}
+        state = {_PREFIX + name: weight.detach() for name, weight in weights.items()}
         # Left to decide about the embeddings, peft would ask the hub.
         self._wrapped.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
+        saved = load_file(folder / _WEIGHTS)
+        if not for_server and (copies := _text_only_copies(self._wrapped.get_base_model(), saved)):
+            save_file(saved | copies, folder / _WEIGHTS, {"format": "pt"})
 
 
 def add_adapter(module: Any, config: LoraConfig) -> Adapter | None:
@@ -41,11 +58,10 @@ def add_adapter(module: Any, config: LoraConfig) -> Adapter | None:
         return None
     import peft
 
-    check_targets(module, config.targets)
-    targets = config.targets or "all-linear"
-    options = peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=targets, task_type="CAUSAL_LM")  # type: ignore[arg-type]
+    targets = peft_targets(module.eval(), config.targets)
+    options = peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, task_type="CAUSAL_LM", **targets)  # type: ignore[arg-type]
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # which peft then sets for itself
+        _ignore_what_is_handled()
         torch.default_generator.manual_seed(0)
         try:
             return Adapter(peft.get_peft_model(module, options))
@@ -53,17 +69,63 @@ def add_adapter(module: Any, config: LoraConfig) -> Adapter | None:
             raise InputError(f"model.lora: peft can't adapt this model: {first_line(error)}") from None
 
 
-def merged(module: Any, adapter: Path) -> Any:
-    """The module with a saved adapter added into its own weights."""
+def load_adapter(module: Any, folder: Path) -> Any:
+    """Put a saved adapter into the module, all of it or none. Returns peft's handle on it."""
     import peft
 
-    return peft.PeftModel.from_pretrained(module, adapter).merge_and_unload().requires_grad_()
+    config: Any = peft.PeftConfig.from_pretrained(str(folder))
+    if config.is_prompt_learning:
+        raise ValueError(f"it is a {config.peft_type.value} adapter, which changes no layer")
+    saved = load_file(folder / _WEIGHTS)
+    copies = _text_only_copies(module, saved)
+    prefix = next(iter(text_model(module)))
+    is_for_text_only = not copies and text_only_name(module, prefix) != prefix
+    host = _text_only(module) if is_for_text_only else module
+    with warnings.catch_warnings():
+        _ignore_what_is_handled()
+        wrapped = peft.PeftModel(host, config)
+        result: Any = peft.set_peft_model_state_dict(wrapped, {name: saved[name] for name in saved.keys() - copies})
+    module.set_output_embeddings(host.get_output_embeddings())
+    # peft itself passes over the first, and only warns of the second.
+    if result.unexpected_keys:
+        raise ValueError(f"its base model has no place for {result.unexpected_keys[0]}")
+    if missing := [name for name in result.missing_keys if wrapped.base_model.prefix in name]:
+        raise ValueError(f"it lacks {missing[0]}")
+    return wrapped.eval()
 
 
-def check_targets(module: nn.Module, targets: list[str]) -> None:
-    """Check that every target exists. peft requires only one of them to."""
-    layers = [name for name, layer in module.named_modules() if getattr(getattr(layer, "weight", None), "ndim", 0) == 2]
-    for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in layers):
-            known = listing(sorted({name.rpartition(".")[2] for name in layers}))
-            raise InputError(f"model.lora.targets: the model has no layer {quote(target)}. It has {known}.")
+def merged(module: Any, folder: Path) -> Any:
+    """The module with a saved adapter added into its own weights."""
+    own = module.get_input_embeddings(), module.get_output_embeddings()
+    is_tied, wrapped, tokens = own[0].weight is own[1].weight, load_adapter(module, folder), probe_tokens(module)
+    expected = all_logits(module, tokens)
+    if is_tied and own != (module.get_input_embeddings(), module.get_output_embeddings()):
+        # What is added to one of the two must not reach the other.
+        own[1].weight = nn.Parameter(own[1].weight.detach().clone())
+        set_untied(module)
+    with warnings.catch_warnings():
+        _ignore_what_is_handled()
+        module.set_output_embeddings(wrapped.merge_and_unload().get_output_embeddings())
+    # Most tokens suffice, since rounding may send one to another expert.
+    if sum(map(agree, all_logits(module, tokens), expected)) <= len(tokens) / 2:
+        raise ValueError("merging the adapter changes its logits")
+    return module.requires_grad_()
+
+
+def _text_only_copies(module: Any, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those of an adapter's weights that have another name in the text-only class, by that name."""
+    names = {name: _PREFIX + text_only_name(module, name.removeprefix(_PREFIX)) for name in saved}
+    return {other: saved[name].clone() for name, other in names.items() if other != name}
+
+
+def _text_only(module: Any) -> Any:
+    """The text-only class, around the module's own layers."""
+    with torch.device("meta"):
+        view = AutoModelForCausalLM.from_config(copy.deepcopy(module.config))
+    view.model, view.lm_head = decoder(module), module.get_output_embeddings()
+    return view
+
+
+def _ignore_what_is_handled() -> None:
+    warnings.filterwarnings("ignore", "fan_in_fan_out")  # which peft then sets for itself
+    warnings.filterwarnings("ignore", ".*tie_word_embeddings=True")  # a merge unties them

@@ -61,7 +61,8 @@ def attend(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     if isinstance(layout, FlexTree):
         return layout.attend(query, key, value, sliding_window, scale, softcap).transpose(1, 2).contiguous(), None
-    if isinstance(layout, PathTable) and layout.uses_kernel:
+    # The kernel takes keys and values of one width, which those of latent attention are not.
+    if isinstance(layout, PathTable) and layout.uses_kernel and keys.shape == values.shape:
         rows = query[0].transpose(0, 1)
         output = path_attention(rows, keys, values, layout.table, layout.columns, sliding_window, scale, softcap)
         return output[None], None

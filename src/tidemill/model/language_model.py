@@ -4,16 +4,16 @@ The model stays in evaluation mode, also while it trains: dropout would make the
 It takes the fast path only if that path has just reproduced the model's own forward pass.
 """
 
+import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from tidemill.core.errors import InputError, first_line
-from tidemill.model.adapter import Adapter, add_adapter, merged
+from tidemill.core.errors import first_line
+from tidemill.model.adapter import Adapter, add_adapter
 from tidemill.model.attention import IMPLEMENTATION, ForwardContext
 from tidemill.model.config import ModelConfig
 from tidemill.model.cpu import kernels
@@ -21,7 +21,11 @@ from tidemill.model.cpu.linear import speed_up_linear_layers
 from tidemill.model.cpu.norm import speed_up_norms
 from tidemill.model.device import choose_device, choose_dtype
 from tidemill.model.layout import Layout, Span
+from tidemill.model.pretrained import blank_module, load_module
+from tidemill.model.probes import agree, check_causal, has_exact_cache, probe_tokens
 from tidemill.model.source import find_adapter
+
+__all__ = ["LanguageModel", "blank_module", "load_frozen", "load_model", "load_module"]
 
 # A narrower model stays in the processor's cache, and wouldn't repay compiling the kernels.
 _KERNEL_WIDTH = 256
@@ -46,7 +50,12 @@ class LanguageModel:
         self.device: torch.device = module.device
         self.dtype = dtype
         self._config = module.config.get_text_config()
-        self.vocab_size: int = module.get_input_embeddings().num_embeddings
+        self.vocab_size: int = module.get_input_embeddings().weight.shape[0]
+        rope = getattr(self._config, "rope_parameters", None) or {}
+        self.short_context: int | None = (
+            rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+        )
+        """Under LongRoPE, the length beyond which a pass gives all its tokens other rotary frequencies."""
         self.uses_flex = False
         """Whether passes that have no cache go through FlexAttention."""
 
@@ -54,6 +63,13 @@ class LanguageModel:
         """What a cache holds for one token: each layer's key and value, and then the final hidden state."""
         self.plain_reason = self._unsupported_feature() or self._try_fast_path()
         """Why the fast path can't serve this model, or None if it does."""
+        self.has_exact_cache = True
+        """Whether the plain path can decode from the model's own cache."""
+        if self.plain_reason:
+            check_causal(module)
+            self.has_exact_cache = has_exact_cache(module)
+        if not self.has_exact_cache:
+            self.plain_reason = f"{self.plain_reason}. Its own cache gives other logits, so it does without one"
 
         self.full_precision: dict[str, Tensor] = {}
         """The trained weights in float32, if the model computes in another type."""
@@ -64,7 +80,10 @@ class LanguageModel:
         self.has_kernels = wants_kernels and self.kernel_fallback_reason is None
         if dtype != torch.float32 and not self.is_sharded:
             # Buffers, such as rotary frequencies, stay in float32.
+            kept = module._keep_in_fp32_modules_strict or []  # and so do these, as in transformers
             for name, parameter in module.named_parameters():
+                if any(re.search(pattern, name.replace(".base_layer", "")) for pattern in kept):
+                    continue
                 if parameter.requires_grad:
                     self.full_precision[name] = parameter.data
                 parameter.data = parameter.data.to(dtype)
@@ -81,7 +100,8 @@ class LanguageModel:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 logits [rows, vocabulary]. Only on the fast path."""
-        logits = self.module.get_output_embeddings()(hidden).float()
+        head = self.module.get_output_embeddings()
+        logits = head(hidden.to(head.weight.dtype)).float()
         if scale := getattr(self._config, "logit_scale", None):
             logits = logits * scale
         if divisor := getattr(self._config, "logits_scaling", None):
@@ -130,7 +150,7 @@ class LanguageModel:
     @torch.no_grad()
     def _probe(self) -> str | None:
         """Run two sequences that share a prefix as one packed batch, and compare with running them separately."""
-        tokens = torch.arange(1, 9, device=self.device) * self.vocab_size // 9
+        tokens = probe_tokens(self.module)
         first, second = np.array([0, 1, 2, 3, 4]), np.array([0, 1, 5, 6, 7])
         self.module.set_attn_implementation("eager")
         expected = self.module(input_ids=torch.stack([tokens[first], tokens[second]]), use_cache=False).logits
@@ -149,7 +169,7 @@ class LanguageModel:
         if [kind == "sliding_attention" for kind in self._layer_types()] != [bool(w) for w in forward.windows]:
             return "its layers don't attend as its config says"
         logits = self.logits(hidden)
-        if not (torch.stack([logits[first], logits[second]]) - expected).abs().max() <= 1e-3 * expected.abs().max():
+        if not agree(torch.stack([logits[first], logits[second]]), expected):
             return "it gives other logits on a packed batch"
         return None
 
@@ -166,24 +186,8 @@ def load_model(folder: Path, config: ModelConfig, *, to_shard: bool = False) -> 
 
 def load_frozen(folder: Path, config: ModelConfig) -> LanguageModel:
     """Load a model that is never trained, and so keeps no float32 copy."""
-    module, device = load_module(folder, find_adapter(config.name)), choose_device(config.device)
-    return LanguageModel(module.requires_grad_(False).to(device), choose_dtype(config.dtype, device))
-
-
-def load_module(folder: Path, adapter: Path | None = None) -> Any:
-    """Load the module in float32 on the CPU, with the saved adapter merged in."""
-    try:
-        module = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
-        )
-        return module if adapter is None else merged(module, adapter)
-    except Exception as error:  # transformers and safetensors raise many kinds for damaged files
-        place = adapter or folder
-        raise InputError(f"model.name: the weights in {place} can't be loaded: {first_line(error)}") from None
-
-
-def blank_module(folder: Path, device: torch.device) -> Any:
-    """The model that `folder` describes, in float32, with weights that are yet to be filled in."""
-    with device:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    device, adapter = choose_device(config.device), find_adapter(config.name)
+    dtype = choose_dtype(config.dtype, device)
+    # Merged into a weight and rounded to bfloat16, much of an adapter would be lost.
+    module = load_module(folder, adapter, merges=dtype == torch.float32)
+    return LanguageModel(module.requires_grad_(False).to(device), dtype)

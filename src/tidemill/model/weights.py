@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -66,7 +66,12 @@ class Buckets:
 @torch.no_grad()
 def write_bucket(module: nn.Module, bucket: list[WeightSlice]) -> None:
     """The module may be of another type, and on another device."""
-    state = module.state_dict()
+    state: dict[str, Any] = dict(_distinct(module))
+    for name in {each.name for each in bucket} - set(state):
+        # The config ties this weight to another, but the sender has two.
+        owner, _, own = name.rpartition(".")
+        state[name] = nn.Parameter(module.get_parameter(name).clone())
+        module.get_submodule(owner).register_parameter(own, state[name])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # it is only read
         for name, start, dtype, data in bucket:

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from tidemill.model.architecture import text_only_name
 from tidemill.model.language_model import LanguageModel
 from tidemill.trainer import checkpoint
 from tidemill.trainer.config import TrainerConfig
@@ -20,7 +21,7 @@ from tidemill.trainer.rank import Rank
 class Optimizer:
     def __init__(self, model: LanguageModel, config: TrainerConfig, rank: Rank) -> None:
         self._max_grad_norm = config.max_grad_norm
-        self._rank = rank
+        self._model, self._rank = model, rank
         self.weights: dict[str, Tensor] = {}
         """This rank's rows of the master weights, by name. Gradients accumulate on these."""
         self._first_rows: dict[str, int] = {}
@@ -76,13 +77,16 @@ class Optimizer:
 
     def load(self, folder: Path) -> None:
         with checkpoint.opened(folder, checkpoint.WEIGHTS) as saved:
-            for name, weight in self.weights.items():
-                saved.read(name, weight, self._first_rows[name])
+            names = _saved_names(self._model, saved)
+            for saved_name, name in names.items():
+                saved.read(saved_name, self.weights[name], self._first_rows[name])
         self._round()
         with checkpoint.opened(folder, checkpoint.OPTIMIZER) as saved:
             for entry in saved.names():
-                name, _, key = entry.rpartition("/")
-                weight = self.weights[name]
+                saved_name, _, key = entry.rpartition("/")
+                if saved_name not in names:
+                    continue
+                weight = self.weights[name := names[saved_name]]
                 blank = weight.new_empty(() if saved.is_scalar(entry) else weight.shape)
                 self._adam.state[weight][key] = saved.read(entry, blank, self._first_rows[name])
 
@@ -96,11 +100,21 @@ def trained_parameters(model: LanguageModel) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in model.module.named_parameters() if parameter.requires_grad}
 
 
-def read_weights(folder: Path, into: dict[str, Tensor]) -> None:
+def read_weights(folder: Path, model: LanguageModel) -> None:
     """Read a checkpoint's weights a tensor at a time, so that no second copy of the model is held."""
     with checkpoint.opened(folder, checkpoint.WEIGHTS) as saved:
-        for name, weight in into.items():
-            saved.read(name, weight)
+        for saved_name, name in _saved_names(model, saved).items():
+            saved.read(saved_name, model.module.get_parameter(name))
+
+
+def _saved_names(model: LanguageModel, saved: checkpoint.ShardReader) -> dict[str, str]:
+    """The trained weights' names, by those that they have in a checkpoint.
+
+    Earlier releases trained a vision model's text-only class if it had one. They also saved weights that text gives no
+    gradient, such as a tower's.
+    """
+    present = set(saved.names())
+    return {name if name in present else text_only_name(model.module, name): name for name in trained_parameters(model)}
 
 
 def _move_gradient(weight: Tensor, parameter: Tensor) -> None:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 
 from tidemill.model.language_model import LanguageModel
+from tidemill.trainer.optimizer import trained_parameters
 
 
 class Reference:
@@ -14,7 +15,7 @@ class Reference:
     def __init__(self, model: LanguageModel) -> None:
         self._adapter = model.adapter
         self._is_sharded = model.is_sharded
-        self._parameters = [] if model.adapter else list(model.module.parameters())
+        self._parameters = [] if model.adapter else list(trained_parameters(model).values())
         self._other_weights = [parameter.data.clone() for parameter in self._parameters]
 
     def in_place(self) -> AbstractContextManager[None]:

@@ -23,7 +23,8 @@ from tidemill.core.errors import DeviceError, InputError, RunError, first_line
 from tidemill.core.experience import Message
 from tidemill.model.config import ModelConfig
 from tidemill.model.device import choose_device
-from tidemill.model.language_model import load_model, load_module
+from tidemill.model.language_model import load_model
+from tidemill.model.pretrained import load_module, save_module
 from tidemill.model.weights import Buckets
 from tidemill.run.actors.collate import FIELDS, collate
 from tidemill.run.batches.assignment import RankAssignment
@@ -34,7 +35,7 @@ from tidemill.serving.probe import ProbeScores
 from tidemill.store.client import connect
 from tidemill.store.meta import BatchMeta
 from tidemill.trainer.config import TrainerConfig
-from tidemill.trainer.optimizer import read_weights, trained_parameters
+from tidemill.trainer.optimizer import read_weights
 from tidemill.trainer.packing import TokenSequence
 from tidemill.trainer.rank import Rank
 from tidemill.trainer.trainer import Trainer
@@ -99,7 +100,7 @@ class Learner(EmbeddedModel):
     async def load_weights(self, checkpoint: Path) -> None:
         """After `load`, and in place of `prepare`: to sample from a checkpoint without training."""
         with _reading(checkpoint):
-            await self._device.call(lambda: read_weights(checkpoint, trained_parameters(self._model)))
+            await self._device.call(lambda: read_weights(checkpoint, self._model))
 
     async def read_rows(self, store: str, assignment: RankAssignment) -> dict[int, dict[int, int]]:
         """Fetch this rank's rows for `train`. Returns the policy versions of their tokens, as `collate` does."""
@@ -154,24 +155,26 @@ class Learner(EmbeddedModel):
         tokens = self._tokenizer.encode_text(_PROBE)[: max(2, self._tokenizer.context_length // 2)]
         probe = TokenSequence(np.array(tokens), np.arange(1, len(tokens)), 1.0)
         (logprobs,), _ = await self._device.call(lambda: self._trainer.logprobs([probe]))
-        await self.save_model(folder, merges=False)
+        await self.save_model(folder, merges=False, for_server=True)
         return ProbeScores(tokens, logprobs.tolist(), self._info()["dtype"])
 
     async def save_checkpoint(self, folder: Path) -> None:
         with _writing(folder):
             await self._device.call(lambda: self._trainer.optimizer.save(folder))
 
-    async def save_model(self, folder: Path, merges: bool) -> None:
+    async def save_model(self, folder: Path, merges: bool, for_server: bool = False) -> None:
         def save() -> None:
             model, weights = self._model, self._trainer.gather_weights()
             if self._trainer.rank.index:
                 return
             if model.adapter is None:
-                model.module.save_pretrained(folder, state_dict=weights)
+                save_module(model.module, folder, model.dtype, weights)
             else:
-                model.adapter.save(place := folder / "adapter" if merges else folder, weights, self._config.name)
-                if merges:  # into the base as it is on disk, since ours may have been rounded
-                    load_module(self._folder, place).to(model.dtype).save_pretrained(folder)
+                place = folder / "adapter" if merges else folder
+                model.adapter.save(place, weights, self._config.name, for_server=for_server)
+                # Into the base as it is on disk, and in float32: rounding would lose much of the adapter.
+                if merges:
+                    save_module(load_module(self._folder, place), folder, torch.float32)
             self._tokenizer.save(folder)
 
         with _writing(folder):

@@ -1,0 +1,77 @@
+"""Which of transformers' classes a checkpoint is loaded as, which part of it is trained, and what is refused.
+
+It is the class that the checkpoint names, since that is what a server loads. So a text model inside a vision one keeps
+its towers, which are frozen.
+"""
+
+from typing import Any
+
+import transformers
+from torch import nn
+from transformers.models.auto import modeling_auto
+
+from tidemill.core.errors import InputError, quote
+
+_MAPPINGS: Any = (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING, modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING)
+_DEQUANTISERS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+
+
+def model_class(config: Any) -> Any:
+    """The class to load. It needs no weights, and refuses what the config shows to be no causal language model."""
+    refusal = f"model.name: a {quote(config.model_type)} model is not a causal language model"
+    classes = [mapping[type(config)] for mapping in _MAPPINGS if type(config) in mapping]
+    if not classes or config.is_encoder_decoder:
+        raise InputError(f"{refusal}.")
+    text = config.get_text_config()
+    is_bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    if is_bidirectional or getattr(text, "is_causal", None) is False or "diffusion" in config.model_type:
+        raise InputError(f"{refusal} with this config, since its tokens attend to later ones.")
+
+    name = next(iter(config.architectures or []), classes[0].__name__)
+    if named := [each for each in classes if each.__name__.casefold() == name.casefold()]:
+        return named[0]
+    if getattr(config, "auto_map", None) and not hasattr(transformers, name):
+        raise InputError(f"model.name: {name} is the model's own code, which is never run. Take a built-in class.")
+    if not name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "Model")):
+        raise InputError(f"model.name: {name} is not a causal language model. Take a {classes[0].__name__}.")
+    return classes[0]
+
+
+def dequantising(config: Any) -> dict[str, Any]:
+    """The options with which `from_pretrained` gives weights that can be trained."""
+    stated = getattr(config, "quantization_config", getattr(config.get_text_config(), "quantization_config", None))
+    if not stated:
+        return {}
+    method = stated.get("quant_method", "an unnamed method")
+    if method not in _DEQUANTISERS:
+        raise InputError(f"model.name: its weights are quantised with {method}. Take the model's unquantised weights.")
+    return {"quantization_config": getattr(transformers, _DEQUANTISERS[method])(dequantize=True)}
+
+
+def text_model(module: Any) -> dict[str, nn.Module]:
+    """The parts that text goes through, by their names in the module, each with a dot at its end."""
+    if module.config.get_text_config() is module.config:
+        return {"": module}
+    parts = [module.get_decoder(), module.get_input_embeddings(), module.get_output_embeddings()]
+    return {f"{name}.": each for name, each in module.named_modules() if name and each in parts} or {"": module}
+
+
+def decoder(module: Any) -> Any:
+    """A vision model's text model, without the output layer."""
+    return getattr(module.get_decoder(), "model", module.get_decoder())
+
+
+def text_only_name(module: Any, name: str) -> str:
+    """A weight's name in the class that `AutoModelForCausalLM` loads, which for some vision models has no towers."""
+    if _MAPPINGS[0].get(type(module.config), type(module)) is type(module):
+        return name
+    parts = {decoder(module): "model.", module.get_output_embeddings(): "lm_head."}
+    for prefix, each in module.named_modules():
+        if each in parts and name.startswith(f"{prefix}."):
+            return parts[each] + name.removeprefix(f"{prefix}.")
+    return name
+
+
+def set_untied(module: Any) -> None:
+    """Have the config say that the output layer has a weight of its own, or a loader would tie it again."""
+    module.config.tie_word_embeddings = module.config.get_text_config().tie_word_embeddings = False

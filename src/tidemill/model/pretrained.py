@@ -1,0 +1,91 @@
+"""Loading and saving a whole model in transformers' format. No weight that text goes through is left random."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, GenerationConfig
+
+from tidemill.core.errors import InputError, first_line
+from tidemill.model.adapter import load_adapter, merged
+from tidemill.model.architecture import dequantising, model_class, set_untied, text_model
+
+
+def check_loadable(folder: Path) -> None:
+    """Refuse all that the config alone shows can't be loaded."""
+    model_class(config := _config(folder))
+    dequantising(config)
+
+
+def load_module(folder: Path, adapter: Path | None = None, *, merges: bool = True) -> Any:
+    """Load the module in float32 on the CPU, with the saved adapter in it. Only its text model is trainable."""
+    place = folder
+    try:
+        module = _load(folder)
+        if adapter:
+            place = adapter
+            (merged if merges else load_adapter)(module, adapter)
+    except InputError:
+        raise
+    except Exception as error:  # transformers and safetensors raise many kinds for damaged files
+        raise InputError(f"model.name: the weights in {place} can't be loaded: {first_line(error)}") from None
+    prefixes = tuple(text_model(module))
+    for name, parameter in module.named_parameters():
+        parameter.requires_grad_(parameter.is_floating_point() and name.startswith(prefixes))
+    return module
+
+
+def blank_module(folder: Path, device: torch.device) -> Any:
+    """The model that `folder` describes, in float32, with weights that are yet to be filled in."""
+    with device:
+        config = _config(folder)
+        kind = model_class(config)
+        return kind._from_config(_as_taken_by(kind, config), dtype=torch.float32)
+
+
+def save_module(module: Any, folder: Path, dtype: torch.dtype, weights: Mapping[str, Tensor] | None = None) -> None:
+    """`weights` take the place of the module's own. `dtype` is the one that the folder is to be loaded in."""
+    # Many models come with sampling options that transformers loads, but refuses to save.
+    generation, module.generation_config = module.generation_config, GenerationConfig()
+    try:
+        module.save_pretrained(folder, state_dict=weights)
+    finally:
+        module.generation_config = generation
+    generation.to_json_file(folder / "generation_config.json")
+    for config in (module.config, *(getattr(module.config, name) for name in module.config.sub_configs)):
+        if config is not None:
+            config.dtype = dtype
+    module.config.save_pretrained(folder)
+
+
+def _config(folder: Path) -> Any:
+    return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def _as_taken_by(kind: Any, config: Any) -> Any:
+    return config.get_text_config() if kind.config_class is config.sub_configs.get("text_config") else config
+
+
+def _load(folder: Path) -> Any:
+    config = _config(folder)
+    kind, options = model_class(config), dequantising(config)
+    own = _as_taken_by(kind, config)
+    if stated := getattr(config, "quantization_config", None):
+        own.quantization_config = stated
+    module, report = kind.from_pretrained(
+        folder, config=own, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **options
+    )
+    prefixes = tuple(text_model(module))
+    if missing := sorted(name for name in report["missing_keys"] if name.startswith(prefixes)):
+        raise InputError(
+            f"model.name: {folder} lacks {len(missing)} of the weights of a {kind.__name__}, such as {missing[0]}, "
+            "and they would be random. Take a complete checkpoint of a causal language model."
+        )
+    # Towers that the folder lacks are random too, but are neither used nor saved.
+    module._keys_to_ignore_on_save = {*(module._keys_to_ignore_on_save or ()), *report["missing_keys"]}
+    is_said_to_be_tied = getattr(module.config, "tie_word_embeddings", False)
+    if is_said_to_be_tied and module.get_input_embeddings().weight is not module.get_output_embeddings().weight:
+        set_untied(module)  # as transformers has left them, since the files have two that differ
+    return module.float()
