@@ -1,5 +1,6 @@
 """Fetching models with the real client, from a local mirror that has no file listing."""
 
+import json
 import shutil
 
 import pytest
@@ -7,9 +8,10 @@ from huggingface_hub import constants, hf_hub_download, snapshot_download
 from transformers import AutoModelForCausalLM
 
 from tests import hub, tiny
+from tests.model.test_files import save_adapter
 from tidemill import TidemillError
 from tidemill.model.language_model import load_module
-from tidemill.model.source import find_model
+from tidemill.model.source import find_model, find_pretrained
 from tidemill.model.text import Tokenizer
 
 HELLO = [{"role": "user", "content": "Hello."}]
@@ -102,3 +104,47 @@ def test_offline_what_has_been_downloaded_serves(mirror, monkeypatch):
     assert (find_model("owner/whole", weights=False), mirror.asked) == (folder, [])
     with pytest.raises(TidemillError, match="could not be downloaded"):
         find_model("owner/whole", weights=True)
+
+
+def test_a_named_template_and_a_processor_come_too(mirror, tmp_path):
+    model = mirror.models["owner/vision"] = tiny.save(
+        tmp_path / "model", chat_template={"default": "A", "tool_use": "B"}
+    )
+    for file in ("preprocessor_config.json", "chat_template.json"):
+        (model / file).write_text("{}")
+    folder = find_model("owner/vision", weights=True)
+    assert {file.relative_to(folder) for file in folder.rglob("*")} == {f.relative_to(model) for f in model.rglob("*")}
+
+
+def test_a_cached_vision_model_gets_its_processor(mirror, tmp_path):
+    model = mirror.models["owner/vision"] = tiny.save(tmp_path / "model", vision_config={})
+    for file in model.iterdir():
+        hf_hub_download("owner/vision", file.name)
+    (model / "processor_config.json").write_text("{}")
+    assert (find_model("owner/vision", weights=True) / "processor_config.json").is_file()
+
+
+def test_an_adapter_comes_with_its_own_files_and_its_base(mirror, model_folder, tmp_path, monkeypatch):
+    adapter = mirror.models["owner/adapter"] = save_adapter(model_folder, tmp_path / "adapter", "owner/whole")
+    (adapter / "chat_template.jinja").write_text("Its own")
+    found = find_pretrained("owner/adapter", weights=True)
+    assert found.folder == find_model("owner/whole", weights=True)
+    assert Tokenizer(found.folder, adapter=found.adapter).render(HELLO) == "Its own"
+
+    mirror.asked.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert (find_pretrained("owner/adapter", weights=True), mirror.asked) == (found, [])
+
+
+def test_an_adapter_beside_a_model_is_not_left_behind(mirror, tmp_path):
+    mirror.models["owner/both"] = save_adapter(tiny.save(tmp_path / "both"), tmp_path / "both", "owner/whole")
+    folder, adapter = find_pretrained("owner/both", weights=False)
+    assert folder == adapter != find_model("owner/whole", weights=False)
+
+
+def test_an_adapter_gets_the_revision_of_its_base_that_it_names(mirror, model_folder, tmp_path):
+    config = save_adapter(model_folder, tmp_path / "adapter", "owner/whole") / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"revision": "older"}))
+    with pytest.raises(TidemillError):  # the mirror has only the main branch
+        find_model(str(config.parent), weights=False)
+    assert "/owner/whole/resolve/older/config.json" in mirror.asked

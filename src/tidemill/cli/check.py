@@ -93,8 +93,8 @@ def _check_models(config: RunConfig, folders: ModelFolders) -> "Tokenizer":
         from tidemill.model.device import choose_device
 
         choose_device(config.model.device)
-    tokenizer = Tokenizer(folders.model, config.model.context_length)
-    check_models(tokenizer, folders.model, config.model, folders.others)
+    tokenizer = Tokenizer(folders.model.folder, config.model.context_length, folders.model.adapter)
+    check_models(tokenizer, folders.model.folder, config.model, folders.named_others)
     return tokenizer
 
 

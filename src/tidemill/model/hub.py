@@ -1,14 +1,16 @@
 """Downloading a model into the Hugging Face cache, as transformers does: each file by its name.
 
-The repository is never listed, since some mirrors serve files but no listing.
+No download depends on a listing of the repository, since some mirrors serve files but no listing.
 """
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, is_offline_mode, snapshot_download, try_to_load_from_cache
+from huggingface_hub import HfApi, hf_hub_download, is_offline_mode, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     GatedRepoError,
+    HfHubHTTPError,
     HFValidationError,
     LocalEntryNotFoundError,
     RemoteEntryNotFoundError,
@@ -16,35 +18,18 @@ from huggingface_hub.errors import (
 )
 
 from tidemill.core.errors import InputError, first_line, quote
-from tidemill.model.files import CONFIG, INDEX, WEIGHTS, has_weights, shard_names
+from tidemill.model import files
+from tidemill.model.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, TOKENIZER_CONFIG, has_weights
 
-_TOKENIZER_CONFIG = "tokenizer_config.json"
-# Whatever else transformers may read for a causal language model and its tokenizer. A model has only some of them.
-_OPTIONAL_FILES = [
-    "generation_config.json",
-    "chat_template.jinja",
-    "tokenizer.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "tokenizer.model",
-    "spiece.model",
-    "spm.model",
-    "sentencepiece.model",
-    "sentencepiece.bpe.model",
-    "emoji.json",
-    "tiktoken.model",
-    "tekken.json",
-]
+# Whatever else transformers may read beside the weights. A model has only some of them.
+_OPTIONAL_FILES = [ADAPTER_CONFIG, files.TEMPLATE, *files.TOKENIZER_FILES, *files.BESIDE_TOKENIZER]
 _DOWNLOAD_THREADS = 8
 
 
-def download(name: str, *, weights: bool) -> Path:
+def download(name: str, *, weights: bool, revision: str | None = None) -> Path:
     """The model's folder in the cache. If all of it is there already, no connection is made."""
     try:
-        return _download(name, weights)
+        return _download(name, weights, revision)
     except InputError:
         raise
     except HFValidationError:
@@ -66,24 +51,39 @@ def download(name: str, *, weights: bool) -> Path:
         ) from None
 
 
-def _cached_folder(name: str) -> Path | None:
+def _cached_folder(name: str, revision: str | None) -> Path | None:
     """The cached folder, if it has all of the model's config and tokenizer files."""
+    wanted = [*_OPTIONAL_FILES, TOKENIZER_CONFIG, f"{files.NAMED_TEMPLATES}/*"]
     try:  # snapshot_download knows which files are missing, if the cache was filled from a listing
-        folder = snapshot_download(name, allow_patterns=[*_OPTIONAL_FILES, _TOKENIZER_CONFIG], local_files_only=True)
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=wanted, local_files_only=True))
     except OSError:
         return None
-    return Path(folder) if try_to_load_from_cache(name, _TOKENIZER_CONFIG) else None  # there, or known not to exist
+
+    def is_known(file: str) -> bool:  # there, or known not to exist
+        return bool(try_to_load_from_cache(name, file, revision=revision))
+
+    # Whoever loaded only a vision model's weights and tokenizer has left its processor behind.
+    needs_processor = "vision_config" in files.read_json(folder / CONFIG) and not is_offline_mode()
+    lacks_processor = needs_processor and not any(map(is_known, files.PROCESSOR_CONFIGS))
+    return folder if is_known(TOKENIZER_CONFIG) and not lacks_processor else None
 
 
-def _download(name: str, weights: bool) -> Path:
-    if (cached := _cached_folder(name)) and has_weights(cached) and (cached / CONFIG).is_file():
+def _download(name: str, weights: bool, revision: str | None) -> Path:
+    if (cached := _cached_folder(name, revision)) and _is_whole(cached):
         return cached
-    folder = Path(hf_hub_download(name, CONFIG)).parent
+    try:
+        folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
+    except (RemoteEntryNotFoundError, LocalEntryNotFoundError) as error:
+        if not (
+            _is_404(error) or (is_offline_mode() and isinstance(try_to_load_from_cache(name, ADAPTER_CONFIG), str))
+        ):
+            raise
+        folder = Path(hf_hub_download(name, ADAPTER_CONFIG, revision=revision)).parent
 
     def fetch(file: str) -> bool:
         """Download a file. False only if the hub says that there is none: a lost chat template would go unnoticed."""
         try:
-            path = Path(hf_hub_download(name, file))
+            path = Path(hf_hub_download(name, file, revision=revision))
         except (RemoteEntryNotFoundError, LocalEntryNotFoundError) as error:
             if _is_404(error) or (is_offline_mode() and "safetensors" not in file):
                 return False
@@ -94,12 +94,32 @@ def _download(name: str, weights: bool) -> Path:
 
     if folder != cached:
         with ThreadPoolExecutor(_DOWNLOAD_THREADS) as threads:
-            list(threads.map(fetch, _OPTIONAL_FILES))
-        fetch(_TOKENIZER_CONFIG)  # last, so that its presence marks the others as complete
-    if weights and not has_weights(folder) and not fetch(WEIGHTS) and fetch(INDEX):
-        for shard in shard_names(folder):  # on this thread, where an interrupt has the client remove its partial file
+            list(threads.map(fetch, [*_OPTIONAL_FILES, *_named_templates(name, folder.name)]))
+        fetch(TOKENIZER_CONFIG)  # last, so that its presence marks the others as complete
+    has_adapter = (folder / ADAPTER_CONFIG).is_file()  # its base is the model beside it, if there is one
+    wants_model = (weights or has_adapter) and (folder / CONFIG).is_file()
+    if wants_model and not has_weights(folder) and not fetch(files.WEIGHTS) and fetch(files.INDEX):
+        # On this thread, where an interrupt has the client remove its partial file.
+        for shard in files.shard_names(folder):
             fetch(shard)
+    if has_adapter:
+        fetch(ADAPTER_WEIGHTS)  # last, so that its presence marks such a model as complete
     return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    if (folder / ADAPTER_CONFIG).is_file():
+        return (folder / ADAPTER_WEIGHTS).is_file()
+    return has_weights(folder) and (folder / CONFIG).is_file()
+
+
+def _named_templates(name: str, commit: str) -> list[str]:
+    """With no listing, this is the one that transformers ever picks by itself."""
+    if not is_offline_mode():
+        with contextlib.suppress(HfHubHTTPError):
+            listed = HfApi().list_repo_tree(name, files.NAMED_TEMPLATES, revision=commit)
+            return [entry.path for entry in listed if entry.path.endswith(".jinja")]
+    return [f"{files.NAMED_TEMPLATES}/tool_use.jinja"]
 
 
 def _is_404(error: BaseException) -> bool:

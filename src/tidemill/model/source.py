@@ -1,58 +1,68 @@
 """Turning a model's name into a folder on this machine."""
 
 import contextlib
-import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from tidemill.core.errors import InputError
-from tidemill.model.files import CONFIG, has_weights
-
-_ADAPTER_CONFIG = "adapter_config.json"
+from tidemill.model.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, has_weights, read_json
 
 
-def find_model(name: str, *, weights: bool) -> Path:
-    """The model's folder, with its config and tokenizer. Weights are downloaded only if asked for.
+class Pretrained(NamedTuple):
+    """Where a model is on this machine."""
 
-    For an adapter, this is the base model's folder.
-    """
-    if adapter := find_adapter(name):
-        name = _base_model_name(adapter)
-    folder = Path(name)
-    if not (local := folder.is_absolute() or folder.is_dir()):
-        from tidemill.model.hub import download
+    folder: Path
+    adapter: Path | None = None
+    """An adapter that is merged into the model of `folder` on loading."""
 
-        folder = download(name, weights=weights)
-    if not folder.is_dir():
-        raise InputError(f"model.name: no folder {folder}.")
+
+def find_pretrained(name: str, *, weights: bool) -> Pretrained:
+    """The model's folder has its config and tokenizer. Its weights are downloaded only if asked for."""
+    folder = _folder_of(name, weights)
+    if (adapter := find_adapter(str(folder))) and not (adapter / ADAPTER_WEIGHTS).is_file():
+        raise InputError(f"model.name: the adapter in {name} lacks its weights in safetensors form.")
+    if adapter and not has_weights(adapter):  # a model beside an adapter is its base, as in transformers
+        settings = read_json(adapter / ADAPTER_CONFIG)
+        if not ((base := settings.get("base_model_name_or_path")) and isinstance(base, str)):
+            raise InputError(f"model.name: {adapter / ADAPTER_CONFIG} has no base_model_name_or_path.")
+        name, folder = base, _folder_of(base, weights, settings.get("revision"))
+        if find_adapter(str(folder)):
+            raise InputError(f"model.name: the base of {adapter} is {name}, which holds an adapter too. Merge that.")
     if not (folder / CONFIG).is_file():
         inner = folder / "model"
         fix = f"Did you mean {inner}?" if inner.is_dir() else "Name a model saved by transformers."
         raise InputError(f"model.name: {name} has no config.json. {fix}")
-    if (weights or local) and not has_weights(folder):
+    if (weights or _is_local(name)) and not has_weights(folder):
         raise InputError(
             f"model.name: {name} lacks its weights in safetensors form. "
             "Load it with transformers and write it to a folder with save_pretrained."
         )
-    return folder
+    return Pretrained(folder, adapter)
+
+
+def find_model(name: str, *, weights: bool) -> Path:
+    """The model's folder. For an adapter, this is the base model's."""
+    return find_pretrained(name, weights=weights).folder
 
 
 def find_adapter(name: str) -> Path | None:
-    """The folder, if `name` is one that holds an adapter and no model."""
-    folder = Path(name)
-    return folder if (folder / _ADAPTER_CONFIG).is_file() and not (folder / CONFIG).is_file() else None
+    """The folder, if `name` is one that holds an adapter."""
+    return Path(name) if Path(name, ADAPTER_CONFIG).is_file() else None
 
 
-def _base_model_name(adapter: Path) -> str:
-    if not (adapter / "adapter_model.safetensors").is_file():
-        raise InputError(f"model.name: the adapter in {adapter} lacks its weights in safetensors form.")
-    try:
-        base = json.loads((adapter / _ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
-    except (OSError, ValueError, LookupError, TypeError):
-        base = None
-    if not (base and isinstance(base, str)):
-        raise InputError(f"model.name: {adapter / _ADAPTER_CONFIG} has no base_model_name_or_path.")
-    return base
+def _is_local(name: str) -> bool:
+    return Path(name).is_absolute() or Path(name).is_dir()
+
+
+def _folder_of(name: str, weights: bool, revision: str | None = None) -> Path:
+    if not _is_local(name):
+        from tidemill.model.hub import download
+
+        return download(name, weights=weights, revision=revision)
+    if not Path(name).is_dir():
+        raise InputError(f"model.name: no folder {name}.")
+    return Path(name).absolute()
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ Ids that a model sampled are never made again from their text: `Tokenizer.extend
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from tidemill.core.errors import InputError, first_line, quote
 from tidemill.core.experience import Message
+from tidemill.model import files
 from tidemill.model.tool_text import as_plain_chat
 
 # For models that state no limit, such as recurrent ones.
@@ -21,12 +23,21 @@ _MARKER, _HELLO = "is_this_shown", {"role": "user", "content": "Hello."}
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, context_length: int | None = None) -> None:
-        try:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # transformers raises many kinds for a folder that it can't read
-            raise InputError(f"model.name: transformers can't read {folder}: {first_line(error)}") from None
+    def __init__(self, folder: Path, context_length: int | None = None, adapter: Path | None = None) -> None:
+        """What was saved with the `adapter` takes the place of what is in its base's `folder`."""
+        combined = files.config_and_tokenizer_files(folder, adapter) if adapter else None
+        with files.unpacked(combined) if combined else nullcontext(folder) as place:
+            try:
+                config = AutoConfig.from_pretrained(place, trust_remote_code=False)
+                self._tokenizer: Any = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+                has_generation_config = (place / files.GENERATION_CONFIG).is_file()
+                generation = GenerationConfig.from_pretrained(place) if has_generation_config else None
+            except Exception as error:  # transformers raises many kinds for a folder that it can't read
+                cause = first_line(error)
+                raise InputError(f"model.name: transformers can't read {adapter or folder}: {cause}") from None
+            self._tokenizer.chat_template = self._tokenizer.chat_template or files.processor_template(place)
+            beside = (place / name for name in files.BESIDE_TOKENIZER)
+            self._other_files = {file.name: file.read_bytes() for file in beside if file.is_file()}
         if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.is_encoder_decoder:
             raise InputError(f"model.name: a {quote(config.model_type)} model is not a causal language model.")
         if not self._encode("a"):
@@ -38,9 +49,7 @@ class Tokenizer:
             raise InputError(f"model.context_length: {context_length} is more than this model's {stated} tokens.")
         self.context_length: int = context_length or stated or _UNSTATED_CONTEXT
 
-        ends = [self._tokenizer.eos_token_id, getattr(text_config, "eos_token_id", None)]
-        if (folder / "generation_config.json").is_file():
-            ends.append(GenerationConfig.from_pretrained(folder).eos_token_id)
+        ends = [getattr(each, "eos_token_id", None) for each in (self._tokenizer, text_config, generation)]
         self.end_ids = frozenset(i for end in ends if end is not None for i in ([end] if isinstance(end, int) else end))
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] = (), *, closed: bool = False) -> str:
@@ -101,7 +110,10 @@ class Tokenizer:
         return text[: min((at for string in stop if (at := text.find(string)) >= 0), default=len(text))]
 
     def save(self, folder: Path) -> None:
+        """Write the tokenizer, with the generation config and the processor's files that came with it."""
         self._tokenizer.save_pretrained(folder)
+        for name, data in self._other_files.items():
+            (folder / name).write_bytes(data)
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:

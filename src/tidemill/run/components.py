@@ -24,7 +24,7 @@ from tidemill.run.actors.placement import Placements, place_actors
 from tidemill.run.actors.run_store import RunStore
 from tidemill.run.batches.collect import RolloutCollector
 from tidemill.run.folder.run_folder import RunFolder
-from tidemill.run.inputs.model_folders import ModelFolders
+from tidemill.run.inputs.model_folders import ModelFolders, with_adapter_folders
 from tidemill.run.inputs.read import Inputs, data_warnings
 from tidemill.run.monitor.display import Display
 from tidemill.run.monitor.stalls import report_stalls
@@ -58,7 +58,7 @@ async def starting_components(
     inputs: Inputs, models: ModelFolders, folder: RunFolder | None, display: Display
 ) -> AsyncIterator[Components]:
     """Yields once the tokenizers and the prompts are checked. Only several ranks, and servers, need the `folder`."""
-    config, node = inputs.config, own_node()
+    config, node = with_adapter_folders(inputs.config, models), own_node()
 
     async def start(device: str, wanted: str) -> Components:
         placements, budget = place_actors(config, device, _cores(node), node, live_nodes()), RestartBudget()
@@ -98,10 +98,10 @@ async def _started(
     display: Display,
 ) -> AsyncIterator[Components]:
     """`wanted` is a `model.device`. In the first rank's process, it must come to the device of the placements."""
-    config, model = inputs.config, models.model
+    config, (model, adapter) = inputs.config, models.model
 
     async def check() -> list[str]:
-        return await data_warnings(inputs, learners.measure, await learners.check_models(wanted, models.others))
+        return await data_warnings(inputs, learners.measure, await learners.check_models(wanted, models.named_others))
 
     async with AsyncExitStack() as stack:
         shared = folder.path if folder else None
@@ -121,9 +121,9 @@ async def _started(
         store.open()
         stack.push_async_callback(store.close)
 
-        sync: WeightSync = ReplicaSync(learners, model, config.engine)
+        sync: WeightSync = ReplicaSync(learners, model, adapter, config.engine)
         if folder and config.engine.kind != "embedded":
-            stack.callback((sync := ServerSync(learners, model, config.engine, folder.servers)).remove_weights)
+            stack.callback((sync := ServerSync(learners, model, adapter, config.engine, folder.servers)).remove_weights)
         engines = EnginePool(sync, scheduler.use_engines, display.warn, scheduler.fail)
         engines_ready = await stack.enter_async_context(engines.running(placements.engines))
 

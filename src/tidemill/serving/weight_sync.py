@@ -59,8 +59,8 @@ class WeightSync(ABC):
     model_class: str
     """What the engine's actor holds, as `module:Class`."""
 
-    def __init__(self, source: WeightSource, model: Path, config: EngineConfig) -> None:
-        self.source, self._model, self._config = source, model, config
+    def __init__(self, source: WeightSource, model: Path, adapter: Path | None, config: EngineConfig) -> None:
+        self.source, self._model, self._adapter, self._config = source, model, adapter, config
 
     @abstractmethod
     async def prepare(self, engine: EngineHandle, placement: Placement, is_replacement: bool) -> None:
@@ -73,7 +73,7 @@ class WeightSync(ABC):
     @cached_property
     def _model_files(self) -> Any:
         """Ray's reference to the config and the tokenizer, for a node that lacks the model's folder."""
-        return ray.put({file.name: file.read_bytes() for file in config_and_tokenizer_files(self._model)})
+        return ray.put(config_and_tokenizer_files(self._model, self._adapter))
 
 
 class ReplicaSync(WeightSync):
@@ -96,8 +96,10 @@ class ServerSync(WeightSync):
 
     model_class = "tidemill.serving.actors.server_model:ServerModel"
 
-    def __init__(self, source: WeightSource, model: Path, config: EngineConfig, folder: Path) -> None:
-        super().__init__(source, model, config)
+    def __init__(
+        self, source: WeightSource, model: Path, adapter: Path | None, config: EngineConfig, folder: Path
+    ) -> None:
+        super().__init__(source, model, adapter, config)
         self._folder = folder
 
     async def prepare(self, engine: EngineHandle, placement: Placement, is_replacement: bool) -> None:

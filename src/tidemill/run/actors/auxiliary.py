@@ -26,7 +26,7 @@ class AuxiliaryModels:
         self._teacher_location = config.teacher.url or "embedded"
 
         def start(section: str, reference: str, *arguments: Any) -> None:
-            arguments = arguments or (folders.others[section], placements[section].model)
+            arguments = arguments or (folders.others[section].folder, placements[section].model)
             self._actors[section] = start_model(reference, placements[section], *arguments)
 
         if (teacher := config.teacher).url:

@@ -4,12 +4,12 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from tidemill.core.errors import InputError
+from tidemill.model.source import Pretrained
 from tidemill.model.text import Tokenizer
 from tidemill.run.actors.collate import positions_of
 from tidemill.run.batches.batch import Divergence, TeacherScores
@@ -64,9 +64,9 @@ class EmbeddedTeacher(Teacher, FrozenModel):
 class ServerTeacher(Teacher):
     """If its server goes away after it has answered once, the teacher waits for it to come back."""
 
-    def __init__(self, config: TeacherConfig, key: str | None, student: Path, context: int | None) -> None:
+    def __init__(self, config: TeacherConfig, key: str | None, student: Pretrained, context: int | None) -> None:
         assert config.url
-        self._client = ServerClient(config.kind, config.url, key, Tokenizer(student, context))
+        self._client = ServerClient(config.kind, config.url, key, Tokenizer(student.folder, context, student.adapter))
         self._is_connected = False
 
     async def ready(self) -> None:

@@ -1,19 +1,24 @@
 """The folders of a run's model, its teacher and its auxiliary models. It needs neither Ray nor transformers."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tidemill.core.errors import InputError
-from tidemill.model.source import errors_in_section, find_model
+from tidemill.model.source import Pretrained, errors_in_section, find_pretrained
 from tidemill.run.config import RunConfig
 
 
 @dataclass(frozen=True)
 class ModelFolders:
-    model: Path
-    others: dict[str, Path]
+    model: Pretrained
+    others: dict[str, Pretrained]
     """The folders of the teacher and the auxiliary models, by section."""
+
+    @property
+    def named_others(self) -> dict[str, Path]:
+        """For each of the others, the folder that the config names: an adapter's own, and not its base's."""
+        return {section: each.adapter or each.folder for section, each in self.others.items()}
 
 
 def find_model_folders(config: RunConfig) -> ModelFolders:
@@ -29,10 +34,25 @@ def fetch_weights(config: RunConfig, folders: ModelFolders) -> None:
         raise InputError("A model has changed on the hub since it was checked. Run this again.")
 
 
+def with_adapter_folders(config: RunConfig, folders: ModelFolders) -> RunConfig:
+    """The config for the processes that load the models. An adapter on the hub goes by its folder in the cache."""
+    names = {section: str(each.adapter) for section, each in folders.others.items() if each.adapter}
+    auxiliary = {
+        label: replace(each, name=names.get(f"auxiliary.{label}", each.name))
+        for label, each in config.auxiliary.items()
+    }
+    model = replace(config.model, name=str(folders.model.adapter or config.model.name))
+    teacher = replace(config.teacher, name=names.get("teacher", config.teacher.name))
+    return replace(config, model=model, teacher=teacher, auxiliary=auxiliary)
+
+
 def _find(config: RunConfig, *, weights: bool) -> ModelFolders:
-    own, others = find_model(config.model.name, weights=weights), {}
+    own, others = find_pretrained(config.model.name, weights=weights), {}
+    if config.model.lora.rank and own.adapter:
+        fix = "Save that run with model.lora.merge = true, and start from its merged model."
+        raise InputError(f"model.name is an adapter, and a new one needs a whole model as its base. {fix}")
     for section, model in config.other_models.items():
         if model.name and (section == "teacher" or not model.url):
             with errors_in_section(section):
-                others[section] = find_model(model.name, weights=weights and not model.url)
+                others[section] = find_pretrained(model.name, weights=weights and not model.url)
     return ModelFolders(own, others)

@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tidemill.cluster.runtime.private import is_connected
-from tidemill.core.errors import InputError
 from tidemill.core.user_code import forget_user_files
 from tidemill.core.user_files import UserFolder, collect
 from tidemill.data.task_file import TaskFile
-from tidemill.model.source import find_adapter
 from tidemill.run.config import RunConfig
 from tidemill.run.config.file import ConfigSource, load_config
 from tidemill.run.inputs.prompt_lengths import Measure, length_warnings
@@ -52,9 +50,6 @@ def read_inputs(source: ConfigSource, overrides: Sequence[str] = ()) -> Inputs:
     is_supervised = config.train.algorithm == "sft"
     sources = [to_train_on(name, each, is_supervised=is_supervised) for name, each in config.sources.items()]
     choose_algorithm(config.train)
-    if config.model.lora.rank and find_adapter(config.model.name):
-        fix = "Save that run with model.lora.merge = true, and start from its merged model."
-        raise InputError(f"model.name is an adapter, and a new one needs a whole model as its base. {fix}")
     return Inputs(config, sources, code_of(config))
 
 

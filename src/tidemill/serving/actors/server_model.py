@@ -23,8 +23,9 @@ from tidemill.engine.request import Request
 from tidemill.engine.servers import BACKENDS, Launch
 from tidemill.model.config import ModelConfig
 from tidemill.model.device import choose_device, choose_dtype
+from tidemill.model.files import unpacked
 from tidemill.serving.actors.server_client import ServerClient
-from tidemill.serving.actors.text_model import TextModel, unpacked
+from tidemill.serving.actors.text_model import TextModel
 from tidemill.serving.retries import ServerUnavailable, retry
 
 _HEALTH_CHECK_S = 1.0

@@ -1,12 +1,10 @@
 """What every engine has in common as an `InferenceModel`: text goes in, and token-exact experiences come out."""
 
 import asyncio
-import contextlib
 import os
 import socket
-import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +16,8 @@ from tidemill.core.errors import InputError, TaskDropped
 from tidemill.core.experience import Experience, Message
 from tidemill.engine.request import Request, Sampling
 from tidemill.model.config import ModelConfig
+from tidemill.model.files import unpacked as unpacked
+from tidemill.model.source import find_adapter
 from tidemill.model.text import Tokenizer
 from tidemill.serving.inference_model import InferenceModel
 
@@ -75,7 +75,7 @@ class TextModel(InferenceModel, ABC):
             torch.set_num_threads(config.threads)
         self._folder, self._config = folder, config
         if not hasattr(self, "_tokenizer"):  # a large one takes a second
-            self._tokenizer: Tokenizer = Tokenizer(folder, config.context_length)
+            self._tokenizer: Tokenizer = Tokenizer(folder, config.context_length, find_adapter(config.name))
 
     async def _sample(
         self,
@@ -109,12 +109,3 @@ class TextModel(InferenceModel, ABC):
             )
             for request in requests
         ]
-
-
-@contextlib.contextmanager
-def unpacked(files: Mapping[str, bytes]) -> Iterator[Path]:
-    """A temporary folder with the model's config and tokenizer, for a node that lacks them."""
-    with tempfile.TemporaryDirectory(prefix="tidemill-") as scratch:
-        for name, data in files.items():
-            Path(scratch, name).write_bytes(data)
-        yield Path(scratch)

@@ -1,0 +1,39 @@
+"""A run uses what was saved beside the weights that it starts from."""
+
+import json
+
+import pyarrow.parquet as pq
+import pytest
+from transformers import AutoTokenizer
+
+import tidemill
+from tests import project, tiny
+from tests.model.test_files import save_adapter
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
+
+@pytest.mark.parametrize("replicas", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_an_adapter_s_own_template_and_generation_config_are_used_and_saved(model_folder, tmp_path, replicas):
+    adapter, template = save_adapter(model_folder, tmp_path / "adapter"), "Q: {{ messages[0].content }} A:"
+    tiny.tokenizer(template).save_pretrained(adapter)
+    (adapter / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 8]}))
+
+    result = tidemill.train(project.make(tmp_path, adapter), overrides=["train.steps=1", f"engine.replicas={replicas}"])
+
+    assert "Q: held out 0 A:" in pq.read_table(result.folder / "rollouts")["prompt"].to_pylist()
+    assert AutoTokenizer.from_pretrained(result.model).chat_template == template
+    assert json.loads((result.model / "generation_config.json").read_text())["eos_token_id"] == [2, 8]
+
+
+@pytest.mark.slow
+def test_a_teacher_is_checked_by_its_adapter_s_own_vocabulary(tmp_path):
+    student, own, other = tiny.save_usual(tmp_path / "student"), tiny.tokenizer(), tiny.tokenizer()
+    own.add_tokens(["<think>"])
+    own.save_pretrained(student)
+    other.add_tokens(["<other>"])
+    other.save_pretrained(teacher := save_adapter(student, tmp_path / "teacher"))
+    with pytest.raises(tidemill.TidemillError, match="another vocabulary"):
+        tidemill.train(
+            project.make(tmp_path, student), overrides=[f"teacher.name={teacher}", "train.algorithm=distill"]
+        )
