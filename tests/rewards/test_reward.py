@@ -59,6 +59,7 @@ async def test_a_function_gets_the_columns_that_it_names_or_else_all():
     row = {"prompt": "?", "answer": 2, "response": "a column of that name"}
     assert (await call(lambda text, answer, weight=3: answer * weight, "x", row)).reward == 6
     assert (await call(lambda response, **columns: len(response) + len(columns), "x", row)).reward == 3
+    assert (await call(lambda response, /, **columns: len(columns["response"]), "x", row)).reward == 21
     assert RewardFunction(lambda response, answer, *, level, weight=1, **_: 0).required_columns == ["answer", "level"]
 
 
@@ -158,7 +159,8 @@ def answers(*texts):
 
 async def test_a_function_in_trls_form_gets_the_whole_group_as_trl_would_give_it():
     def ranks(prompts, completions, completion_ids, level, **kwargs):
-        assert (prompts, level, kwargs, completion_ids) == (["?"] * 2, [3] * 2, {"answer": ["a"] * 2}, [[1], [1, 2]])
+        assert (prompts, level, kwargs["answer"], completion_ids) == (["?"] * 2, [3] * 2, ["a"] * 2, [[1], [1, 2]])
+        assert set(kwargs) == {"answer", "trainer_state", "log_metric", "log_extra"}
         return np.argsort(completions)
 
     async def of_chats(completions, **kwargs):

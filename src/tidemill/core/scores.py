@@ -2,9 +2,13 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tidemill.core.errors import InputError
+
+# A score's parts are all that reaches the driver. A part with one of these names is 0, and has the driver warn.
+SCORE_IN_SUM, TEXT_IN_LOG_EXTRA = WARNINGS = ("warnings/score_in_sum", "warnings/text_in_log_extra")
 
 
 class Completion(NamedTuple):
@@ -31,18 +35,27 @@ class Score(NamedTuple):
     parts: dict[str, float]
 
 
+def finite_number(value: Any) -> float | None:
+    """The value as a float, if it is a finite number or a bool, of Python or of a library. Text is none."""
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):  # arrays and tensors raise all of these
+        if not isinstance(value, str | bytes) and math.isfinite(value):
+            return float(value)
+    return None
+
+
 def read_score(result: Any, who: str = "The reward function") -> Score:
     def number(value: Any) -> float | None:
-        if value is not None and not (hasattr(value, "__float__") and math.isfinite(value)):
+        if (known := finite_number(value)) is None and value is not None:
             raise InputError(
                 f"{who} returned {value!r:.80}. It must return a finite number, a dict of them, "
                 "or None to leave the answer out."
             )
-        return None if value is None else float(value)
+        return known
 
     if not isinstance(result, Mapping):
         return Score(number(result), {})
     parts = {str(name): known for name, value in result.items() if (known := number(value)) is not None}
     if "reward" in result:
         return Score(parts.pop("reward", None), parts)
-    return Score(math.fsum(parts.values()) if parts else None, parts)
+    warning = {SCORE_IN_SUM: 0.0} if "score" in result else {}
+    return Score(math.fsum(parts.values()) if parts else None, parts | warning)

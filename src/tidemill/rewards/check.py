@@ -2,8 +2,9 @@
 
 from functools import partial
 
-from tidemill.core.errors import InputError
+from tidemill.core.errors import InputError, quote
 from tidemill.data.task_file import TaskFile
+from tidemill.rewards import verl_signature
 from tidemill.rewards.builtin import BUILT_IN
 from tidemill.rewards.config import RewardConfig
 from tidemill.rewards.function import RewardFunction
@@ -19,10 +20,7 @@ def check_reward(config: RewardConfig, files: list[TaskFile]) -> None:
     for key, part in config.by_key().items():
         function = RewardFunction(part.name, part.args, key)
         for file in files:
-            for column in function.required_columns:
-                file.require(
-                    column, ", which the reward takes" + ("" if column == "answer" else f" unless in {key}.args")
-                )
+            _check_columns(function, file, key)
             # A user's function may be slow or costly, so it isn't tried. Math-Verify takes milliseconds for a row.
             if isinstance(part.name, str) and part.name in BUILT_IN:
                 score, columns = partial(BUILT_IN[part.name], "", **part.args), function.named_columns
@@ -31,3 +29,26 @@ def check_reward(config: RewardConfig, files: list[TaskFile]) -> None:
                         score(**{name: row[name] for name in columns if name in row})
                     except ValueError as error:
                         raise InputError(f"{file.place(index)}: {error}.") from None
+
+
+def _check_columns(function: RewardFunction, file: TaskFile, key: str) -> None:
+    for column, mend in _unserved(function).items():
+        if column in function.named_columns and not any(column in row for row in file.rows):
+            message = f"{key}.name: the function takes {quote(column)}, which Tidemill doesn't pass. {mend}"
+            if column in function.required_columns:
+                raise InputError(message)
+            file.warnings.append(message)
+    for column in function.required_columns:
+        if function.is_verl and column == "ground_truth":
+            if not all(column in verl_signature.of_row(row) for row in file.rows):
+                file.require("answer", ", which the reward takes as ground_truth")
+        else:
+            file.require(column, ", which the reward takes" + ("" if column == "answer" else f" unless in {key}.args"))
+
+
+def _unserved(function: RewardFunction) -> dict[str, str]:
+    """What the function's own library could give it and Tidemill can't, with what to do instead."""
+    if function.is_trl:
+        return {"environments": "An environment runs in another process: have its step return the reward."}
+    mend = "Serve the reward model yourself, and give its address in the reward's args."
+    return dict.fromkeys(verl_signature.FROM_REWARD_MODEL, mend) if function.is_verl else {}

@@ -12,46 +12,54 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Awaitable
 from multiprocessing.connection import Connection
-from typing import Any
 
 import cloudpickle
 
-from tidemill.core.scores import Completion
+from tidemill.core.scores import Score
 from tidemill.core.user_code import describe
-from tidemill.rewards.function import RewardFunction
+from tidemill.rewards.function import Call, RewardFunction
 
 
-async def serve(runner: Connection) -> None:
-    loop = asyncio.get_running_loop()
+def serve(runner: Connection) -> None:
+    loop = asyncio.new_event_loop()
     sys.path[:], pickled = runner.recv()
+    calls: asyncio.Queue[tuple[int, Call]] = asyncio.Queue()
     tasks: set[asyncio.Task[None]] = set()
     function: RewardFunction | None = None
-
-    async def score(number: int, completions: list[Completion], row: dict[str, Any]) -> None:
-        nonlocal function
-        try:
-            function = function or RewardFunction(*cloudpickle.loads(pickled))
-            runner.send((number, await function(completions, row), None))
-        except BaseException as error:  # exit() too is the function's failure, and not ours
-            runner.send((number, None, describe(error)))
-
-    def start(call: tuple[int, list[Completion], dict[str, Any]]) -> None:
-        tasks.add(task := asyncio.create_task(score(*call)))
-        task.add_done_callback(tasks.discard)
 
     def listen() -> None:
         # On its own thread, so that it notices the runner's end while the function hangs.
         try:
             while True:
-                loop.call_soon_threadsafe(start, runner.recv())
+                loop.call_soon_threadsafe(calls.put_nowait, runner.recv())
         finally:
             os.killpg(0, signal.SIGKILL)
 
+    async def finish(number: int, scores: Awaitable[list[Score]]) -> None:
+        try:
+            runner.send((number, await scores, None))
+        except BaseException as error:
+            runner.send((number, None, describe(error)))
+
     threading.Thread(target=listen, daemon=True).start()
-    await asyncio.Event().wait()
+    while True:
+        number, call = loop.run_until_complete(calls.get())
+        # The loop stands still here, so that a plain function may run one of its own, as by `asyncio.run`.
+        try:
+            function = function or RewardFunction(*cloudpickle.loads(pickled))
+            scores = function.call(*call)
+        except BaseException as error:  # exit() too is the function's failure, and not ours
+            runner.send((number, None, describe(error)))
+            continue
+        if isinstance(scores, list):
+            runner.send((number, scores, None))
+        else:
+            tasks.add(task := loop.create_task(finish(number, scores)))
+            task.add_done_callback(tasks.discard)
 
 
 if __name__ == "__main__":
     os.set_inheritable(int(sys.argv[1]), False)
-    asyncio.run(serve(Connection(int(sys.argv[1]))))
+    serve(Connection(int(sys.argv[1])))

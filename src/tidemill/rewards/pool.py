@@ -13,17 +13,15 @@ import threading
 from functools import cache
 from itertools import count
 from multiprocessing.connection import Pipe
-from typing import Any
 
 from tidemill.core.errors import UserCodeError
-from tidemill.core.scores import Completion, Score
+from tidemill.core.scores import Score
+from tidemill.rewards.function import Call
 
 
-async def grade(
-    pickled: bytes, processes: int, calls_per_grader: int, completions: list[Completion], row: dict[str, Any]
-) -> list[Score]:
+async def grade(pickled: bytes, processes: int, calls_per_grader: int, call: Call) -> list[Score]:
     """`pickled` holds the arguments of a `RewardFunction`. Calls with equal first arguments share their graders."""
-    scoring = _pool(pickled, processes, calls_per_grader).score(completions, row)
+    scoring = _pool(pickled, processes, calls_per_grader).score(call)
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(scoring, _graders_loop()))
 
 
@@ -43,12 +41,12 @@ class _Grader:
         self._connection.send((sys.path, pickled))
         threading.Thread(target=self._listen, args=[asyncio.get_running_loop()], daemon=True).start()
 
-    async def score(self, completions: list[Completion], row: dict[str, Any]) -> list[Score]:
+    async def score(self, call: Call) -> list[Score]:
         number = next(self._numbers)
         self.calls[number] = asyncio.get_running_loop().create_future()
         try:
             with contextlib.suppress(OSError):  # the listener reports the death
-                self._connection.send((number, completions, row))
+                self._connection.send((number, call))
             return await self.calls[number]
         except asyncio.CancelledError:
             self.usable = False  # the function may never return, and only killing it can stop it
@@ -94,13 +92,13 @@ class _GraderPool:
         self._capacity = asyncio.Semaphore(processes * calls_per_grader)
         self._graders: list[_Grader] = []
 
-    async def score(self, completions: list[Completion], row: dict[str, Any]) -> list[Score]:
+    async def score(self, call: Call) -> list[Score]:
         async with self._capacity:
             self._graders = [grader for grader in self._graders if grader.usable]
             grader = next((each for each in self._graders if len(each.calls) < self._calls_per_grader), None)
             if grader is None:
                 self._graders.append(grader := _Grader(self._pickled))
-            return await grader.score(completions, row)
+            return await grader.score(call)
 
 
 @cache

@@ -1,6 +1,7 @@
 """A run's reward, as workflows call it: a weighted sum of functions. A failure is an error, and never a score."""
 
 import asyncio
+import copy
 import math
 from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import cloudpickle
 from tidemill.core.scores import Completion, Score
 from tidemill.rewards.builtin import IN_PROCESS
 from tidemill.rewards.config import RewardConfig, RewardPart
-from tidemill.rewards.function import RewardFunction
+from tidemill.rewards.function import NO_RUN, Context, RewardFunction
 from tidemill.rewards.pool import grade
 
 Result = TypeVar("Result")
@@ -29,11 +30,12 @@ class _Term:
     """How many graders it may have, or 0 if the function runs in the runner's own process."""
     calls_per_grader: int
 
-    async def score(self, completions: list[Completion], row: dict[str, Any]) -> list[Score]:
+    async def score(self, completions: list[Completion], row: dict[str, Any], context: Context) -> list[Score]:
         if not self.processes:
-            return await RewardFunction(*cloudpickle.loads(self.pickled))(completions, row)
-        calls = [completions] if self.takes_lists else [[completion] for completion in completions]
-        results = await _all(grade(self.pickled, self.processes, self.calls_per_grader, call, row) for call in calls)
+            return await RewardFunction(*cloudpickle.loads(self.pickled))(completions, row, context)
+        groups = [completions] if self.takes_lists else [[completion] for completion in completions]
+        calls = [(group, row, context) for group in groups]
+        results = await _all(grade(self.pickled, self.processes, self.calls_per_grader, call) for call in calls)
         return [score for scores in results for score in scores]
 
 
@@ -43,13 +45,21 @@ class Reward:
     def __init__(self, config: RewardConfig) -> None:
         self._terms = [_term(part, config.processes) for part in config.by_key().values()]
         self._labels = list(config.parts)
+        self._context = NO_RUN
+
+    def with_context(self, context: Context) -> "Reward":
+        reward = copy.copy(self)
+        reward._context = context
+        return reward
 
     async def __call__(self, response: str, row: Mapping[str, Any]) -> Score:
         return (await self.score([Completion(response)], row))[0]
 
     async def score(self, completions: list[Completion], row: Mapping[str, Any]) -> list[Score]:
         """Scores a group's completions. A function that takes lists gets them all in one call."""
-        by_term = await _all(term.score(completions, dict(row)) for term in self._terms)
+        if not completions:
+            return []
+        by_term = await _all(term.score(completions, dict(row), self._context) for term in self._terms)
         return [self._sum(scores) for scores in zip(*by_term, strict=True)] if self._labels else by_term[0]
 
     def _sum(self, scores: Sequence[Score]) -> Score:

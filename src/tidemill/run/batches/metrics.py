@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tidemill.core.errors import RunError
+from tidemill.core.scores import WARNINGS
 from tidemill.rollout.results import mean_by_name, reward_statistics
 from tidemill.run.batches.batch import Batch, Divergence, Group, TrainingRollout
 from tidemill.run.folder.record import ledger_entry
@@ -17,12 +18,19 @@ def batch_metrics(batch: Batch) -> dict[str, Any]:
         its = [group for group in batch.groups if group.source == source]
         counted = {"tasks": len(its)} if batch.split == "train" else {}
         metrics |= prefixed(f"mixture/{source}", counted | _group_metrics(batch, its))
+    metrics |= warning_metrics(batch)
     if batch.split != "train":
         return metrics
     whole = {"replacements": len(batch.replacements), "left_behind": len(batch.left_behind)}
     return metrics | prefixed(
         "rollout", whole | {"time_limit": batch.timeout_s, "replaced_runners": batch.replaced_runners}
     )
+
+
+def warning_metrics(batch: Batch) -> dict[str, int]:
+    """For each warning that a reward or an agent has earned, in how many tasks."""
+    names = [group.status.metrics[0] for group in batch.groups if group.status.ok]
+    return Counter(kind for its in names for kind in WARNINGS if any(name.endswith(kind) for name in its))
 
 
 def staleness_metrics(
@@ -57,6 +65,7 @@ def _group_metrics(batch: Batch, groups: Sequence[Group]) -> dict[str, Any]:
     turns, rollouts = [turn for group in groups for turn in group.turns], sum(len(group.rewards) for group in groups)
     outcomes = [ledger_entry(batch, group)["outcome"] for group in groups]
     parts = mean_by_name(group.status.metrics[0] for group in groups if group.status.ok)
+    parts = {name: value for name, value in parts.items() if not name.endswith(WARNINGS)}
     missing = rollouts - len(rewards) if batch.needs_rewards else 0
     endings = Counter(turn["ending"] for turn in turns if turn["ending"])
     shared = {

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from tidemill.core.seeds import derive_seed
 from tidemill.data.order import draw_at, row_at
+from tidemill.rewards.function import Context
+from tidemill.rewards.trl_signature import TrainerState
 from tidemill.run.config import RunConfig
 from tidemill.run.inputs.sources import Source
 from tidemill.workflows.agent import AgentWorkflow
@@ -61,6 +63,7 @@ def task_for(config: RunConfig, task: TaskRow, split: str, step: int, samples: i
     else:
         kind = workflow.name or SingleTurn
     sampling = {"temperature": rollout.temperature, "top_p": rollout.top_p, "top_k": rollout.top_k}
+    context = Context(_trainer_state(config, source, step if is_eval else step - 1), file.first_columns)
     return Task(
         workflow=kind,
         raw_task=file.rows[row],
@@ -68,8 +71,14 @@ def task_for(config: RunConfig, task: TaskRow, split: str, step: int, samples: i
         repeat_times=(samples or 1) if is_eval or is_demonstration else rollout.group_size,
         is_eval=is_eval,
         messages=file.chat(row),
-        reward_fn=source.reward,
+        reward_fn=source.reward and source.reward.with_context(context),
         rollout_args={"max_new_tokens": rollout.max_new_tokens, "stop": rollout.stop}
         | ({"temperature": 0.0} if is_eval and not samples else sampling),
         seed=derive_seed(config.train.seed, split, epoch, row, *filter(None, [source.name])),
     )
+
+
+def _trainer_state(config: RunConfig, source: Source, steps_done: int) -> TrainerState:
+    share = source.config.weight / sum(each.weight for each in config.sources.values())
+    epoch = steps_done * config.train.tasks_per_step * share / len(source.train.rows)
+    return TrainerState(steps_done, config.train.steps, epoch)
