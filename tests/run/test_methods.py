@@ -123,7 +123,9 @@ def test_an_adapter_resumes_loads_in_transformers_and_is_merged_on_request(adapt
 
     result = tidemill.train(config, out=(out := project.as_after(2, unbroken, tmp_path / "run")), overrides=LORA)
     assert tidemill.train(config, out=out, overrides=[*LORA, "model.lora.merge=true"]).metrics == result.metrics
-    assert (result.model / "model.safetensors").exists()
+    before = project.contents(out)
+    tidemill.train(config, out=out, overrides=LORA)
+    assert (result.model / "model.safetensors").exists() and project.contents(out) == before
     expected, *others, base = (
         tiny.plain_logprobs(AutoModelForCausalLM.from_pretrained(each), range(20))
         for each in (unbroken.model, result.model, result.model / "adapter", model_folder)

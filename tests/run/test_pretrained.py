@@ -37,3 +37,17 @@ def test_a_teacher_is_checked_by_its_adapter_s_own_vocabulary(tmp_path):
         tidemill.train(
             project.make(tmp_path, student), overrides=[f"teacher.name={teacher}", "train.algorithm=distill"]
         )
+
+
+@pytest.mark.slow
+def test_an_extended_run_names_its_mended_reward_and_keeps_its_earlier_model(model_folder, tmp_path, capsys):
+    first = tidemill.train(config := project.make(tmp_path, model_folder), overrides=["train.steps=1"])
+    weights = project.weights(first.model)
+    (tmp_path / "reward.py").write_text(project.REWARD.replace("6", "7"))
+    tidemill.train(config, overrides=["train.steps=1"])
+    assert "Since this run was trained, the code of reward.name" in capsys.readouterr().out
+
+    tidemill.train(config, overrides=["train.steps=2"])
+    assert "Since step 1, the code of reward.name" in capsys.readouterr().out
+    assert project.weights(first.folder / "model-step-000001").equal(weights)
+    assert not project.weights(first.model).equal(weights)

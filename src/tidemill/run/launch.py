@@ -11,6 +11,7 @@ from tidemill.core.errors import RunError
 from tidemill.run.config.file import ConfigSource, config_path
 from tidemill.run.config.node_plan import check_fleet
 from tidemill.run.folder.manifest import Manifest, describe
+from tidemill.run.folder.model_digest import digest_models
 from tidemill.run.folder.run_folder import Progress, RunFolder
 from tidemill.run.inputs.model_folders import fetch_weights, find_model_folders
 from tidemill.run.inputs.read import Inputs, read_inputs
@@ -33,10 +34,14 @@ def train(config: ConfigSource, *, out: str | os.PathLike[str] | None = None, ov
     """
     inputs = read_inputs(config, [overrides] if isinstance(overrides, str) else overrides)
     folder, manifest = RunFolder(Path(out or _default_folder(config)).expanduser().absolute()), describe(inputs)
-    folder.check(manifest)
+    if folder.has_manifest:
+        manifest["models"] = digest_models(inputs.config)
+    changes = folder.check(manifest)
     with folder.lock(manifest):
         display = Display()
         if folder.is_finished(inputs.config.train.steps, inputs.config.model.lora.merge):
+            for change in changes:
+                display.warn(f"Since this run was trained, {change}. To train anew, give another folder with --out.")
             display.say(f"The run in {folder.path} has already finished. Raise train.steps to go on.")
         else:
             try:
@@ -59,6 +64,9 @@ def _run(inputs: Inputs, folder: RunFolder, manifest: Manifest, display: Display
 
     def begin() -> Progress:
         fetch_weights(config, models)
+        manifest["models"] = digest_models(config)
+        for change in folder.check(manifest):  # again, since a model may just have been downloaded
+            display.warn(f"Since step {folder.checkpoint_step()}, {change}. The run goes on with that.")
         progress = roll_back()
         if progress.step:
             display.say(f"Resuming after step {progress.step}.")

@@ -89,8 +89,9 @@ class Loop:
             raise
         finally:
             await self._loader.cancel()
-        self._display.doing("saving the model")
-        await _save(self._folder.new_model(progress.step, self._config.model.lora.merge), self._learners.save_model)
+        if not self._folder.has_model(progress.step, merges := self._config.model.lora.merge):
+            self._display.doing("saving the model")
+            await _save(self._folder.new_model(progress.step, merges, self._display.say), self._learners.save_model)
 
     async def _train_step(self) -> None:
         timer, work_before = Timer(), await self._work_done()

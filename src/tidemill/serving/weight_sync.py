@@ -124,5 +124,5 @@ class ServerSync(WeightSync):
             await asyncio.to_thread(self.remove_weights, but=folder)
 
     def remove_weights(self, but: Path | None = None) -> None:
-        for folder in set(self._folder.glob("weights-*")) - {but}:
+        for folder in set(self._folder.glob("weights-[0-9]*-" + "[0-9a-f]" * 8)) - {but}:
             shutil.rmtree(folder, ignore_errors=True)

@@ -11,14 +11,28 @@ from typing import Any
 from tidemill.core.errors import listing, quote
 from tidemill.core.options import Options
 from tidemill.run.config import CODE_KEYS, LABELLED, RunConfig, TrainConfig
+from tidemill.run.folder.code_digest import digest_code
 from tidemill.run.inputs.read import Inputs
 
 FORMAT_VERSION = 1
 
 Manifest = dict[str, Any]
 
+# They may change, and yet bear on what is learnt. An auxiliary model's keys have no section.
+_NOTABLE = {
+    "model.dtype",
+    "teacher.dtype",
+    "teacher.url",
+    "dtype",
+    "url",
+    "engine.kind",
+    "train.max_staleness",
+    "scheduler.over_rollout.ratio",
+}
+
 
 def describe(inputs: Inputs) -> Manifest:
+    """The digests of its `models` are to be filled in, once they are on this machine."""
     digests = {
         "/".join(filter(None, [source.name, split])): file and file.digest
         for source in inputs.sources
@@ -28,14 +42,27 @@ def describe(inputs: Inputs) -> Manifest:
         "format_version": FORMAT_VERSION,
         "config": _plain(inputs.config),
         "data_sha256": digests,
+        "code": digest_code(inputs.config),
+        "models": {},
         "held_out_in_training": inputs.leaks,
         "versions": {"python": platform.python_version()}
         | {package: version(package) for package in ("tidemill", "torch", "transformers", "ray")},
     }
 
 
-def differences(stored: Manifest, given: Manifest) -> list[str]:
-    """The changes that would alter the run's meaning. Its files may move: task files are known by their rows."""
+def differences(stored: Manifest, given: Manifest, *, resumable: bool = False) -> list[str]:
+    """The changes of config that would alter the run's meaning, or else the `resumable` ones that deserve a warning.
+
+    Its files may move: task files are known by their rows, and models by their digests.
+    """
+
+    def is_named(key: str, shown: str, may_change: bool, was: Any, now: Any) -> bool:
+        if resumable:
+            return key in _NOTABLE or (key == "train.steps" and given["config"]["train"]["schedule"] != "constant")
+        if key == "workflow.tool_parser" and (was, now) == ("hermes", None):  # the first release's default
+            return False
+        digests = (each.get("models", {}).get(shown.removesuffix(".name"), {}) for each in (stored, given))
+        return not may_change and not all("weights" in digest.get("sha256", {}) for digest in digests)
 
     def compare(kind: Any, before: Any, after: Any, section: str, under: tuple[str, ...]) -> Iterator[str]:
         """`under` is the table and the label, for a section of a mixture's source or of an auxiliary model."""
@@ -56,9 +83,11 @@ def differences(stored: Manifest, given: Manifest) -> list[str]:
                     yield from compare(LABELLED[key], was[name], now[name], "", (key, name))
             elif key in ("data.train", "data.eval") and was and now:
                 name = "/".join([*under[1:], option.name])
-                if stored["data_sha256"][name] != given["data_sha256"][name]:
+                if not resumable and stored["data_sha256"][name] != given["data_sha256"][name]:
                     yield f"{shown} had other rows"
-            elif not option.metadata["resumable"] and _portable(key, was) != _portable(key, now):
+            elif _portable(key, was) != _portable(key, now) and is_named(
+                key, shown, option.metadata["resumable"], was, now
+            ):
                 yield f"{shown} was {quote(was)}, and is now {quote(now)}"
 
     return list(compare(RunConfig, stored["config"], given["config"], "", ()))

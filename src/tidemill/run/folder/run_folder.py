@@ -2,24 +2,27 @@
 
 One process locks it at a time, and changes nothing in it before it is known to be this run's. A checkpoint stores the
 lengths of the ledger and the metrics, and a resume truncates both to those. So each task and step is there once.
+A saved model is never removed, and nor is a file that a user has put here.
 """
 
 import fcntl
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tidemill.core.errors import InputError
-from tidemill.run.folder import durable
+from tidemill.core.errors import InputError, listing
+from tidemill.run.folder import durable, saved_model
+from tidemill.run.folder.changes import find_changes
 from tidemill.run.folder.manifest import FORMAT_VERSION, Manifest, differences
 
 _LOCK = ".lock"
 _ROLLOUTS = re.compile(r"([0-9]{6,})-(train|eval|sampled)\.parquet")
+_CHECKPOINT_FILE = re.compile(r"(weights|optimizer)[-0-9of]*\.safetensors|state\.json|\..*")
 _ELSEWHERE = "Give another folder with --out"
 
 
@@ -39,6 +42,8 @@ class Progress:
     """The length of the metrics before this step's line, which may yet gain an evaluation."""
     metrics: dict[str, Any] = field(default_factory=dict)
     """This step's line of metrics."""
+    keep_checkpoints: int = 0
+    """As it was when this checkpoint was written. A resume with a lower number doesn't remove it any sooner."""
 
     def __post_init__(self) -> None:
         self.left_behind = {int(number): step for number, step in self.left_behind.items()}  # JSON's keys are text
@@ -56,24 +61,30 @@ class RunFolder:
         self._rollouts = path / "rollouts"
         self._checkpoints = path / "checkpoints"
 
-    def check(self, manifest: Manifest) -> None:
-        """Refuse a folder that this run can't start or resume in. Changes nothing."""
+    @property
+    def has_manifest(self) -> bool:
+        return os.path.isfile(self._manifest)  # noqa: PTH113
+
+    def check(self, manifest: Manifest) -> list[str]:
+        """Refuse a folder that this run can't start or resume in. Returns the changes to warn of, and makes none."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. {_ELSEWHERE}.")
         if not self._manifest.exists():
             entries = self.path.iterdir() if self.path.exists() else []
             if any(entry.name not in (_LOCK, ".DS_Store") and not durable.is_partial(entry) for entry in entries):
                 raise InputError(f"{self.path} is not empty, and is not a run's folder. {_ELSEWHERE}.")
-            return
+            return []
         with self._reading(self._manifest):
             changes = differences(self._stored(), manifest)
         # A run that never recorded anything has nothing to lose to a corrected config.
         if changes and (self.metrics.size or self.checkpoints()):
+            further = f" To train on from its weights, set model.name to {self.model}." if self.model_step() else ""
             raise InputError(
-                f"{self.path} holds another run: {'; '.join(changes)}. {_ELSEWHERE}, or undo that to resume."
+                f"{self.path} holds another run: {'; '.join(changes)}. {_ELSEWHERE}, or undo that to resume.{further}"
             )
         config = manifest["config"]
         self._check_progress(config["train"]["steps"], config["model"]["lora"]["merge"])
+        return self._check_changes(manifest) if self.checkpoints() or self.model_step() else []
 
     @contextmanager
     def lock(self, manifest: Manifest) -> Iterator[None]:
@@ -106,12 +117,14 @@ class RunFolder:
                         for folder in made:
                             folder.rmdir()
 
-    def is_finished(self, steps: int, merged: bool | None = None) -> bool:
-        """If `merged` is given, a LoRA run's model must also have been saved in that form."""
-        if merged is not None and self._model_marker().get("merged", False) != merged:
-            return False
-        with self._reading(self.metrics.path):
-            return self.model_step() == steps and [line["step"] for line in self.metrics.read()[-1:]] == [steps]
+    def is_finished(self, steps: int, merged: bool) -> bool:
+        return self.has_model(steps, merged) and self._recorded_step() == steps
+
+    def has_model(self, step: int, merged: bool) -> bool:
+        """A merged model has its adapter with it, so it serves where none is asked for."""
+        marker = self._model_marker()
+        is_there = marker["step"] == step and saved_model.has_any_weights(self.model)
+        return is_there and (marker.get("merged", False) or not merged)
 
     def model_step(self) -> int:
         """The step of the saved model, or 0 if there is none."""
@@ -127,7 +140,7 @@ class RunFolder:
     def roll_back(self, manifest: Manifest) -> Progress:
         """Return the folder to its last checkpoint, or to the start."""
         progress = self._progress()
-        durable.write_json(self._manifest, manifest)
+        durable.write_json(self._manifest, manifest | {"has_checkpoint": bool(progress.step)})
         for folder in (self._rollouts, self._checkpoints, self.path):
             folder.mkdir(exist_ok=True)
             durable.remove_partials(folder)
@@ -166,16 +179,33 @@ class RunFolder:
         with durable.atomic_write(self._checkpoints / f"step-{progress.step:06d}") as partial:
             partial.mkdir()
             yield partial
-            durable.write_json(partial / "state.json", asdict(progress))
-        for old in self.checkpoints()[:-keep]:
-            durable.remove_folder(old)
+            durable.write_json(partial / "state.json", asdict(progress) | {"keep_checkpoints": keep})
+        if (stored := self.stored_manifest()) and not stored.get("has_checkpoint"):
+            durable.write_json(self._manifest, stored | {"has_checkpoint": True})
+        for newer, old in enumerate(reversed(self.checkpoints())):
+            if newer >= keep and _may_be_removed(old, newer):
+                durable.remove_folder(old)
 
     @contextmanager
-    def new_model(self, step: int, merged: bool) -> Iterator[Path]:
+    def new_model(self, step: int, merged: bool, say: Callable[[str], None]) -> Iterator[Path]:
         with durable.atomic_write(self.model) as partial:
             partial.mkdir()
             yield partial
             durable.write_json(partial / "tidemill.json", {"step": step, "merged": merged})
+            if os.path.lexists(self.model):
+                kept = saved_model.set_aside(self.model, self.model_step(), partial)
+                say(f"The earlier model is now in {kept}. Delete it if you don't need it.")
+
+    def _check_changes(self, manifest: Manifest) -> list[str]:
+        with self._reading(self._manifest):
+            changes = find_changes(self._stored(), manifest)
+        if changes.refused:
+            causes = "; ".join(cause for each in changes.refused.values() for cause in each)
+            raise InputError(
+                f"{self.path} holds another run: {causes}. {_ELSEWHERE}, or undo that to resume. "
+                f"To resume with the change, delete {listing(changes.refused)} from {self._manifest}."
+            )
+        return changes.allowed
 
     def _check_progress(self, steps: int, merged: bool) -> None:
         progress = self._progress()
@@ -188,9 +218,24 @@ class RunFolder:
                 f"{self.path} has a model of step {self.model_step()}, but its checkpoint is gone. "
                 f"To train it further, set model.name to {self.model}. {_ELSEWHERE}."
             )
+        if not progress.step and not self.model_step() and self._has_had_a_checkpoint():
+            raise InputError(
+                f"{self.path} has the records of {self._recorded_step()} steps, but its checkpoints and its model are "
+                f"gone. {_ELSEWHERE}, or delete this one to start over."
+            )
         for journal, size in ((self.ledger, progress.ledger_bytes), (self.metrics, progress.metrics_bytes)):
             if journal.size < size:
                 raise InputError(f"{journal.path} is shorter than at the last checkpoint. Restore it to resume.")
+
+    def _has_had_a_checkpoint(self) -> bool:
+        step = self._recorded_step()
+        with self._reading(self._manifest):
+            stored = self._stored()
+            return step > 0 and stored.get("has_checkpoint", 0 < stored["config"]["train"]["checkpoint_every"] < step)
+
+    def _recorded_step(self) -> int:
+        with self._reading(self.metrics.path):
+            return next((line["step"] for line in self.metrics.read()[-1:]), 0)
 
     def _stored(self) -> Manifest:
         stored = json.loads(self._manifest.read_bytes())
@@ -217,3 +262,12 @@ class RunFolder:
             yield
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
             raise InputError(f"{file} is damaged, or is not Tidemill's. {_ELSEWHERE}.") from None
+
+
+def _may_be_removed(checkpoint: Path, newer: int) -> bool:
+    """Whether it holds nothing of the user's, and there are as many `newer` ones as its own run kept."""
+    try:
+        keep = json.loads((checkpoint / "state.json").read_bytes()).get("keep_checkpoints", 0)
+    except (OSError, ValueError, AttributeError):
+        keep = 0
+    return newer >= keep and all(_CHECKPOINT_FILE.fullmatch(file.name) for file in checkpoint.iterdir())

@@ -1,0 +1,42 @@
+"""Making room for a run's new model, without losing the earlier one or what a user has put with it."""
+
+import os
+import shutil
+from fnmatch import fnmatch
+from itertools import count
+from pathlib import Path
+
+from tidemill.model import files
+
+# Whatever a save may write. Beside other weights, one of these would change the model that they load as.
+_OF_THE_MODEL = [
+    "model*.safetensors",
+    "adapter",
+    files.CONFIG,
+    files.INDEX,
+    files.ADAPTER_CONFIG,
+    files.ADAPTER_WEIGHTS,
+    files.TOKENIZER_CONFIG,
+    files.TEMPLATE,
+    files.NAMED_TEMPLATES,
+    *files.TOKENIZER_FILES,
+    *files.BESIDE_TOKENIZER,
+]
+
+
+def has_any_weights(model: Path) -> bool:
+    return files.has_weights(model) or (model / files.ADAPTER_WEIGHTS).is_file()
+
+
+def set_aside(model: Path, step: int, successor: Path) -> Path:
+    """Rename the folder after its step, and return it. The user's own files are in its `successor` too."""
+    for entry in model.iterdir() if model.is_dir() else ():
+        target = successor / entry.name
+        if os.path.lexists(target) or any(fnmatch(entry.name, pattern) for pattern in _OF_THE_MODEL):
+            continue
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.copytree(entry, target, symlinks=True)
+        else:
+            shutil.copy2(entry, target, follow_symlinks=False)
+    names = (f"{model.name}-step-{step:06d}{f'-{number}' if number > 1 else ''}" for number in count(1))
+    return model.rename(next(path for path in map(model.with_name, names) if not os.path.lexists(path)))
