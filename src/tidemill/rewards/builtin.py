@@ -9,11 +9,12 @@ from typing import Any
 
 from tidemill.core.errors import InputError, quote
 
-Answer = str | int | float
+Answer = str | int | float | Decimal
 
 _DIGITS = r"(?:(?:\d{1,3}(?:,\d{3}(?!\d))+|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 # A hyphen after a word or a number, as in "3-5", is no sign.
 _NUMBER = re.compile(rf"((?<![\w)])-[$€£]?)?({_DIGITS}(?:[eE][-+]?\d{{1,3}}(?!\d))?)(?:/([1-9]\d*))?", re.ASCII)
+_FLOAT = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?", re.ASCII)
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _ANSWER_MARKER = re.compile(r"\\boxed\{|####|<answer>")
 _LONGEST_NUMBER = 1000
@@ -21,7 +22,7 @@ _LONGEST_NUMBER = 1000
 
 def exact_match(response: str, answer: Answer) -> float:
     """1 if the response equals the answer, ignoring surrounding space and how accents are encoded. Otherwise 0."""
-    return float(_normalised(response) == _text(answer, "exact_match"))
+    return float(_is_equal(response, answer, _text(answer, "exact_match")))
 
 
 def number(response: str, answer: Answer, *, tolerance: float = 0.0) -> float:
@@ -43,12 +44,13 @@ def regex(response: str, pattern: str, answer: Answer | None = None) -> float:
     if "answer" not in compiled.groupindex:
         return float(compiled.search(response) is not None)
     expected, matches = _text(answer, "regex"), list(compiled.finditer(response))
-    return float(bool(matches) and _normalised(matches[-1]["answer"] or "") == expected)
+    return float(bool(matches) and _is_equal(matches[-1]["answer"] or "", answer, expected))
 
 
 def math(response: str, answer: Answer) -> float:
     """1 if Math-Verify finds the response's final expression equal to the answer."""
     text = _text(answer, "math")
+    text = format(Decimal(text), "f") if isinstance(answer, float | Decimal) else text  # in LaTeX, 1e-07 is e - 7
     try:
         from math_verify import parse, verify
     except ImportError:
@@ -61,9 +63,16 @@ def math(response: str, answer: Answer) -> float:
 
 
 def _text(answer: Any, reward: str) -> str:
-    if isinstance(answer, bool) or not isinstance(answer, str | int | float):
+    is_number = isinstance(answer, int | float | Decimal) and not isinstance(answer, bool)
+    if not (isinstance(answer, str) or (is_number and Decimal(answer).is_finite())):
         raise ValueError(f"{reward} needs the answer as text or a number, not {quote(answer)}")
     return _normalised(str(answer))
+
+
+def _is_equal(given: str, answer: Answer | None, expected: str) -> bool:
+    """A float has lost its spelling: the 1.10 of a JSON file is 1.1. So it equals any spelling of its value."""
+    text = _normalised(given)
+    return text == expected or (isinstance(answer, float) and bool(_FLOAT.fullmatch(text)) and float(text) == answer)
 
 
 def _normalised(text: str) -> str:
