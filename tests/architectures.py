@@ -27,7 +27,7 @@ _SMALL = {
     8: "mamba_num_heads mamba_n_heads",
     4: "num_attention_heads n_head n_heads num_experts num_local_experts n_routed_experts moe_num_experts "
     "linear_num_value_heads",
-    2: "num_key_value_heads num_experts_per_tok moe_k moe_topk top_k_experts linear_num_key_heads "
+    2: "num_key_value_heads num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts linear_num_key_heads "
     "eos_token_id pad_token_id linear_num_heads o_groups",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers bos_token_id",
     0: "num_kv_shared_layers",
@@ -42,6 +42,95 @@ _TOWER = {
 }
 _DEPTHS = ("num_hidden_layers", "n_layer", "num_layers")
 _LAYER_KINDS = ("layer_types", "mlp_layer_types", "layers_block_type", "indexer_types")
+
+
+_TIED, _UNTIED = {"tie_word_embeddings": True}, {"tie_word_embeddings": False}
+_WINDOWED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 16}
+_LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 32, "long_factor": [4.0] * 32}
+_EXPERTS = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+
+
+def _heads(heads, kv_heads, head_dim):
+    return {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
+
+
+def _layers(*kinds):
+    return {"layer_types": list(kinds), "num_hidden_layers": len(kinds)}
+
+
+# The last two layers read the keys and values of the first two.
+_SHARING = _layers(*_WINDOWED["layer_types"] * 2) | {"num_kv_shared_layers": 2}
+
+# By the path that they take. A name after a slash is a second model of the same type.
+FAST = {
+    "llama": _heads(8, 2, 128) | _UNTIED,
+    "llama/tied": _heads(8, 2, 64) | _TIED,
+    "qwen2": _heads(7, 1, 128) | _TIED,
+    "qwen3": _heads(8, 2, 128) | _TIED,
+    "qwen3/yarn": _heads(8, 1, 128) | _UNTIED | {"rope_parameters": _YARN},
+    "qwen3_moe": _heads(8, 1, 128),
+    "qwen2_5_vl": _heads(2, 1, 128),
+    "qwen3_vl": _heads(4, 1, 128) | _TIED,
+    "qwen3_vl_moe": _heads(4, 1, 128) | _UNTIED,
+    "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _heads(4, 1, 256),
+    "gemma3": _heads(4, 2, 256),
+    "gemma3n_text": _SHARING | {"intermediate_size": 96, "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
+    "gemma4": _SHARING | _heads(2, 1, 256),
+    "gemma4_text": _EXPERTS | {"enable_moe_block": True, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gemma4_unified": {},
+    "mistral": _heads(4, 1, 128),
+    "mixtral": {},
+    "ministral": _heads(4, 1, 128) | _WINDOWED,
+    "ministral3": {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.5}},
+    "mistral3": _heads(4, 1, 128) | _UNTIED,
+    "mistral4": {},
+    "deepseek_v2": {},
+    "deepseek_v3": {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "glm4": _heads(16, 1, 128),
+    "glm4_moe": _heads(12, 1, 128),
+    "glm4_moe_lite": {},
+    "olmo3": {},
+    "phi3": _TIED,
+    "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.02, "embedding_multiplier": 3.0} | _TIED,
+    "granitemoe": {},
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "seed_oss": _heads(10, 1, 128),
+    "exaone4": {},
+    "cohere2": {},
+    "ernie4_5_moe": {},
+    "minimax_m2": {},
+    "apertus": {},
+    "afmoe": {},
+    "laguna": {},
+}
+PLAIN = {
+    "qwen3_next": {},
+    "qwen3_5": _UNTIED,
+    "qwen3_5/tied": _heads(4, 1, 256) | _TIED,
+    "qwen3_5_moe": {},
+    "qwen4": {},
+    "qwen4_moe": {},
+    "llama4": {"floor_scale": 8},
+    "gpt_oss": _heads(8, 1, 64),
+    "deepseek_v32": {},
+    "deepseek_v4": {},
+    "glm_moe_dsa": {},
+    "kimi_linear": {},
+    "olmo_hybrid": {},
+    "phi3/longrope": {"original_max_position_embeddings": WINDOW, "rope_parameters": _LONGROPE},
+    "lfm2": _layers("conv", "full_attention"),
+    "lfm2_moe": _layers("conv", "full_attention"),
+    "lfm2_vl": _layers("conv", "full_attention"),
+    "lfm3": {},
+    "nemotron_h": {},
+    "granitemoehybrid": _layers("linear_attention", "full_attention"),
+    "falcon_h1": {"mamba_d_ssm": 512},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "mamba2": {"num_heads": 8},
+}
+SWEPT = FAST | PLAIN
 
 
 def _sizes(default, table):
@@ -94,10 +183,12 @@ def named_class(name):
 def module(name, **options):
     """No weight or routing bias keeps the constant that it starts as, since that would hide its misuse."""
     torch.manual_seed(0)
+    name, options = name.partition("/")[0], SWEPT.get(name, {}) | options
     built = named_class(name)._from_config(config(name, **options), dtype=torch.float32).eval()
     for weight in built.state_dict().values():
         if weight.is_floating_point() and weight.numel() and weight.min() == weight.max():
             weight.add_(0.05 * torch.randn_like(weight))
+    built.get_input_embeddings().weight.data[2].normal_(0, 0.05)  # the padding token is the end token, and is in use
     built.get_output_embeddings().weight.data.mul_(0.3)  # or a tied one would all but surely repeat the last token
     return built
 

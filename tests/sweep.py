@@ -35,8 +35,14 @@ def plain(folder, like=None, dtype=torch.float32, kind=None):
 
 
 def logprobs(module, sample):
-    logits = module(input_ids=torch.from_numpy(sample.tokens)[None, :-1], use_cache=False).logits[0].float()
-    return logits.log_softmax(-1)[sample.positions - 1, sample.tokens[sample.positions]]
+    def forward(length):
+        return module(input_ids=torch.from_numpy(sample.tokens)[None, :length], use_cache=False).logits[0].float()
+
+    if "longrope" in str(getattr(module.config, "rope_parameters", "")):  # a pass depends on its length
+        logits = torch.stack([forward(position)[-1] for position in sample.positions])
+    else:
+        logits = forward(-1)[sample.positions - 1]
+    return logits.log_softmax(-1)[range(len(logits)), sample.tokens[sample.positions]]
 
 
 def sampled(model):
@@ -54,11 +60,15 @@ def gap(module, samples):
     return max(np.abs(logprobs(module, each).numpy() - each.sampling_logprobs).max() for each in samples)
 
 
+def step(trainer, samples, learning_rate):
+    assert trainer.step(samples, [{each.rollout: 1.0 for each in samples}], learning_rate)["grad_norm"] > 0
+
+
 def trained(folder, lora=None, dtype="float32", learning_rate=1e-3, **options):
     """After a step, so that an adapter is no longer zero."""
     model = load_model(folder, ModelConfig(name=str(folder), device="cpu", dtype=dtype, lora=lora or LoraConfig()))
     trainer = Trainer(model, TrainerConfig(algorithm="sft", **options))
-    trainer.step(sampled(model), [dict.fromkeys(range(len(PROMPTS)), 1.0)], learning_rate)
+    step(trainer, sampled(model), learning_rate)
     return model, trainer
 
 
@@ -129,4 +139,6 @@ def check_bfloat16(base, out):
     assert trainer.logprob_gap(samples)["logprob_gap"] < 0.05
     save_module(model.module, out, model.dtype, trainer.gather_weights())
     reloaded = plain(out, base, "auto")
-    torch.testing.assert_close(dict(reloaded.named_parameters()), dict(model.module.named_parameters()), rtol=0, atol=0)
+    torch.testing.assert_close(
+        dict(reloaded.named_parameters()), dict(model.module.named_parameters()), rtol=0, atol=0, check_dtype=False
+    )

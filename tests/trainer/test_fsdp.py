@@ -3,18 +3,21 @@
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
+import peft
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests import tiny
+from tests import architectures, sweep, tiny
 from tests.trainer.test_options import fresh, with_sgd
 from tests.trainer.test_trainer import backward, batch
 from tidemill.model.adapter import add_adapter
-from tidemill.model.config import LoraConfig
-from tidemill.model.language_model import LanguageModel
+from tidemill.model.config import LoraConfig, ModelConfig
+from tidemill.model.language_model import LanguageModel, load_model
+from tidemill.model.pretrained import save_module
 from tidemill.model.weights import Buckets, write_bucket
 from tidemill.trainer import checkpoint
 from tidemill.trainer.config import TrainerConfig
@@ -186,6 +189,48 @@ def gathered():
 
 def test_the_ranks_give_an_engine_the_whole_model(on_both):
     on_both(gathered)
+
+
+def trains_and_saves(base, out, lora, dtype):
+    config = ModelConfig(name=str(base), device="cpu", dtype=dtype, lora=lora)
+    model, options = load_model(base, config, to_shard=True), TrainerConfig(algorithm="sft", kl_coefficient=0.1)
+    sharded = Trainer(model, replace(options, activation_checkpointing=True), FsdpRank(model))
+    whole = Trainer(load_model(base, config), options)
+    samples, tolerance = sweep.sampled(whole._model), 1e-3 if dtype == "float32" else 0.1
+    for trainer in (sharded, whole):
+        step(trainer, samples, 1e-3 if lora.rank else 1e-4)
+    samples, weights = sweep.sampled(whole._model), sharded.gather_weights()
+    assert sharded.logprob_gap(own_part(sharded, samples)[0])["logprob_gap"] < tolerance
+    if sharded.rank.index:
+        return
+    if lora.rank:
+        model.adapter.save(out, weights, str(base))
+        saved = peft.PeftModel.from_pretrained(sweep.plain(base), out)
+    else:
+        save_module(model.module, out, model.dtype, weights)
+        saved = sweep.plain(out, base, "auto")
+        assert saved.dtype == model.dtype
+    assert sweep.gap(saved, samples) < tolerance < sweep.gap(sweep.plain(base), samples)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "targets", "dtype"),
+    [
+        ("qwen3_5/tied", None, "bfloat16"),
+        ("qwen3_5_moe", [], "float32"),
+        ("qwen3_moe", [], "bfloat16"),
+        ("gemma4", None, "float32"),
+        ("gemma3", ["embed_tokens", "lm_head", "q_proj"], "float32"),
+        ("gpt_oss", ["router", "gate_up_proj", "down_proj"], "float32"),
+        ("deepseek_v3", None, "bfloat16"),
+        ("nemotron_h", [], "bfloat16"),
+        ("phi3/longrope", None, "float32"),
+    ],
+)
+def test_two_ranks_train_and_save_an_architecture_as_one_does(on_both, name, targets, dtype, tmp_path):
+    lora = LoraConfig() if targets is None else LoraConfig(rank=4, targets=targets)
+    on_both(trains_and_saves, architectures.save(tmp_path / "base", name), tmp_path / "saved", lora, dtype)
 
 
 @given(rows=st.integers(1, 9), writers=st.integers(1, 4), data=st.data())

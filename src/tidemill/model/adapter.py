@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from tidemill.core.errors import InputError, first_line
-from tidemill.model.architecture import decoder, set_untied, text_model, text_only_name
+from tidemill.model.architecture import decoder, has_text_only_class, set_untied, text_only_names
 from tidemill.model.config import LoraConfig
 from tidemill.model.lora_targets import check_targets, peft_targets
 from tidemill.model.probes import agree, all_logits, probe_tokens
@@ -78,19 +78,12 @@ def load_adapter(module: Any, folder: Path) -> Any:
         raise ValueError(f"it is a {config.peft_type.value} adapter, which changes no layer")
     saved = load_file(folder / _WEIGHTS)
     copies = _text_only_copies(module, saved)
-    prefix = next(iter(text_model(module)))
-    is_for_text_only = not copies and text_only_name(module, prefix) != prefix
-    host = _text_only(module) if is_for_text_only else module
+    host = _text_only(module) if has_text_only_class(module) and not copies else module
     with warnings.catch_warnings():
         _ignore_what_is_handled()
         wrapped = peft.PeftModel(host, config)
-        result: Any = peft.set_peft_model_state_dict(wrapped, {name: saved[name] for name in saved.keys() - copies})
+    _fill(wrapped, {name: saved[name] for name in saved.keys() - copies})
     module.set_output_embeddings(host.get_output_embeddings())
-    # peft itself passes over the first, and only warns of the second.
-    if result.unexpected_keys:
-        raise ValueError(f"its base model has no place for {result.unexpected_keys[0]}")
-    if missing := [name for name in result.missing_keys if wrapped.base_model.prefix in name]:
-        raise ValueError(f"it lacks {missing[0]}")
     return wrapped.eval()
 
 
@@ -112,10 +105,26 @@ def merged(module: Any, folder: Path) -> Any:
     return module.requires_grad_()
 
 
+def _fill(wrapped: Any, saved: dict[str, Tensor]) -> None:
+    import peft
+
+    own = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
+    is_plain_lora = all(name.endswith((".lora_A.weight", ".lora_B.weight")) for name in own)
+    if is_plain_lora and {name: each.shape for name, each in saved.items()} == {k: v.shape for k, v in own.items()}:
+        for name, weight in own.items():  # peft's conversion of names could only spoil these
+            weight.copy_(saved[name])
+        return
+    result: Any = peft.set_peft_model_state_dict(wrapped, saved)
+    if result.unexpected_keys:  # of which peft would only warn
+        raise ValueError(f"its base model has no place for {result.unexpected_keys[0]}")
+    if missing := [name for name in result.missing_keys if wrapped.base_model.prefix in name]:
+        raise ValueError(f"it lacks {missing[0]}")
+
+
 def _text_only_copies(module: Any, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Those of an adapter's weights that have another name in the text-only class, by that name."""
-    names = {name: _PREFIX + text_only_name(module, name.removeprefix(_PREFIX)) for name in saved}
-    return {other: saved[name].clone() for name, other in names.items() if other != name}
+    names = text_only_names(module, (name.removeprefix(_PREFIX) for name in saved))
+    return {_PREFIX + other: saved[_PREFIX + name].clone() for name, other in names.items() if other != name}
 
 
 def _text_only(module: Any) -> Any:

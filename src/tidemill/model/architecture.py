@@ -4,6 +4,7 @@ It is the class that the checkpoint names, since that is what a server loads. So
 its towers, which are frozen.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import transformers
@@ -61,15 +62,21 @@ def decoder(module: Any) -> Any:
     return getattr(module.get_decoder(), "model", module.get_decoder())
 
 
-def text_only_name(module: Any, name: str) -> str:
-    """A weight's name in the class that `AutoModelForCausalLM` loads, which for some vision models has no towers."""
-    if _MAPPINGS[0].get(type(module.config), type(module)) is type(module):
-        return name
-    parts = {decoder(module): "model.", module.get_output_embeddings(): "lm_head."}
-    for prefix, each in module.named_modules():
-        if each in parts and name.startswith(f"{prefix}."):
-            return parts[each] + name.removeprefix(f"{prefix}.")
-    return name
+def has_text_only_class(module: Any) -> bool:
+    """Whether `AutoModelForCausalLM` loads this vision model as another class, which has no towers."""
+    return _MAPPINGS[0].get(type(module.config), type(module)) is not type(module)
+
+
+def text_only_names(module: Any, names: Iterable[str]) -> dict[str, str]:
+    """What that class calls each of these weights."""
+    parts = (
+        {decoder(module): "model.", module.get_output_embeddings(): "lm_head."} if has_text_only_class(module) else {}
+    )
+    prefixes = {f"{name}.": parts[each] for name, each in module.named_modules() if each in parts}
+    return {
+        name: next((new + name.removeprefix(old) for old, new in prefixes.items() if name.startswith(old)), name)
+        for name in names
+    }
 
 
 def set_untied(module: Any) -> None:

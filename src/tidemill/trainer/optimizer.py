@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tidemill.model.architecture import text_only_name
+from tidemill.model.architecture import text_only_names
 from tidemill.model.language_model import LanguageModel
 from tidemill.trainer import checkpoint
 from tidemill.trainer.config import TrainerConfig
@@ -113,8 +113,8 @@ def _saved_names(model: LanguageModel, saved: checkpoint.ShardReader) -> dict[st
     Earlier releases trained a vision model's text-only class if it had one. They also saved weights that text gives no
     gradient, such as a tower's.
     """
-    present = set(saved.names())
-    return {name if name in present else text_only_name(model.module, name): name for name in trained_parameters(model)}
+    present, earlier = set(saved.names()), text_only_names(model.module, trained_parameters(model))
+    return {name if name in present else earlier[name]: name for name in earlier}
 
 
 def _move_gradient(weight: Tensor, parameter: Tensor) -> None:

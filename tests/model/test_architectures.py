@@ -1,0 +1,66 @@
+"""The sweep: on each architecture, sampler, trainer, replica and saved model all agree with plain transformers."""
+
+import pytest
+from torch import nn
+
+from tests import architectures, sweep
+from tidemill.core.errors import InputError
+from tidemill.model.adapter import add_adapter
+from tidemill.model.config import LoraConfig
+from tidemill.model.cpu import kernels
+from tidemill.model.pretrained import load_module
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+# The layers on which an adapter is refused.
+REFUSED = {
+    "laguna": {"gate_proj", "up_proj", "down_proj"},
+    "llama4": {"router"},
+    "deepseek_v4": {"o_a_proj"},
+    "nemotron_h": {"out_proj"},
+    "falcon_h1": {"out_proj"},
+    "mamba2": {"out_proj"},
+    "jamba": {"dt_proj"},
+}
+
+
+def cases(*quick):
+    return [pytest.param(name, marks=[] if name in quick else pytest.mark.slow) for name in architectures.SWEPT]
+
+
+def layer_names(module):
+    """Of every matrix and every stack of experts in the text model."""
+    names = set()
+    for name, weight in module.named_parameters():
+        owner, _, own = name.rpartition(".")
+        if weight.requires_grad and not isinstance(module.get_submodule(owner), nn.Conv1d):
+            if weight.ndim == 3:
+                names.add(f"experts.{own}")
+            elif weight.ndim == 2 and own == "weight":
+                names.add(owner.rpartition(".")[2])
+    return names | {"lm_head"}
+
+
+@pytest.mark.parametrize("name", cases("deepseek_v3", "mistral3", "phi3/longrope"))
+def test_full_fine_tuning(name, tmp_path):
+    base = architectures.save(tmp_path / "base", name)
+    model = sweep.check_full(base, tmp_path / "float32")
+    assert (model.plain_reason is None) == (name in architectures.FAST), model.plain_reason
+    assert model.has_exact_cache and model.has_kernels == (kernels.unavailable_reason() is None)
+    sweep.check_bfloat16(base, tmp_path / "bfloat16")
+
+
+@pytest.mark.parametrize("name", cases("qwen3_5", "nemotron_h"))
+def test_lora_on_the_default_layers(name, tmp_path):
+    base = architectures.save(tmp_path / "base", name)
+    sweep.check_lora(base, tmp_path)
+    sweep.assert_same_model(tmp_path / "merged", base)
+
+
+@pytest.mark.parametrize("name", cases("gemma3_text", "gpt_oss"))
+def test_lora_on_every_layer_that_is_not_refused(name, tmp_path):
+    base, refused = architectures.save(tmp_path / "base", name), REFUSED.get(name, set())
+    for target in refused:
+        with pytest.raises(InputError, match=rf"\.{target} can't take an adapter"):
+            add_adapter(load_module(base), LoraConfig(rank=2, targets=[target]))
+    sweep.check_lora(base, tmp_path, sorted(layer_names(load_module(base)) - refused))
