@@ -1,10 +1,13 @@
 """Workflows in this process, with no Ray: on a tiny model, or on one that says what a test tells it to."""
 
+import re
 from itertools import pairwise
 
 from tidemill import ModelWrapper, Task
 from tidemill.engine.config import EngineConfig
 from tidemill.model.config import ModelConfig
+from tidemill.rewards.config import RewardConfig
+from tidemill.rewards.reward import Reward
 from tidemill.serving.actors.embedded_model import EmbeddedModel
 from tidemill.serving.actors.text_model import TextModel
 from tidemill.serving.router import Requests
@@ -23,7 +26,10 @@ class Direct(Requests):
 
 
 class Parrot(TextModel):
-    """Gives its replies in turn, and then the last again. It spells them a byte at a time, as no tokenizer would."""
+    """Gives its replies in turn, and then the last again. A reply may be a function of the prompt.
+
+    Special tokens aside, it spells them a byte at a time, as no tokenizer would.
+    """
 
     def __init__(self, folder, *replies):
         self._configure(folder, ModelConfig(name=""))
@@ -36,8 +42,12 @@ class Parrot(TextModel):
             reply = self.replies.pop(0) if self.replies[1:] else self.replies[0]
             if isinstance(reply, Exception):
                 raise reply
-            spelt = [token for character in reply for token in self._tokenizer.encode_chat(character)]
-            for token in [*spelt, *self._tokenizer.end_ids]:
+            reply = reply(self.read(request.tokens)) if callable(reply) else reply
+            words = self._tokenizer._tokenizer
+            special = words.get_added_vocab()
+            pieces = re.findall("|".join([*map(re.escape, sorted(special, key=len, reverse=True)), "."]), reply, re.S)
+            spelt = [token for piece in pieces for token in words.encode(piece, add_special_tokens=False)]
+            for token in [*spelt, words.eos_token_id]:
                 if not request.finish_reason:
                     request.add(token, -0.5, 0, self._tokenizer)
 
@@ -53,15 +63,17 @@ async def embedded(folder):
     return model
 
 
-async def play(model, row=None, *, rollouts=1, steps_done=0, reward=None, tokens=200, demonstrates=False, **options):
-    """Returns the turns of all the rollouts."""
+async def play(
+    model, row=None, *, rollouts=1, steps_done=0, reward=None, tokens=200, demonstrates=False, asked=(), **options
+):
+    """Returns the turns of all the rollouts. `asked` are further options of every request."""
     config, row, wrapper = WorkflowConfig(**options), row or {}, ModelWrapper(Direct(model))
     task = Task(
         raw_task=row,
         workflow_args={"settings": EpisodeSettings(config, [], steps_done, demonstrates)},
         messages=[{"role": "user", "content": row["prompt"]}] if "prompt" in row else [],
-        reward_fn=reward,
-        rollout_args={"max_new_tokens": tokens, "temperature": 0.8},
+        reward_fn=reward and Reward(RewardConfig(name=reward)),
+        rollout_args={"max_new_tokens": tokens, "temperature": 0.8, "tool_parser": config.tool_parser} | dict(asked),
         seed=7,
     )
     wrapper._begin(task.rollout_args, task.seed, range(rollouts))

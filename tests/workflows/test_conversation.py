@@ -8,11 +8,11 @@ import pytest
 from tests import tiny
 from tests.workflows.local import Parrot, extend_one_another, outcome, play
 from tidemill import TidemillError, recipes
+from tidemill.chat.messages import ToolCall
 from tidemill.core.errors import TaskDropped
 from tidemill.run.inputs.read import read_inputs
 from tidemill.workflows.builtin.text_arena import TextArena
 from tidemill.workflows.builtin.treasure import Treasure
-from tidemill.workflows.tool_calls import ToolCall
 from tidemill.workflows.tools import Toolbox
 
 
@@ -57,8 +57,8 @@ def call(name="divide", **arguments):
     return f'<tool_call>{{"name":"{name}", "arguments":{json.dumps(arguments)}}}</tool_call>'
 
 
-async def length(response, row):
-    return float(len(response)), {"length": len(response)}
+def length(response):
+    return len(response)
 
 
 async def test_an_episode_is_one_chat_on_the_sampled_ids_and_earns_its_steps_sum(folder):

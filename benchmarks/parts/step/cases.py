@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass
 
+from tidemill.chat.options import ChatOptions
 from tidemill.model.text import Tokenizer
 
 GROUP_SIZE = 8
@@ -18,7 +19,7 @@ class Case:
 
 
 def encode(tokenizer: Tokenizer, chat: Chat) -> list[int]:
-    return tokenizer.encode_chat(tokenizer.render(chat))
+    return tokenizer.chat.prompt(chat, ChatOptions()).tokens
 
 
 def short_case(tokenizer: Tokenizer) -> Case:

@@ -8,6 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tidemill.chat.messages import Schema
+from tidemill.chat.options import ChatOptions
+from tidemill.cli.chat_format import describe_format, show_round_trip
 from tidemill.core.errors import InputError, TidemillError, UserCodeError
 from tidemill.core.experience import Message
 from tidemill.core.imports import without_torch
@@ -15,14 +18,14 @@ from tidemill.core.user_code import user_traceback
 from tidemill.data.task_file import TaskFile
 from tidemill.run.config import RunConfig
 from tidemill.run.config.node_plan import check_fleet, plan_node
+from tidemill.run.inputs.chat_checks import ChatUse, check_chat
 from tidemill.run.inputs.model_folders import ModelFolders, find_model_folders
-from tidemill.run.inputs.prompt_lengths import Size, measure
+from tidemill.run.inputs.prompt_lengths import Chat, Size, measure
 from tidemill.run.inputs.read import data_warnings, read_inputs
 from tidemill.run.monitor.display import Display
 from tidemill.workflows.config import WorkflowConfig
 from tidemill.workflows.conversation import opening
 from tidemill.workflows.environment import Environment
-from tidemill.workflows.tool_calls import Schema
 from tidemill.workflows.tools import Toolbox
 
 if TYPE_CHECKING:
@@ -37,26 +40,45 @@ def check_config(path: Path, overrides: Sequence[str]) -> None:
     check_fleet(config)
     tokenizer = _check_models_quickly(config, find_model_folders(config))
 
-    async def measure_here(chats: Sequence[list[Message]], limit: int) -> list[Size | InputError]:
+    async def measure_here(chats: Sequence[Chat], limit: int) -> list[Size | InputError]:
         return measure(tokenizer, chats, limit)
 
-    warnings = asyncio.run(data_warnings(inputs, measure_here, tokenizer.context_length))
+    async def check_here(use: ChatUse) -> list[str]:
+        return check_chat(tokenizer, use)
+
+    warnings = asyncio.run(data_warnings(inputs, measure_here, tokenizer.context_length, check_here))
+    offered: ChatOptions | None = None
 
     for source in inputs.sources:
         for file in source.files:
             for index, row in enumerate(file.rows[:_SHOWN_TASKS]):
                 display.say(f"--- {file.place(index)}", "bold")
                 if shown := asyncio.run(_first_turn(source.config.workflow, file, index)):
-                    prompt = tokenizer.render(*shown)
-                    display.say(f"prompt, {len(tokenizer.encode_chat(prompt))} tokens:", "cyan")
-                    display.say(prompt)
+                    chat, tools = shown
+                    options = ChatOptions.pop_from(
+                        source.chat_options(file, index) | ({"tools": tools} if tools else {})
+                    )
+                    offered = offered or (options if options.tools else None)
+                    try:
+                        if tools:
+                            tokenizer.chat.renderer(options).require_format()
+                        prompt = tokenizer.chat.prompt(chat, options)
+                    except InputError as error:
+                        raise InputError(f"{file.place(index)}: {error}") from None
+                    display.say(f"prompt, {len(prompt.tokens)} tokens:", "cyan")
+                    display.say(prompt.text)
                 for name, value in row.items():
                     if name != "prompt" or not shown:
                         display.say(f"{name}: {json.dumps(value, ensure_ascii=False, default=str)}", "cyan")
                 display.say("")
 
     train, scheduled = config.train, config.train.steps * config.train.tasks_per_step
+    first = inputs.sources[0]
+    options = offered or ChatOptions.pop_from(first.chat_options(first.train, 0))
+    if offered or first.config.workflow.agent or tokenizer.chat.renderer(options).template.has_tools:
+        show_round_trip(display, tokenizer, options)
     display.say(f"Model: {config.model.name}, with a context of {tokenizer.context_length:,} tokens")
+    display.say(f"Chat format: {describe_format(tokenizer, options)}")
     display.say(f"Tasks: {inputs.count('train'):,} to train on, {inputs.count('eval'):,} held out")
     per_weight = scheduled / sum(source.config.weight for source in inputs.sources)
     epochs = {each.name: per_weight * each.config.weight / len(each.train.rows) for each in inputs.sources}

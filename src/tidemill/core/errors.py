@@ -17,6 +17,10 @@ class DeviceError(InputError):
     """The model can't have the device that it was to be on."""
 
 
+class UnknownFormat(InputError):
+    """Tools were offered to a model whose calls can't be read."""
+
+
 class RunError(TidemillError):
     """A run that had started can't go on."""
 

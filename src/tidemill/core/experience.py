@@ -60,6 +60,8 @@ class Experience:
     reward: float | None = None
     prompt_text: str | None = None
     response_text: str | None = None
+    message: Message | None = None
+    """`response_text` as an assistant's message, with `reasoning_content`, `content` and `tool_calls`."""
     eid: EID = field(default_factory=EID)
     info: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)

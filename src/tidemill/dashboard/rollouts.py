@@ -19,6 +19,7 @@ from tidemill.run.folder.run_folder import RunFolder
 PAGE_GROUPS = 10
 _PAGE_BYTES = 2**21
 _PAGE_S = 0.3
+_SHOWN = ("prompt", "response", "reasoning_content", "content", "tool_calls", "continues", "finish_reason")
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 
@@ -48,7 +49,7 @@ def find_groups(folder: RunFolder, query: Query, steps: Sequence[int]) -> dict[s
         first = query.at_group if step == query.at_step else 0
         try:
             with pq.ParquetFile(folder.rollouts(step, query.split)) as file:
-                tasks = _matching_tasks(file.read(_columns(query), use_threads=False), query)
+                tasks = _matching_tasks(file.read(_columns(query, file.schema_arrow.names), use_threads=False), query)
                 wanted = tasks[first : first + PAGE_GROUPS - len(page["groups"])]
                 turns = file.read(None if len(wanted) else ["task"])
             turns = turns.filter(pc.is_in(turns["task"], wanted))
@@ -75,13 +76,15 @@ def _from_cursor(query: Query, steps: Sequence[int]) -> Iterator[int]:
             yield step
 
 
-def _columns(query: Query) -> list[str]:
+def _columns(query: Query, present: list[str]) -> list[str]:
+    """Files of the first release lack the parts of a response."""
     needed = {
         "task": True,
         "source": query.source is not None,
         "row": query.row is not None,
         "prompt": query.search,
-        "response": query.search or query.only == "tool_call",
+        "response": query.search or (query.only == "tool_call" and "tool_calls" not in present),
+        "tool_calls": query.only == "tool_call" and "tool_calls" in present,
         "reward": query.min_reward is not None or query.max_reward is not None or "spread" in query.only,
         "finish_reason": query.only == "cut_off",
         "error": query.only == "error",
@@ -102,10 +105,12 @@ def _matching_tasks(turns: Any, query: Query) -> Any:
             (pc.less_equal, "reward", query.max_reward),
             (pc.equal, "finish_reason", "length" if query.only == "cut_off" else None),
             (pc.not_equal, "error", "" if query.only == "error" else None),
-            (pc.match_substring, "response", "<tool_call>" if query.only == "tool_call" else None),
         )
         if value is not None
     ]
+    if query.only == "tool_call":
+        column, text = ("tool_calls", "{") if "tool_calls" in turns.column_names else ("response", "<tool_call>")
+        conditions.append(pc.match_substring(turns[column], text))
     if query.search:
         found = (pc.match_substring(turns[name], query.search, ignore_case=True) for name in ("prompt", "response"))
         conditions.append(pc.or_kleene(*found))
@@ -132,6 +137,6 @@ def _group(turns: list[dict[str, Any]]) -> dict[str, Any]:
         rollout = rollouts.setdefault(turn["run"], {"run": turn["run"], "reward": None, "tokens": 0, "turns": []})
         rollout |= {key: turn[key] for key in ("reward", "advantage", "ending", "error") if turn[key] not in (None, "")}
         rollout["tokens"] += turn["response_tokens"]
-        rollout["turns"].append({name: turn[name] for name in ("prompt", "response", "continues", "finish_reason")})
+        rollout["turns"].append({name: turn[name] for name in _SHOWN if name in turn})
     group = {name: turns[0][name] for name in ("step", "split", "task", "source", "row")}
     return group | {"runs": list(rollouts.values())}

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tidemill.core.options import Options, option
 
@@ -23,4 +24,12 @@ class DataConfig(Options):
     )
     messages: list[dict[str, str]] = option(
         [], "Chat messages to put before every prompt, such as a system message and examples."
+    )
+    chat_template_kwargs: dict[str, Any] = option(
+        {},
+        "Variables for the chat template, such as `{ enable_thinking = false }`. "
+        "A row's column of this name, and then an agent's request, take precedence.",
+    )
+    apply_chat_template: bool = option(
+        True, "If false, the model continues a prompt's [raw text](chat-formats.md#prompts), as a base model does."
     )

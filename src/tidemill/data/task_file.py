@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tidemill.chat.messages import normalized as normalized_message
+from tidemill.chat.options import normalized_kwargs
 from tidemill.core.errors import InputError, listing, nearest, quote
 from tidemill.core.experience import Message
 from tidemill.data.columns import Columns, normalized
@@ -42,6 +44,10 @@ class TaskFile:
             return []
         return [*self.config.messages, *([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)]
 
+    def template_kwargs(self, index: int) -> dict[str, Any]:
+        """The chat template's variables: the config's, and then the row's."""
+        return self.config.chat_template_kwargs | normalized_kwargs(self.rows[index].get("chat_template_kwargs"))
+
     def require(self, name: str, reason: str = "") -> None:
         """Refuse the file unless every row has the column `name`."""
         option = f"{name}_column" if name in ("prompt", "answer") else None
@@ -59,13 +65,14 @@ class TaskFile:
     def require_completions(self) -> None:
         """Refuse the file unless every row has something for supervised training to learn."""
         for index, row in enumerate(self.rows):
-            name = "completion" if "completion" in row else "answer"
+            name = "messages" if is_logged_chat(row) else "completion" if "completion" in row else "answer"
             if name not in row:
                 hint = "Set data.answer_column to the column with the text to learn."
                 raise InputError(f'{self.place(index)}: no column "completion" or "answer", which sft needs. {hint}')
             fault = None if type(row[name]) in (int, float) else prompt_error(row[name])
-            if not fault and all(message["role"] != "assistant" for message in completion_of(row)):
-                fault = 'has no message with the role "assistant".'
+            replies = [] if fault else completion_of(row)[name == "messages" and not self.config.messages :]
+            if not fault and all(each["role"] != "assistant" or each.get("weight") == 0 for each in replies):
+                fault = 'has no message with the role "assistant" to learn.'
             if fault:
                 raise InputError(f"{self.place(index)}: {quote(name)} {fault}")
 
@@ -100,6 +107,10 @@ def read_tasks(path: Path, config: DataConfig, wanted: Collection[str] = ("promp
             raise InputError(f"{file.place(index)}: {error}") from None
         if "prompt" in row and (fault := prompt_error(row["prompt"])):
             raise InputError(f"{file.place(index)}: {quote(config.prompt_column)} {fault}")
+        try:
+            normalized_kwargs(row.get("chat_template_kwargs"))
+        except ValueError as error:
+            raise InputError(f'{file.place(index)}: "chat_template_kwargs": {error}.') from None
         if raw.is_table and row.get("answer") == "":
             del row["answer"]  # otherwise a note under the table would pass for a task
     return file
@@ -108,12 +119,24 @@ def read_tasks(path: Path, config: DataConfig, wanted: Collection[str] = ("promp
 def _dedup_key(row: Row) -> object:
     prompt = row.get("prompt")
     if isinstance(prompt, list):
-        return prompt[0]["content"].strip() if len(prompt) == 1 else tuple(each["content"] for each in prompt)
+        texts = tuple(normalized_message(each)["content"] for each in prompt)
+        return texts[0].strip() if len(texts) == 1 else texts
     return json.dumps(row, sort_keys=True, default=str) if prompt is None else prompt.strip()
 
 
+def is_logged_chat(row: Row) -> bool:
+    """Whether what the row has to teach is its whole `messages`, and no completion of their own."""
+    if not isinstance(messages := row.get("messages"), list):
+        return False
+    if "completion" not in row:
+        return "answer" not in row
+    return row["completion"] == messages[-1:] and row.get("prompt") == messages[:-1]
+
+
 def completion_of(row: Row) -> list[Message]:
-    """The target messages for supervised training."""
+    """The messages whose replies supervised training learns."""
+    if is_logged_chat(row):
+        return row["messages"]
     value = row["completion" if "completion" in row else "answer"]
     return value if isinstance(value, list) else [{"role": "assistant", "content": str(value)}]
 
@@ -127,6 +150,8 @@ def prompt_error(prompt: Any) -> str | None:
     if not prompt:
         return "is empty."
     for message in prompt:
-        if not (isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
-            return f'has {quote(message)} among its messages. Each needs text for "role" and "content".'
+        try:
+            normalized_message(message)
+        except ValueError as error:
+            return f"has {quote(message)} among its messages. {error}."
     return None

@@ -9,11 +9,13 @@ from __future__ import annotations
 import copy
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
+from tidemill.chat.turns import SampledTurns
 from tidemill.core.errors import InputError
 from tidemill.core.experience import Experience, Message
 from tidemill.core.seeds import derive_seed
+from tidemill.core.warnings import ignored_fields
 from tidemill.serving.router import Arguments, FailoverRouter, Requests
 
 if TYPE_CHECKING:
@@ -22,16 +24,10 @@ if TYPE_CHECKING:
 Scalar = str | int | float | bool | None
 
 
-class _PastTurn(NamedTuple):
-    messages: list[Message]
-    reply: str
-    tokens: Tensor
-    prompt: str
-
-
 class ModelWrapper:
     """The options of `chat` and `generate` are `n`, the number of completions, and those of `[rollout]`, which they
-    override: `max_new_tokens`, `temperature`, `top_p`, `top_k` and `stop`. `chat` also takes `tools`, in OpenAI's form.
+    override: `max_new_tokens`, `temperature`, `top_p`, `top_k` and `stop`. `chat` also takes `tools`, in OpenAI's form,
+    `chat_template_kwargs` and `continue_final_message`.
     """
 
     def __init__(self, model: Any) -> None:
@@ -41,28 +37,28 @@ class ModelWrapper:
 
     def _begin(self, options: Mapping[str, Any], seed: int | None, rollouts: Sequence[int]) -> None:
         """The runner calls this before each use by a workflow."""
-        self._options, self._seed, self._rollouts = options, seed, rollouts
+        self._options, self._seed, self._rollouts = dict(options), seed, rollouts
         self._turn, self._prefix_hash = 0, b""
-        self._history: list[_PastTurn] = []
+        self._turns = SampledTurns()
 
     def chat(self, messages: Sequence[Message], **options: Any) -> list[Experience]:
-        """Completions of a conversation. Put a completion's `response_text` back unchanged to continue from its ids."""
-        asked = copy.deepcopy(list(messages))
-        return self._remember(asked, *self._requests.get("chat", [self._chat(asked, options)], self._prefix(asked)))
+        """Completions of a conversation. Put back a completion's `message` or `response_text` to go on from its ids."""
+        chat, request = self._restore(messages, self._request(options))
+        return self._remember(chat, self._requests.get("chat", [((chat,), request)], self._prefix(chat)))
 
     async def chat_async(self, messages: Sequence[Message], **options: Any) -> list[Experience]:
-        asked = copy.deepcopy(list(messages))
-        (completions,) = await self._requests.get_async("chat", [self._chat(asked, options)], self._prefix(asked))
-        return self._remember(asked, completions)
+        chat, request = self._restore(messages, self._request(options))
+        return self._remember(chat, await self._requests.get_async("chat", [((chat,), request)], self._prefix(chat)))
 
     def generate(self, prompts: str | Sequence[str], **options: Any) -> list[Experience]:
         """Continuations of plain text, with no chat template: `n` of each prompt, in order."""
-        results = self._requests.get("generate", self._generate(prompts, options), self._prefix(prompts))
-        return [experience for completions in results for experience in completions]
+        return self._remember(
+            [], self._requests.get("generate", self._generate(prompts, options), self._prefix(prompts))
+        )
 
     async def generate_async(self, prompts: str | Sequence[str], **options: Any) -> list[Experience]:
         results = await self._requests.get_async("generate", self._generate(prompts, options), self._prefix(prompts))
-        return [experience for completions in results for experience in completions]
+        return self._remember([], results)
 
     def logprobs(self, tokens: Sequence[int] | Tensor, temperature: float = 1.0) -> Tensor:
         """The log-probability of every token but the first."""
@@ -86,12 +82,20 @@ class ModelWrapper:
         self._report_state(dict(state))
 
     async def _demonstration(self, messages: Sequence[Message], reply: Message, **options: Any) -> Experience:
-        return (await self._requests.get_async("demonstration", [((list(messages), reply), options)]))[0]
+        chat, request = self._restore(messages, self._options | options)
+        (turn,) = await self._requests.get_async("demonstration", [((chat, reply), request)])
+        self._turns.add(chat, turn, given=reply)
+        return turn
+
+    async def _read_reply(self, text: str, position: int, **options: Any) -> tuple[str, Message, str | None]:
+        """The text, its message, and why a call in it can't be used."""
+        return (await self._requests.get_async("read_reply", [((text, position), self._options | options)]))[0]
 
     def _for_rollout(self, rollout: int) -> ModelWrapper:
-        """A wrapper for just one of this one's rollouts, with its own turn count and history."""
+        """A wrapper for just one episode of this one's, with its own turn count and history."""
         own = copy.copy(self)
         own._begin(self._options, self._seed, [rollout])
+        own._turns = SampledTurns(restores_reasoning=True)
         return own
 
     def _prefix(self, prompt: object) -> bytes:
@@ -99,21 +103,19 @@ class ModelWrapper:
         self._prefix_hash = self._prefix_hash or hashlib.blake2b(ascii(prompt).encode(), digest_size=8).digest()
         return self._prefix_hash
 
-    def _chat(self, messages: list[Message], options: dict[str, Any]) -> Arguments:
-        for past in reversed(self._history):
-            turn = len(past.messages)
-            reply = messages[turn] if len(messages) > turn else {}
-            is_reply = (reply.get("role"), reply.get("content")) == ("assistant", past.reply)
-            if is_reply and messages[:turn] == past.messages:
-                options["earlier"] = (past.tokens.tolist(), past.prompt, past.reply)
-                break
-        return (messages,), self._request(options)
+    def _restore(self, messages: Sequence[Message], request: dict[str, Any]) -> tuple[list[Message], dict[str, Any]]:
+        chat, earlier = self._turns.restore(copy.deepcopy(list(messages)))
+        return chat, request | {"earlier": earlier} if earlier else request
 
     def _generate(self, prompts: str | Sequence[str], options: dict[str, Any]) -> list[Arguments]:
         return [((text,), self._request(options)) for text in ([prompts] if isinstance(prompts, str) else prompts)]
 
     def _request(self, options: dict[str, Any]) -> dict[str, Any]:
-        request = {**self._options, **options}
+        request = self._options | options
+        if "chat_template_kwargs" in self._options:
+            request["chat_template_kwargs"] = self._options["chat_template_kwargs"] | (
+                request["chat_template_kwargs"] or {}
+            )
         if self._seed is not None:
             # The i-th completion is taken to be the i-th rollout's, so that how a task is split changes no seed.
             places = (divmod(index, len(self._rollouts)) for index in range(request.get("n", 1)))
@@ -121,10 +123,11 @@ class ModelWrapper:
         self._turn += 1
         return request
 
-    def _remember(self, messages: list[Message], completions: list[Experience]) -> list[Experience]:
-        self._history += [
-            _PastTurn(messages, each.response_text, each.tokens, each.prompt_text)
-            for each in completions
-            if each.prompt_text is not None and each.response_text is not None
-        ]
+    def _remember(self, chat: list[Message], results: list[list[Experience]]) -> list[Experience]:
+        completions = [each for result in results for each in result]
+        for each in completions:
+            self._turns.add(chat, each)
+            # The task's own were named before the run.
+            unread = {*each.info.pop("unread_variables", ())}.difference(self._options.get("chat_template_kwargs", ()))
+            each.metrics |= ignored_fields(unread)
         return completions

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tidemill.core.errors import InputError, listing, quote
-from tidemill.core.scores import Score, read_score
+from tidemill.core.scores import Completion, Score, read_score
 from tidemill.core.user_code import load_object
 from tidemill.workflows.api.session import AgentSession
 from tidemill.workflows.calling import accepted_by, call
@@ -23,7 +23,7 @@ class AgentWorkflow(EpisodeWorkflow):
 
         task, config, endpoint = self.task, self.settings.config, process_endpoint()
         solve = load_agent(config)
-        session = AgentSession(episode, config.tool_parser, task.rollout_args.get("stop", ()))
+        session = AgentSession(episode, task.rollout_args.get("stop", ()))
         try:
             with endpoint.register(session) as key:
                 values = copy.deepcopy(task.raw_task | config.args) | {"base_url": endpoint.url, "api_key": key}
@@ -36,7 +36,7 @@ class AgentWorkflow(EpisodeWorkflow):
         if session.fault:
             raise session.fault
         if isinstance(returned, str) and task.reward_fn:
-            result.score, result.answer = Score(None, {}), returned
+            result.score, result.answer = Score(None, {}), Completion(returned)
         elif isinstance(returned, str):
             raise InputError("The agent returned text. Have it return its reward, or add a [reward] to score that.")
         else:

@@ -1,9 +1,26 @@
 """Calling a user's function from a runner's event loop, with just the arguments that it takes."""
 
 import asyncio
+import contextlib
+import contextvars
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
+
+_THREAD = contextvars.ContextVar[list[ThreadPoolExecutor] | None]("thread", default=None)
+
+
+@contextlib.contextmanager
+def on_one_thread() -> Iterator[None]:
+    """The block's sync functions all get the same thread, to which a connection or a browser may be tied."""
+    thread = ThreadPoolExecutor(1, "episode")
+    token = _THREAD.set([thread])
+    try:
+        yield
+    finally:
+        _THREAD.reset(token)
+        thread.shutdown(wait=False)
 
 
 async def call(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
@@ -15,9 +32,7 @@ async def call(function: Callable[..., Any], /, *arguments: Any, **options: Any)
         except (StopIteration, SystemExit) as error:  # a future can't hold the first, and the second would end the loop
             raise RuntimeError(f"it raised {error!r}") from error
 
-    result = (
-        function(*arguments, **options) if inspect.iscoroutinefunction(function) else await asyncio.to_thread(in_thread)
-    )
+    result = function(*arguments, **options) if inspect.iscoroutinefunction(function) else await _in_thread(in_thread)
     return await result if inspect.isawaitable(result) else result
 
 
@@ -26,3 +41,17 @@ def accepted_by(function: Callable[..., Any], values: Mapping[str, Any], *, or_k
     parameters = inspect.signature(function).parameters
     takes_all = or_kwargs and any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return {name: value for name, value in values.items() if takes_all or name in parameters}
+
+
+async def _in_thread(function: Callable[[], Any]) -> Any:
+    if not (free := _THREAD.get()):
+        return await asyncio.to_thread(function)
+    job = free[0].submit(contextvars.copy_context().run, function)
+    try:
+        return await asyncio.wrap_future(job)
+    except asyncio.CancelledError:
+        if not job.done():
+            # It may never return. So `close` takes another thread, and the runner, which watches its own, waits too.
+            free.clear()
+            asyncio.get_running_loop().run_in_executor(None, wait, [job])
+        raise

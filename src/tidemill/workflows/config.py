@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tidemill.chat.options import ParserName
 from tidemill.core.options import Options, option
-from tidemill.workflows.tool_calls import ParserName
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,9 @@ class WorkflowConfig(Options):
     tools: list[str | Callable[..., Any]] = option(
         [], "Functions that the model may call, each as `file.py:function`, with an environment or without."
     )
-    tool_parser: ParserName = option("hermes", "The format of the model's tool calls.")
+    tool_parser: ParserName | None = option(
+        None, "The [format](chat-formats.md) of the model's tool calls. By default, it is found from the chat template."
+    )
     max_turns: int = option(20, "The most turns in an episode.", ge=1)
     max_episode_tokens: int | None = option(None, "The most tokens that the model samples in an episode.", ge=1)
     max_episode_s: float | None = option(None, "An episode ends after this many seconds, with its reward so far.", gt=0)

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
+from tidemill.chat.messages import normalized
 from tidemill.core.errors import InputError, listing, quote
 from tidemill.core.experience import Message
 from tidemill.core.user_code import load_object
@@ -59,8 +60,11 @@ class Environment:
         result = await call(self._instance.reset, copy.deepcopy(row), **seeding)
         return self._messages(result[0] if isinstance(result, tuple) and result else result, "reset")
 
-    async def step(self, action: str) -> StepResult:
-        match result := await call(self._instance.step, action):
+    async def step(self, action: str, message: Message) -> StepResult:
+        """The reply's parts go to a parameter named `message`, after the one for its whole text."""
+        is_asked = "message" in list(inspect.signature(self._instance.step).parameters)[1:]
+        parts = {"message": copy.deepcopy(message)} if is_asked else {}
+        match result := await call(self._instance.step, action, **parts):
             case (observation, reward, done, truncated, Mapping() as info):
                 pass
             case (observation, reward, done, Mapping() as info):
@@ -81,7 +85,7 @@ class Environment:
             return [{"role": "user", "content": observation}] if observation else []
         if fault := prompt_error(observation):
             raise InputError(f"The observation of {self._name}.{method} {fault}")
-        return copy.deepcopy(observation)
+        return copy.deepcopy([*map(normalized, observation)])
 
 
 def load_environment(config: WorkflowConfig) -> type:

@@ -62,8 +62,14 @@ class Episode:
         self.turns += completions
         return completions
 
-    async def demonstrate(self, messages: list[Message], reply: str, **options: Any) -> None:
+    async def demonstrate(self, messages: list[Message], reply: str, **options: Any) -> Experience:
         """Record a turn that the model is to learn as if it had been its own."""
         said = {"role": "assistant", "content": reply}
-        self.turns.append(await self._model._demonstration(messages, said, **options))
-        self.turns[-1].eid.step, self.turn = self.turn, self.turn + 1
+        self.turns.append(turn := await self._model._demonstration(messages, said, **options))
+        turn.eid.step, self.turn = self.turn, self.turn + 1
+        return turn
+
+    async def replay(self, messages: list[Message], reply: str, **options: Any) -> tuple[Message, str | None]:
+        """Count a turn that is not learnt. Returns the reply's message, and why a call in it can't be used."""
+        self.turn += 1
+        return (await self._model._read_reply(reply, len(messages), **options))[1:]

@@ -7,10 +7,11 @@ error, or one comes before the first turn, the attempt fails. With `error_reward
 import asyncio
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 from tidemill.core.errors import RunError, TidemillError
 from tidemill.core.experience import Experience, Message
-from tidemill.core.scores import Score
+from tidemill.core.scores import Completion, Score
 from tidemill.core.user_code import user_traceback
 from tidemill.core.waiting import cancel
 from tidemill.workflows.config import WorkflowConfig
@@ -47,7 +48,7 @@ class EpisodeResult:
 
     score: Score
     ending: Ending = "done"
-    answer: str | None = None
+    answer: Completion | None = None
     """The final answer. The config's reward scores it, and that is added to `score`."""
 
 
@@ -66,16 +67,28 @@ class EpisodeWorkflow(Workflow, ABC):
         numbers = range(self.run_id_base, self.run_id_base + self.repeat_times)
         playing = [asyncio.create_task(self._rollout(number)) for number in numbers]
         try:
-            rollouts = await asyncio.gather(*playing)
+            played = await asyncio.gather(*playing)
         finally:
             await cancel(playing)
-        if not (rollouts := [turns for turns in rollouts if turns]):
+        await self._score([(turns, answer) for turns, answer in played if answer])
+        if not (rollouts := [turns for turns, _ in played if turns]):
             raise RunError("No turn has ended within workflow.max_episode_s.")
         if self.settings.config.error_reward is None and all("error" in turns[-1].info for turns in rollouts):
             raise RunError(rollouts[0][-1].info["error"])
         return [turn for turns in rollouts for turn in turns]
 
-    async def _rollout(self, number: int) -> list[Experience]:
+    async def _score(self, answered: list[tuple[list[Experience], Completion]]) -> None:
+        """Add the config's reward to each episode's own. This doesn't count towards `max_episode_s`."""
+        reward: Any = self.task.reward_fn  # a `Reward`, which can score a whole group at once
+        if not (reward and answered):
+            return
+        group = [answer._replace(tokens=_after_first_prompt(turns)) for turns, answer in answered]
+        for (turns, _), score in zip(answered, await reward.score(group, self.task.raw_task), strict=True):
+            last = turns[-1]
+            last.reward = None if score.reward is None else score.reward + (last.reward or 0.0)
+            last.metrics = last.metrics | score.parts
+
+    async def _rollout(self, number: int) -> tuple[list[Experience], Completion | None]:
         config, expert = self.settings.config, self.task.raw_task.get("expert")
         expert = expert if isinstance(expert, list) else []
         replayed, turns = self.settings.curriculum(len(expert))
@@ -91,7 +104,7 @@ class EpisodeWorkflow(Workflow, ABC):
             raise
         except Exception as error:
             if not episode.turns and clock.expired():
-                return []
+                return [], None
             if not episode.turns:
                 raise
             if clock.expired():
@@ -101,13 +114,17 @@ class EpisodeWorkflow(Workflow, ABC):
                 info["error"] = user_traceback(error)
         if not (played := sorted(episode.turns, key=lambda turn: turn.eid.step)):
             raise RunError("The episode has ended without asking the model anything.")
-        if result.answer is not None and self.task.reward_fn:  # scoring doesn't count towards max_episode_s
-            reward, parts = await self.task.reward_fn(result.answer, self.task.raw_task)
-            total = None if reward is None else reward + (result.score.reward or 0.0)
-            result.score = Score(total, result.score.parts | parts)
         for turn in played:
             turn.eid.run = number
         last = played[-1]
-        last.reward, last.metrics = result.score
+        last.reward, last.metrics = result.score.reward, last.metrics | result.score.parts
         last.info |= info | {"ending": episode.ending or result.ending}
-        return played
+        return played, result.answer
+
+
+def _after_first_prompt(turns: list[Experience]) -> list[int]:
+    """As in TRL, with what lies between the turns. Where the template has rewritten a turn, only what was sampled."""
+    first, last = turns[0].tokens, turns[-1].tokens
+    if last[: len(first)].equal(first):
+        return last[turns[0].prompt_length :].tolist()
+    return [token for turn in turns for token in turn.tokens[turn.prompt_length :].tolist()]

@@ -15,7 +15,13 @@ class SingleTurn(Workflow):
         completions = await self.model.chat_async(self.task.messages, n=self.repeat_times)
         reward: Any = self.task.reward_fn  # a `Reward`, which can score a whole group at once
         group = [
-            Completion(each.response_text or "", each.tokens[each.prompt_length :].tolist()) for each in completions
+            Completion(
+                each.response_text or "",
+                each.tokens[each.prompt_length :].tolist(),
+                each.message,
+                [each.message] if each.message and "tools" in self.task.rollout_args else None,
+            )
+            for each in completions
         ]
         scores = await reward.score(group, self.task.raw_task) if reward else [Score(None, {})] * len(completions)
         for rollout, (completion, score) in enumerate(zip(completions, scores, strict=True), start=self.run_id_base):

@@ -9,10 +9,10 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter, ValidationError, validate_call
 from pydantic.json_schema import GenerateJsonSchema
 
+from tidemill.chat.messages import Schema, ToolCall
 from tidemill.core.errors import InputError, first_line, listing, quote
 from tidemill.core.user_code import load_object
 from tidemill.workflows.calling import call
-from tidemill.workflows.tool_calls import Schema, ToolCall
 
 _SECTION = re.compile(r"^(?:Args|Arguments|Returns|Raises):$", re.MULTILINE)
 

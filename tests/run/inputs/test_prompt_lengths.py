@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from tests import project, tiny
 from tidemill import TidemillError
+from tidemill.chat.options import ChatOptions
 from tidemill.data.config import DataConfig
 from tidemill.data.task_file import read_tasks
 from tidemill.model.text import Tokenizer
@@ -26,7 +27,7 @@ def long_prompts(folder, tokenizer, prompts, limit):
 
     project.write_lines(folder / "tasks.jsonl", [{"prompt": prompt} for prompt in prompts])
     file, calls = read_tasks(folder / "tasks.jsonl", DataConfig()), []
-    return asyncio.run(prompt_lengths._long_prompts(file, measure, limit)), calls
+    return asyncio.run(prompt_lengths._long_prompts(file, lambda row: {}, measure, limit)), calls
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +39,7 @@ def tokenizer(model_folder):
 @given(st.lists(TEXTS | CHATS, min_size=1, max_size=12), st.integers(10, 120), st.sampled_from([1, 100, 2**20]))
 def test_the_short_cuts_find_what_tokenising_every_prompt_does(tmp_path_factory, tokenizer, prompts, limit, batch):
     chats = [[{"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts]
-    lengths = [len(tokenizer.encode_chat(tokenizer.render(chat))) for chat in chats]
+    lengths = [len(tokenizer.chat.prompt(chat, ChatOptions()).tokens) for chat in chats]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(prompt_lengths, "_BATCH_BYTES", batch)
         found, _ = long_prompts(tmp_path_factory.getbasetemp(), tokenizer, prompts, limit)

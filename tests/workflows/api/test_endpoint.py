@@ -177,10 +177,11 @@ async def test_an_agent_may_return_its_answer_for_the_reward_to_score(folder):
     def solve(base_url, api_key):
         return ask(base_url, api_key).choices[0].message.content
 
-    async def reward(response, row):
-        return float(response == row["answer"]), {}
-
-    assert outcome(await play(Parrot(folder, "5"), {"answer": "5"}, agent=solve, reward=reward)) == (1, 1.0, "done")
+    assert outcome(await play(Parrot(folder, "5"), {"answer": "5"}, agent=solve, reward="exact_match")) == (
+        1,
+        1.0,
+        "done",
+    )
     with pytest.raises(TidemillError, match=r"add a \[reward\]"):
         await play(Parrot(folder, "5"), agent=solve)
     with pytest.raises(TidemillError, match="without asking the model"):

@@ -1,5 +1,6 @@
 // A rollout's turns as a conversation. Prompts are stored as the model saw them, so their messages are found by the
-// special tokens of the common chat templates. Any other prompt is shown whole. A response is never split into messages.
+// special tokens of the common chat templates. Any other prompt is shown whole. A response comes parsed, except in the
+// files of the first release.
 
 import { count, h } from "./dom.js";
 
@@ -41,8 +42,17 @@ function withBlocks(text, search) {
   return [parts, highlighted(text.slice(done), search)];
 }
 
-function message(role, text, { search, isRaw }, kind = "") {
-  const content = !text ? h("em", {}, "nothing") : isRaw || role === "system" ? highlighted(text, search) : withBlocks(text, search);
+// A reply as the run parsed it, in the model's own format.
+function withParts(turn, search) {
+  const block = (name, text) => h("span", { class: `block ${name}` }, h("b", {}, BLOCK_NAMES[name]), highlighted(text, search));
+  // The calls stay text: parsing them would round large numbers.
+  const calls = turn.tool_calls && block("tool_call", turn.tool_calls.slice(1, -1));
+  return [turn.reasoning_content && block("think", turn.reasoning_content), highlighted(turn.content, search), calls];
+}
+
+function message(role, text, { search, isRaw }, kind = "", turn = {}) {
+  const shown = () => (typeof turn.content === "string" ? withParts(turn, search) : withBlocks(text, search));
+  const content = !text ? h("em", {}, "nothing") : isRaw || role === "system" ? highlighted(text, search) : shown();
   return h("div", { class: `message ${kind}` }, role && h("span", { class: "role" }, role), h("div", { class: "text" }, content));
 }
 
@@ -61,7 +71,7 @@ export function turnsOf(turns, options, hasSharedStart) {
   const isLone = hasSharedStart && turns.length === 1;
   return turns.map((turn, index) => [
     !(hasSharedStart && index === 0) && promptOf(turn, options),
-    message(isLone ? null : "model", turn.response, options, "sampled"),
+    message(isLone ? null : "model", turn.response, options, "sampled", turn),
     turn.finish_reason === "length" && h("span", { class: "tag" }, "cut off"),
   ]);
 }

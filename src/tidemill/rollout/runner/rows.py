@@ -5,6 +5,7 @@ its tokens. The last row of a sequence has all its tokens, with only the sampled
 none. A row that continues another keeps only the new part of its prompt.
 """
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from tidemill.core.experience import Experience
 Row = dict[str, Any]
 
 SUMMARY_FIELDS = ["run", "turn", "reward", "prompt", "response", "prompt_tokens", "response_tokens", "finish_reason"]
-SUMMARY_FIELDS += ["continues", "ending", "error", "length"]
+SUMMARY_FIELDS += ["message", "continues", "ending", "error", "length"]
 """The fields that the advantages and the run's record need."""
 
 # The fields with an entry for each token, and that entry for the tokens between two turns, which were not sampled.
@@ -72,6 +73,7 @@ def _row(experience: Experience) -> Row:
         "reward": reward,
         "prompt": str(experience.prompt_text or ""),
         "response": str(experience.response_text or ""),
+        "message": _message(experience),
         "prompt_tokens": int(experience.prompt_length),
         "response_tokens": int(mask.sum()),
         "finish_reason": str(experience.finish_reason or ""),
@@ -79,6 +81,13 @@ def _row(experience: Experience) -> Row:
         "ending": str(experience.info.get("ending", "")),
         "error": str(experience.info.get("error", "")).encode(errors="replace").decode(),
     }
+
+
+def _message(experience: Experience) -> str:
+    """The reply's parts as JSON. Empty if it is all content."""
+    parts = {name: value for name, value in (experience.message or {}).items() if name != "role" and value}
+    is_plain = not experience.message or parts == {"content": experience.response_text}
+    return "" if is_plain else json.dumps({"content": ""} | parts, default=str)
 
 
 def _sequences(rows: Sequence[Row]) -> list[list[Row]]:

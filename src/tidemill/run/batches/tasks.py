@@ -53,13 +53,14 @@ def task_for(config: RunConfig, task: TaskRow, split: str, step: int, samples: i
     file, workflow, is_supervised = source.file(split), source.config.workflow, config.train.algorithm == "sft"
     is_demonstration = is_supervised and not is_eval
     kind: Any
-    arguments = workflow.args
-    if workflow.is_conversation or (workflow.agent and not is_demonstration):
+    arguments, chat = workflow.args, source.chat_options(file, row)
+    if source.is_demonstrated(file):
+        kind, arguments = Demonstration, {"messages": file.config.messages}
+    elif workflow.is_conversation or workflow.agent:
         kind = AgentWorkflow if workflow.agent else ConversationWorkflow
         steps_done = None if is_eval else step - 1
         arguments = {"settings": EpisodeSettings(workflow, file.config.messages, steps_done, is_demonstration)}
-    elif is_demonstration or (is_supervised and not (workflow.name or source.reward)):
-        kind = Demonstration
+        chat.pop("tools", None)  # an episode has them with its environment's
     else:
         kind = workflow.name or SingleTurn
     sampling = {"temperature": rollout.temperature, "top_p": rollout.top_p, "top_k": rollout.top_k}
@@ -73,6 +74,7 @@ def task_for(config: RunConfig, task: TaskRow, split: str, step: int, samples: i
         messages=file.chat(row),
         reward_fn=source.reward and source.reward.with_context(context),
         rollout_args={"max_new_tokens": rollout.max_new_tokens, "stop": rollout.stop}
+        | chat
         | ({"temperature": 0.0} if is_eval and not samples else sampling),
         seed=derive_seed(config.train.seed, split, epoch, row, *filter(None, [source.name])),
     )

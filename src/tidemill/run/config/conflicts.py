@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from tidemill.chat.options import normalized_kwargs
 from tidemill.core.errors import quote
 from tidemill.data.task_file import prompt_error
 from tidemill.engine.request import Sampling
@@ -13,7 +14,6 @@ from tidemill.workflows.config import WorkflowConfig
 
 _ONLY_WITH_REWARDS = ("advantage", "resample_rounds", "overlong_share")
 _OF_EPISODES = (
-    "tool_parser",
     "max_turns",
     "max_episode_tokens",
     "max_episode_s",
@@ -83,6 +83,10 @@ def _of_source(source: SourceConfig, config: RunConfig) -> Iterator[tuple[str, s
         yield "reward.args", "reward.args is for reward.name, which is not set. Each of reward.parts has its own args."
     if data.messages and (fault := prompt_error(data.messages)):
         yield "data.messages", f"data.messages {fault}"
+    try:
+        normalized_kwargs(data.chat_template_kwargs)
+    except ValueError as error:
+        yield "data.chat_template_kwargs", f"data.chat_template_kwargs: {error}."
     kinds = [f"workflow.{name}" for name in ("name", "agent", "environment", "tools") if getattr(workflow, name)]
     if len(kinds) > 1 and (workflow.name or workflow.agent):
         yield kinds[1], f"{kinds[0]} and {kinds[1]} are both set. Only an environment and tools go together."

@@ -90,7 +90,7 @@ def _parse_override(override: str) -> tuple[str, Any]:
     if not equals:
         raise InputError(f"--set {override}: write it as key=value, such as train.steps=60.")
     own = key.split(".", 2)[-1] if key.startswith("mixture.") else key
-    is_open = ".args." in key or key.endswith(".weight")
+    is_open = ".args." in key or ".chat_template_kwargs." in key or key.endswith(".weight")
     kind = OPTIONS[own].type if own in OPTIONS else object if is_open else SECTIONS.get(own, str)
     try:
         value = tomllib.loads(f"value = {text}")["value"]

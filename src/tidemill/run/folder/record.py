@@ -1,5 +1,6 @@
 """What a batch leaves in the run folder: its ledger entries and its rollouts."""
 
+import json
 from typing import Any
 
 import pyarrow as pa
@@ -21,6 +22,9 @@ ROLLOUTS = pa.schema(
         "continues": pa.bool_(),
         "prompt": pa.string(),
         "response": pa.string(),
+        "reasoning_content": pa.string(),
+        "content": pa.string(),
+        "tool_calls": pa.string(),
         "reward": pa.float64(),
         "advantage": pa.float64(),
         "prompt_tokens": pa.int64(),
@@ -41,6 +45,7 @@ def record(folder: RunFolder, batch: Batch) -> None:
     turns = [
         turn
         | {"step": batch.step, "split": batch.split, "task": group.task, "source": group.source, "row": group.row}
+        | _parts(turn)
         | {"advantage": group.advantages.get(turn["run"])}
         for group in batch.groups
         for turn in group.turns
@@ -48,6 +53,16 @@ def record(folder: RunFolder, batch: Batch) -> None:
     with durable.atomic_write(folder.rollouts(batch.step, batch.split)) as partial:
         pq.write_table(pa.Table.from_pylist(turns, ROLLOUTS), partial, compression="zstd")
     folder.ledger.append(ledger_entry(batch, group) for group in batch.groups)
+
+
+def _parts(turn: dict[str, Any]) -> dict[str, str]:
+    message = json.loads(turn["message"]) if turn["message"] else {"content": turn["response"]}
+    calls = [call["function"] for call in message.get("tool_calls", [])]
+    return {
+        "reasoning_content": message.get("reasoning_content", ""),
+        "content": message["content"],
+        "tool_calls": json.dumps(calls, ensure_ascii=False) if calls else "",
+    }
 
 
 def ledger_entry(batch: Batch, group: Group) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """All that a user gives a run, read and checked before any weights are loaded."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from tidemill.cluster.runtime.private import is_connected
@@ -10,6 +11,7 @@ from tidemill.core.user_files import UserFolder, collect
 from tidemill.data.task_file import TaskFile
 from tidemill.run.config import RunConfig
 from tidemill.run.config.file import ConfigSource, load_config
+from tidemill.run.inputs.chat_checks import ChatUse, chat_use, column_warnings
 from tidemill.run.inputs.prompt_lengths import Measure, length_warnings
 from tidemill.run.inputs.sources import Source, to_train_on
 from tidemill.run.monitor.advice import leak_warning
@@ -65,8 +67,18 @@ def code_of(config: RunConfig) -> list[UserFolder]:
     return collect(named, config.cluster.files)
 
 
-async def data_warnings(inputs: Inputs, measure: Measure, context_length: int) -> list[str]:
+async def data_warnings(
+    inputs: Inputs,
+    measure: Measure,
+    context_length: int,
+    check_chat: Callable[[ChatUse], Awaitable[list[str]]] | None = None,
+) -> list[str]:
+    """`measure` and `check_chat` ask the model's tokenizer."""
     warnings = [warning for file in inputs.files for warning in file.warnings]
-    for file in inputs.files:
-        warnings += await length_warnings(file, measure, context_length, inputs.config.rollout.max_new_tokens)
-    return warnings + [leak_warning(**each) for each in inputs.leaks]
+    for source in inputs.sources:
+        warnings += await check_chat(chat_use(source)) if check_chat else []
+        for file in source.files:
+            options, longest = partial(source.chat_options, file), inputs.config.rollout.max_new_tokens
+            warnings += column_warnings(source, file)
+            warnings += await length_warnings(file, options, measure, context_length, longest)
+    return [*dict.fromkeys(warnings), *(leak_warning(**each) for each in inputs.leaks)]

@@ -1,11 +1,14 @@
 """A task file with its workflow and reward, read and checked. A mixture has several."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
+from tidemill.chat.messages import Schema, normalized_tools
 from tidemill.core.errors import InputError, first_line, quote
-from tidemill.data.task_file import TaskFile, read_tasks
+from tidemill.data.task_file import TaskFile, is_logged_chat, read_tasks
 from tidemill.rewards.check import check_reward, columns_of_reward
 from tidemill.rewards.reward import Reward
 from tidemill.run.config import SourceConfig
@@ -24,6 +27,33 @@ class Source:
     train: TaskFile
     eval: TaskFile | None
     reward: Reward | None
+    learns_completions: bool = False
+    """Whether it is for supervised training on the rows' own text, and not on an expert's actions."""
+    tools: Sequence[Schema] = ()
+    """Those of `workflow.tools`."""
+
+    def is_demonstrated(self, file: TaskFile) -> bool:
+        """Whether the file's completions are learnt or scored, and none is sampled."""
+        return self.learns_completions and (file is self.train or not (self.reward or self.config.workflow.may_score))
+
+    def takes_tools_column(self, file: TaskFile) -> bool:
+        """An environment, an agent and a user's workflow offer their own."""
+        workflow = self.config.workflow
+        return self.is_demonstrated(file) or not (workflow.may_score or workflow.tools)
+
+    def chat_options(self, file: TaskFile, row: int) -> dict[str, Any]:
+        """What decides a row's prompt beside its messages, as far as that differs from the defaults."""
+        tools: Sequence[Schema] = self.tools
+        if self.takes_tools_column(file):
+            with contextlib.suppress(ValueError):  # a warning names such a column
+                tools = normalized_tools(file.rows[row].get("tools")) or tools
+        options = {
+            "tools": tools,
+            "tool_parser": self.config.workflow.tool_parser,
+            "chat_template_kwargs": file.template_kwargs(row),
+        }
+        given: dict[str, Any] = {name: value for name, value in options.items() if value}
+        return given if file.config.apply_chat_template else given | {"apply_chat_template": False}
 
     def file(self, split: str) -> TaskFile:
         return self.train if split == "train" or self.eval is None else self.eval
@@ -44,22 +74,28 @@ def to_train_on(name: str, config: SourceConfig, *, is_supervised: bool) -> Sour
     train = read_tasks(config.data.train, config.data, wanted)
     held_out = [read_tasks(config.data.eval, config.data, wanted)] if config.data.eval else []
     sampled = [train, *held_out]
-    if is_supervised and workflow.is_conversation:
+    has_text = is_logged_chat(first := train.rows[0]) or "completion" in first
+    learns_completions = is_supervised and (not workflow.is_conversation or (has_text and "expert" not in first))
+    if is_supervised and not learns_completions:
         _require_expert(train, workflow, "sft learns")
     elif is_supervised:
         sampled = held_out if config.reward.by_key() or workflow.may_score else []
         for file in [train] if sampled else [train, *held_out]:
-            file.require("prompt")
             file.require_completions()
+            if not all(map(is_logged_chat, file.rows)):
+                file.require("prompt")
     elif workflow.curriculum == "backward":
         _require_expert(train, workflow, "the backward curriculum replays")
-    return Source(name, config, train, next(iter(held_out), None), _checked_reward(config, sampled))
+    reward, tools = _checked_reward(config, sampled), Toolbox(workflow.tools).schemas
+    return Source(name, config, train, next(iter(held_out), None), reward, learns_completions, tools)
 
 
 def to_evaluate(name: str, config: SourceConfig) -> Source:
     assert config.data.eval
     file = read_tasks(config.data.eval, config.data, _wanted_columns(config))
-    return Source(name, config, file, file, _checked_reward(config, [file]))
+    return Source(
+        name, config, file, file, _checked_reward(config, [file]), tools=Toolbox(config.workflow.tools).schemas
+    )
 
 
 def _wanted_columns(config: SourceConfig) -> list[str]:
@@ -76,7 +112,6 @@ def _checked_reward(config: SourceConfig, sampled: list[TaskFile]) -> Reward | N
 
 
 def _check_workflow(workflow: WorkflowConfig, files: Sequence[TaskFile]) -> None:
-    Toolbox(workflow.tools)
     if workflow.name:
         WORKFLOWS.get(workflow.name)
     elif workflow.agent:

@@ -6,6 +6,7 @@ from typing import Any
 import httpx2
 import torch
 
+from tidemill.chat.messages import assistant_message, calls_of, normalized, split_thinking
 from tidemill.core.errors import InputError, RunError, first_line
 from tidemill.core.experience import Experience, Message
 from tidemill.serving.inference_model import InferenceModel
@@ -40,15 +41,7 @@ class RemoteModel(InferenceModel):
             partial(self._post, {"model": self._name, "messages": messages} | body), _ATTEMPTS, _MAX_WAIT_S
         )
         try:
-            return [
-                Experience(
-                    tokens=torch.zeros(0, dtype=torch.int32),
-                    prompt_length=0,
-                    response_text=choice["message"].get("content") or "",
-                    finish_reason="length" if choice.get("finish_reason") == "length" else "end",
-                )
-                for choice in response.json()["choices"]
-            ]
+            return [*map(_experience, response.json()["choices"])]
         except (ValueError, LookupError, TypeError, AttributeError):
             raise RunError(f"{self._title} has replied with no chat completion: {response.text:.300}") from None
 
@@ -65,3 +58,15 @@ class RemoteModel(InferenceModel):
         unavailable, seconds = ServerUnavailable(message), response.headers.get("retry-after", "")
         unavailable.retry_after_s = float(seconds) if seconds.isdecimal() else None
         raise unavailable
+
+
+def _experience(choice: dict[str, Any]) -> Experience:
+    reply = normalized({"content": ""} | choice["message"] | {"role": "assistant"})
+    reasoning, content = split_thinking(reply["content"])  # a server with no reasoning parser leaves it in
+    return Experience(
+        tokens=torch.zeros(0, dtype=torch.int32),
+        prompt_length=0,
+        response_text=reply["content"],
+        message=assistant_message(content, reply.get("reasoning_content", reasoning), calls_of(reply)),
+        finish_reason="length" if choice.get("finish_reason") == "length" else "end",
+    )

@@ -70,6 +70,9 @@ class ModelActor:
     async def demonstration(self, *arguments: Any, **options: Any) -> Any:
         return await self.model.demonstration(*arguments, **options)
 
+    async def read_reply(self, *arguments: Any, **options: Any) -> Any:
+        return await self.model.read_reply(*arguments, **options)
+
     async def get_model_version(self) -> int:
         return await self.model.get_model_version()
 

@@ -12,6 +12,9 @@ import torch
 import transformers
 from torch import Tensor
 
+from tidemill.chat.codec import Prompt, Response
+from tidemill.chat.options import ChatOptions
+from tidemill.chat.turns import EarlierTurn
 from tidemill.core.errors import InputError, TaskDropped
 from tidemill.core.experience import Experience, Message
 from tidemill.engine.request import Request, Sampling
@@ -31,31 +34,37 @@ class TextModel(InferenceModel, ABC):
         await asyncio.Event().wait()
 
     async def chat(self, messages: list[Message], **options: Any) -> list[Experience]:
-        """`earlier`, among the options, is the ids, prompt and completion of a turn that `messages` continues.
+        """`earlier`, among the options, is the latest of the model's own replies that `messages` has.
 
         With `pieces`, a completion's `info` has the text of each token under that name.
         """
-        text, earlier = self._tokenizer.render(messages, options.pop("tools", None) or ()), options.pop("earlier", None)
-        tokens = self._tokenizer.extend(earlier[0], earlier[1], earlier[2], text) if earlier else None
-        return await self._sample(text, tokens or self._tokenizer.encode_chat(text), **options)
+        codec, chat, earlier = self._tokenizer.chat, ChatOptions.pop_from(options), options.pop("earlier", None)
+        (renderer := codec.renderer(chat)).require_format()
+        completions = await self._sample(codec.prompt(messages, chat, earlier), chat, len(messages), **options)
+        if unread := renderer.unread_variables():
+            completions[0].info["unread_variables"] = unread
+        return completions
 
     async def generate(self, prompt: str, **options: Any) -> list[Experience]:
-        return await self._sample(prompt, self._tokenizer.encode_text(prompt), **options)
+        ChatOptions.pop_from(options)
+        return await self._sample(self._tokenizer.chat.text_prompt(prompt), ChatOptions(), 0, **options)
 
-    async def demonstration(self, messages: list[Message], reply: Message, tools: Sequence[Any] = ()) -> Experience:
+    async def demonstration(
+        self, messages: list[Message], reply: Message, earlier: EarlierTurn | None = None, **options: Any
+    ) -> Experience:
         """What `chat` would return had the model given this reply, except that its log-probabilities are 0."""
-        text, context = self._tokenizer.render(messages, tools), self._tokenizer.context_length
-        prompt, completion = self._tokenizer.encode_chat(text), self._tokenizer.encode_reply(messages, reply, tools)
-        if (length := len(prompt) + len(completion)) > context:
+        codec, chat, context = self._tokenizer.chat, ChatOptions.pop_from(options), self._tokenizer.context_length
+        prompt, tokens = codec.demonstration(messages, reply, chat, earlier)
+        if (length := len(prompt.tokens) + len(tokens)) > context:
             raise TaskDropped(f"With its completion it has {length} tokens, and the context holds {context}.")
-        return Experience(
-            tokens=torch.tensor(prompt + completion, dtype=torch.int32),
-            prompt_length=len(prompt),
-            logprobs=torch.zeros(len(completion)),
-            finish_reason="end",
-            prompt_text=text,
-            response_text=reply["content"],
-        )
+        response = codec.response(tokens, chat, prompt.opening, position=len(messages))
+        if response.call_error and reply.get("tool_calls") and codec.renderer(chat).format:
+            raise TaskDropped(f"As the chat template writes its call, that can't be read. {response.call_error}")
+        return _experience(prompt, tokens, response, logprobs=torch.zeros(len(tokens)), finish_reason="end")
+
+    async def read_reply(self, text: str, position: int, **options: Any) -> Response:
+        """Parse text as if the model had written it."""
+        return self._tokenizer.chat.read(text, ChatOptions.pop_from(options), position=position)
 
     async def logprobs(self, tokens: list[int], temperature: float = 1.0) -> Tensor:
         if not 2 <= len(tokens) <= self._tokenizer.context_length:
@@ -79,8 +88,9 @@ class TextModel(InferenceModel, ABC):
 
     async def _sample(
         self,
-        text: str,
-        tokens: list[int],
+        prompt: Prompt,
+        chat: ChatOptions,
+        position: int,
         *,
         n: int = 1,
         seeds: Sequence[int] | None = None,
@@ -90,22 +100,40 @@ class TextModel(InferenceModel, ABC):
     ) -> list[Experience]:
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
         requests = [
-            Request(tokens, Sampling(**options, stop=stops, seed=seeds[i] if seeds else None)) for i in range(n)
+            Request(prompt.tokens, Sampling(**options, stop=stops, seed=seeds[i] if seeds else None)) for i in range(n)
         ]
         await self._complete(requests)
-        return [
-            Experience(
-                tokens=torch.tensor(request.tokens, dtype=torch.int32),
-                prompt_length=request.prompt_length,
+
+        def finished(request: Request) -> Experience:
+            tokens, is_cut = request.completion, request.finish_reason == "length"
+            experience = _experience(
+                prompt,
+                tokens,
+                self._tokenizer.chat.response(
+                    tokens, chat, prompt.opening, stop=stops, is_cut=is_cut, position=position
+                ),
                 logprobs=torch.tensor(request.logprobs),
                 versions=torch.tensor(request.versions, dtype=torch.int32),
                 temperature=request.sampling.temperature or 1.0,
                 finish_reason=request.finish_reason,
-                prompt_text=text,
-                response_text=self._tokenizer.completion_text(request.completion, stops),
-                info={"pieces": [self._tokenizer.decode([t], special=True) for t in request.completion]}
-                if pieces
-                else {},
             )
-            for request in requests
-        ]
+            if pieces:
+                experience.info["pieces"] = [self._tokenizer.decode([token], special=True) for token in tokens]
+            return experience
+
+        return [*map(finished, requests)]
+
+
+def _experience(prompt: Prompt, tokens: list[int], response: Response, **fields: Any) -> Experience:
+    """`SampledTurns` takes the prompt's fields out of `info` again."""
+    info = {"call_error": response.call_error, "opening": prompt.opening, "is_continued": prompt.is_continued}
+    info["rendered"] = prompt.rendered if prompt.rendered != prompt.text else None
+    return Experience(
+        tokens=torch.tensor(prompt.tokens + tokens, dtype=torch.int32),
+        prompt_length=len(prompt.tokens),
+        prompt_text=prompt.text,
+        response_text=response.text,
+        message=response.message,
+        info={name: value for name, value in info.items() if value},
+        **fields,
+    )

@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Json, ValidationError
 
 from tidemill.core.experience import Experience, Message
-from tidemill.workflows.tool_calls import ParsedReply, Schema
 
 
 class ApiError(Exception):
@@ -43,6 +42,8 @@ class _ToolCall(_Strict):
 class _Message(_Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, BeforeValidator(_as_text)] = ""
+    reasoning_content: str | None = None
+    reasoning: str | None = None
     name: str | None = None
     tool_calls: list[_ToolCall] | None = Field(None, fail_fast=True)
     tool_call_id: str | None = None
@@ -72,8 +73,14 @@ class _StreamOptions(_Strict):
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 
+# With some server, each of these changes the prompt.
+_UNSERVED = ("chat_template", "functions", "thinking", "add_special_tokens", "truncate_prompt_tokens")
+
+
 class ChatRequest(_Strict):
     """Other fields are ignored, the temperature among them."""
+
+    model_config = ConfigDict(extra="allow")
 
     model: str = "policy"
     messages: list[_Message] = Field(min_length=1, fail_fast=True)
@@ -89,10 +96,30 @@ class ChatRequest(_Strict):
     top_logprobs: int | None = Field(None, ge=0, le=0)
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = None
+    documents: list[dict[str, Any]] | None = Field(None, fail_fast=True)
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
     @property
-    def schemas(self) -> list[Schema]:
-        return [tool.model_dump(exclude_none=True) for tool in self.tools or []]
+    def chat_options(self) -> dict[str, Any]:
+        """As with vLLM and SGLang, a final assistant message is continued only if that is asked for."""
+        variables = self.model_dump(include={"enable_thinking", "reasoning_effort", "documents"}, exclude_none=True)
+        options = {
+            "tools": [tool.model_dump(exclude_none=True) for tool in self.tools or []],
+            "tool_choice": "none" if self.tool_choice == "none" else None,
+            "chat_template_kwargs": variables | (self.chat_template_kwargs or {}),
+        }
+        given = {name: value for name, value in options.items() if value}
+        return given | {"continue_final_message": bool(self.continue_final_message)}
+
+    @property
+    def unserved_fields(self) -> list[str]:
+        names = [name for name in _UNSERVED if (self.model_extra or {}).get(name)]
+        is_open = self.add_generation_prompt is False and not self.continue_final_message
+        return [*names, "add_generation_prompt"] if is_open else names
 
 
 def read_request(body: bytes) -> ChatRequest:
@@ -104,14 +131,14 @@ def read_request(body: bytes) -> ChatRequest:
         raise ApiError(400, f"{param or 'The body'}: {error['msg']}.", param=param or None) from None
 
 
-def completion(request: ChatRequest, answers: Sequence[Experience], replies: Sequence[ParsedReply]) -> dict[str, Any]:
+def completion(request: ChatRequest, answers: Sequence[Experience]) -> dict[str, Any]:
     prompt, sampled = answers[0].prompt_length, sum(len(each.tokens) - each.prompt_length for each in answers)
     return {
         "id": f"chatcmpl-{uuid.uuid4().hex}",
         "object": "chat.completion",
         "created": int(time.time()),
         "model": request.model,
-        "choices": [_choice(index, *each) for index, each in enumerate(zip(answers, replies, strict=True))],
+        "choices": [_choice(index, each) for index, each in enumerate(answers)],
         "usage": {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled},
     }
 
@@ -126,6 +153,8 @@ def events(request: ChatRequest, finished: dict[str, Any]) -> Iterator[str]:
     for choice in finished["choices"]:
         message, unfinished = choice["message"], {"index": choice["index"], "finish_reason": None}
         yield event(unfinished | {"delta": {"role": "assistant"}})
+        if "reasoning_content" in message:
+            yield event(unfinished | {"delta": {"reasoning_content": message["reasoning_content"]}})
         yield event(unfinished | {"delta": {"content": message["content"]}, "logprobs": choice["logprobs"]})
         for index, call in enumerate(message.get("tool_calls", [])):
             yield event(unfinished | {"delta": {"tool_calls": [{"index": index} | call]}})
@@ -135,20 +164,16 @@ def events(request: ChatRequest, finished: dict[str, Any]) -> Iterator[str]:
     yield "data: [DONE]\n\n"
 
 
-def call_id(turn: int, index: int) -> str:
-    """Nine letters and digits, as the strictest templates want, and the same in every rollout of a task."""
-    return f"c{turn:05d}{index:03d}"
-
-
-def _choice(index: int, answer: Experience, reply: ParsedReply) -> dict[str, Any]:
-    message: dict[str, Any] = {"role": "assistant", "content": reply.content}
+def _choice(index: int, answer: Experience) -> dict[str, Any]:
+    assert answer.message
+    message = {name: value for name, value in answer.message.items() if value or name == "content"}
     finish_reason = "length" if answer.finish_reason == "length" else "stop"
-    if reply.calls:
-        functions = [{"name": name, "arguments": json.dumps(arguments)} for name, arguments in reply.calls]
+    if "tool_calls" in message:
         calls = [
-            {"id": call_id(answer.eid.step, i), "type": "function", "function": f} for i, f in enumerate(functions)
+            call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+            for call in message["tool_calls"]
         ]
-        message, finish_reason = message | {"content": reply.content or None, "tool_calls": calls}, "tool_calls"
+        message, finish_reason = message | {"content": message["content"] or None, "tool_calls": calls}, "tool_calls"
     logprobs = None
     if (pieces := answer.info.pop("pieces", None)) is not None and answer.logprobs is not None:
         logprobs = {

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tidemill.core.errors import InputError, nearest, quote
+from tidemill.core.experience import Message
 
 _GLOBAL_RANDOM = threading.Lock()
 
@@ -41,9 +42,9 @@ class TextArena:
             self._game.reset(num_players=1, seed=seed)
             return self._observation()
 
-    def step(self, action: str) -> tuple[str, float, bool]:
+    def step(self, action: str, message: Message | None = None) -> tuple[str, float, bool]:
         with self._own_random():
-            is_done, _ = self._game.step(action)
+            is_done, _ = self._game.step(message["content"] if message else action)
             return ("", self._game.close()[0][0], True) if is_done else (self._observation(), 0.0, False)
 
     def _observation(self) -> str:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from tidemill.core.experience import Message
+
 _ROOMS = ("attic", "cellar", "garden", "kitchen", "library", "garage", "barn", "chapel", "tower", "studio", "office")
 _NOTES = (
     "Try the {right}, not the {wrong}.",
@@ -36,9 +38,10 @@ class Treasure:
             self._notes.append(rng.choice(_NOTES).format(right=right, wrong=wrong))
         return self._notes[0]
 
-    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, float]]:
-        """An action names one room."""
-        is_right = set(re.findall(r"[a-z]+", action.lower())) & set(_ROOMS) == {self.expert()}
+    def step(self, action: str, message: Message | None = None) -> tuple[str, float, bool, bool, dict[str, float]]:
+        """An action names one room, after any thinking."""
+        answer = message["content"] if message else action
+        is_right = set(re.findall(r"[a-z]+", answer.lower())) & set(_ROOMS) == {self.expert()}
         self._found, self._made = self._found + is_right, self._made + 1
         is_won = self._found == self._length
         seen = "The treasure!" if is_won else self._notes[self._found] if is_right else "Nothing here."

@@ -1,0 +1,73 @@
+"""Giving a call's arguments the types of its tool's schema."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from tidemill.chat.literals import from_json, from_python
+from tidemill.chat.messages import Schema, ToolCall
+
+_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+# Logged schemas often have Python's names.
+_ALIASES = {kind.__name__: name for kind, name in _TYPES.items()}
+
+
+def with_types(call: ToolCall, tools: Sequence[Schema], *, is_quoted: bool) -> ToolCall:
+    """In a format without quotes, every argument comes as text, and only the schema can tell "007" from a number."""
+    root = next((each["function"].get("parameters") for each in tools if each["function"]["name"] == call.name), None)
+    if not (isinstance(root, dict) and isinstance(properties := root.get("properties"), dict)):
+        return call
+    arguments = dict(call.arguments)
+    for key, value in call.arguments.items():
+        if isinstance(value, str) and key in properties:
+            arguments[key] = _typed(value, _allowed(properties[key], root), is_quoted)
+    return ToolCall(call.name, arguments)
+
+
+def _typed(text: str, allowed: set[str], is_quoted: bool) -> Any:
+    """Text that suits none of the allowed types stays text, for the tool to refuse."""
+    if "string" in allowed or (is_quoted and not allowed):
+        return None if "null" in allowed and not is_quoted and text in ("null", "None") else text
+    if "boolean" in allowed and (word := text.strip().lower()) in ("true", "false"):
+        return word == "true"
+    for read in (from_json, from_python) if allowed else (from_json,):
+        with contextlib.suppress(ValueError):
+            kind = _TYPES[type(value := read(text))]
+            if not allowed or kind in allowed or (kind == "integer" and "number" in allowed):
+                return value
+            if kind == "number" and "integer" in allowed and value.is_integer():
+                return int(value)
+            if kind == "integer" and "boolean" in allowed and value in (0, 1):
+                return bool(value)
+    return text
+
+
+def _allowed(schema: Any, root: dict[str, Any]) -> set[str]:
+    """The types that the schema allows. Empty if it doesn't say."""
+    found, unread, seen = set[str](), [schema], set[int]()
+    while unread:
+        if not isinstance(schema := unread.pop(), dict) or id(schema) in seen:
+            continue
+        seen.add(id(schema))
+        found |= {_ALIASES.get(name, name) for name in _listed(schema.get("type")) if isinstance(name, str)}
+        found |= {_TYPES.get(type(each), "string") for each in _listed(schema.get("enum", schema.get("const")))}
+        found |= {"null"} if schema.get("nullable") else set()
+        unread += [each for key in ("anyOf", "oneOf", "allOf") for each in _listed(schema.get(key))]
+        if isinstance(reference := schema.get("$ref"), str):
+            target: Any = root
+            for key in reference.split("/")[1:]:
+                target = target.get(key) if isinstance(target, dict) else None
+            unread.append(target)
+    return found if found <= set(_TYPES.values()) else {"string"}
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

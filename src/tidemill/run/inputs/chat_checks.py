@@ -1,0 +1,129 @@
+"""Whether all that would change a prompt does so: the template's variables, the tools, and a task file's columns.
+
+The driver says what a source asks for, in `ChatUse`. The process that has the tokenizer answers, in `check_chat`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from tidemill.chat.messages import normalized_tools
+from tidemill.chat.options import ChatOptions, ParserName
+from tidemill.core.errors import InputError, UnknownFormat, listing, quote
+from tidemill.rewards.check import columns_of_reward
+from tidemill.workflows.environment import load_environment
+
+if TYPE_CHECKING:
+    from tidemill.data.task_file import TaskFile
+    from tidemill.model.text import Tokenizer
+    from tidemill.run.inputs.sources import Source
+
+_AS_MESSAGES = "Put it into the prompt, as a chat."
+_AS_VARIABLE = 'Put it into a column "chat_template_kwargs".'
+_TEXT_ONLY = "Prompts are text only."
+# What other trainers, or the files' makers, put into the prompt.
+_UNUSED_COLUMNS = {
+    **dict.fromkeys(["system", "system_prompt", "system_message", "history", "instruction", "input"], _AS_MESSAGES),
+    **dict.fromkeys(["enable_thinking", "reasoning_effort", "documents", "apply_chat_template_kwargs"], _AS_VARIABLE),
+    **dict.fromkeys(["image", "images", "video", "videos", "audio", "audios"], _TEXT_ONLY),
+    "functions": 'Name it "tools".',
+}
+_TEMPLATED = re.compile(r"\s*(<\|\w+\|?>|<s>|<bos>|<start_of_turn>|\[INST\]|\[gMASK\]|<\uff5c)")
+_ANY_TOOL = [{"type": "function", "function": {"name": "any"}}]
+
+
+class ChatUse(NamedTuple):
+    variables: list[str]
+    """The names among all the rows' `chat_template_kwargs`."""
+    tools: Literal["yes", "maybe", "no"]
+    """Whether the model's calls must be read."""
+    tool_parser: ParserName | None
+    apply_chat_template: bool
+    templated: dict[str, str]
+    """By place, the first prompt of each file that starts like a chat template's output."""
+
+
+def chat_use(source: Source) -> ChatUse:
+    workflow, variables = source.config.workflow, dict.fromkeys(source.config.data.chat_template_kwargs)
+    has_tools = bool(source.tools or (workflow.environment and hasattr(load_environment(workflow), "tools")))
+    templated: dict[str, str] = {}
+    for file in source.files:
+        for index, row in enumerate(file.rows):
+            if "chat_template_kwargs" in row:
+                variables |= dict.fromkeys(file.template_kwargs(index))
+            if not has_tools and "tools" in row and not source.is_demonstrated(file):
+                has_tools = "tools" in source.chat_options(file, index)
+        prompts = ((index, row.get("prompt")) for index, row in enumerate(file.rows))
+        if first := next(((i, each) for i, each in prompts if isinstance(each, str) and _TEMPLATED.match(each)), None):
+            templated[file.place(first[0])] = first[1]
+    may_have = "maybe" if workflow.agent or workflow.name else "no"
+    is_applied = source.config.data.apply_chat_template
+    return ChatUse([*variables], "yes" if has_tools else may_have, workflow.tool_parser, is_applied, templated)  # type: ignore[arg-type]
+
+
+def check_chat(tokenizer: Tokenizer, use: ChatUse) -> list[str]:
+    """Returns warnings. Raises if there are tools whose calls can't be read."""
+    renderer = tokenizer.chat.renderer(
+        ChatOptions(
+            tools=_ANY_TOOL,
+            tool_parser=use.tool_parser,
+            chat_template_kwargs=dict.fromkeys(use.variables),
+            apply_chat_template=use.apply_chat_template,
+        )
+    )
+    template, warnings = renderer.template, []
+    if unread := renderer.unread_variables():
+        switches = sorted(name for name in template.variables if re.search("thinking$|reasoning_effort$", name))
+        hint = f" It has {listing(switches)}." if switches else ""
+        warnings.append(f"chat_template_kwargs: the model's chat template has no variable {listing(unread)}.{hint}")
+    for place, prompt in use.templated.items():
+        if template.source and not template.has_written(prompt):
+            warnings.append(
+                f"{place}: the prompt starts like a chat template's output, but not like this model's, and so goes "
+                "through the template. Write it as a chat, or set data.apply_chat_template = false."
+            )
+    if use.tools == "no":
+        return warnings
+    try:
+        renderer.require_format()
+    except UnknownFormat as error:
+        if use.tools == "yes":
+            raise InputError(str(error)) from None
+        return [*warnings, str(error)]
+    own = template.calls.format if template.has_tools else None
+    if own and use.tool_parser not in (None, own.name):
+        warnings.append(f"workflow.tool_parser is {quote(use.tool_parser)}, but the model writes {quote(own.name)}.")
+    if template.has_tools and not (own or use.tool_parser):
+        warnings.append(
+            "The model's chat template doesn't show how a tool is called, so calls are read as JSON in <tool_call> "
+            "tags. If the model writes them otherwise, set workflow.tool_parser."
+        )
+    return warnings
+
+
+def column_warnings(source: Source, file: TaskFile) -> Iterator[str]:
+    """Columns that look as if they were for the prompt. A user's own environment, agent or workflow may use any."""
+    workflow, data = source.config.workflow, file.config
+    if workflow.may_score and not source.is_demonstrated(file):
+        return
+    named = {*columns_of_reward(source.config.reward), data.prompt_column, data.answer_column}
+    unused = {name: hint for name, hint in _UNUSED_COLUMNS.items() if name not in named}
+    is_tools_checked = "tools" in named
+    for index, row in enumerate(file.rows):
+        for name in [name for name in unused.keys() & row.keys() if row[name] not in (None, "", [])]:
+            yield f"{file.place(index)}: the column {quote(name)} is not part of the prompt. {unused.pop(name)}"
+        if not is_tools_checked and row.get("tools") and (fault := _tools_fault(source, file, row["tools"])):
+            is_tools_checked = True
+            yield f'{file.place(index)}: the column "tools" is not part of the prompt. {fault}.'
+
+
+def _tools_fault(source: Source, file: TaskFile, tools: object) -> str | None:
+    if not source.takes_tools_column(file):
+        return "The model is offered workflow.tools"
+    try:
+        normalized_tools(tools)
+    except ValueError as error:
+        return str(error)
+    return None
