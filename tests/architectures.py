@@ -27,8 +27,8 @@ _SMALL = {
     8: "mamba_num_heads mamba_n_heads",
     4: "num_attention_heads n_head n_heads num_experts num_local_experts n_routed_experts moe_num_experts "
     "linear_num_value_heads",
-    2: "num_key_value_heads num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts linear_num_key_heads "
-    "eos_token_id pad_token_id linear_num_heads o_groups",
+    2: "num_key_value_heads num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts "
+    "linear_num_key_heads eos_token_id pad_token_id linear_num_heads o_groups",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers bos_token_id",
     0: "num_kv_shared_layers",
     0.05: "initializer_range",

@@ -190,6 +190,14 @@ def test_an_adapter_that_does_not_fit_its_base_is_refused(edit, message, tmp_pat
         load_module(base, adapter)
 
 
+def test_an_adapter_brings_the_tokens_that_were_added_for_it(tmp_path):
+    tiny.module(vocab_size=20).save_pretrained(base := tmp_path / "base")
+    (grown := sweep.plain(base)).resize_token_embeddings(40, mean_resizing=False)
+    options = {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}
+    expected = peft_adapter(grown, tmp_path / "adapter", **options)
+    torch.testing.assert_close(logits(load_module(base, tmp_path / "adapter")), expected, atol=1e-4, rtol=0)
+
+
 def test_an_adapter_that_a_merge_would_change_is_refused(tmp_path):
     base = architectures.save(tmp_path / "base", "jamba")
     peft_adapter(sweep.plain(base), tmp_path / "adapter", target_modules=["dt_proj"], lora_alpha=2000)
@@ -232,7 +240,8 @@ def test_an_earlier_releases_checkpoint_of_a_vision_model_resumes(name, rank, tm
     earlier.optimizer.save(tmp_path)
 
     read_weights(tmp_path, evaluated := load(base, lora=LoraConfig(rank=rank)))
-    assert sweep.gap(sweep.plain(base), moved := sweep.sampled(evaluated)) > 0.01
+    moved = sweep.sampled(evaluated)
+    assert sweep.gap(sweep.plain(base), moved) > 0.01
     sweep.assert_agree(earlier, moved)
     resumed = Trainer(load(base, lora=LoraConfig(rank=rank)), config)
     resumed.optimizer.load(tmp_path)

@@ -18,12 +18,13 @@ from transformers import AutoModelForCausalLM
 from tidemill.core.errors import InputError, first_line
 from tidemill.model.architecture import decoder, has_text_only_class, set_untied, text_only_names
 from tidemill.model.config import LoraConfig
+from tidemill.model.files import ADAPTER_WEIGHTS
 from tidemill.model.lora_targets import check_targets, peft_targets
 from tidemill.model.probes import agree, all_logits, probe_tokens
 
 __all__ = ["Adapter", "add_adapter", "check_targets", "load_adapter", "merged"]
 
-_WEIGHTS, _PREFIX = "adapter_model.safetensors", "base_model.model."
+_PREFIX = "base_model.model."
 
 
 class Adapter:
@@ -47,9 +48,9 @@ class Adapter:
         # Left to decide about the embeddings, peft would ask the hub.
         self._wrapped.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
-        saved = load_file(folder / _WEIGHTS)
+        saved = load_file(folder / ADAPTER_WEIGHTS)
         if not for_server and (copies := _text_only_copies(self._wrapped.get_base_model(), saved)):
-            save_file(saved | copies, folder / _WEIGHTS, {"format": "pt"})
+            save_file(saved | copies, folder / ADAPTER_WEIGHTS, {"format": "pt"})
 
 
 def add_adapter(module: Any, config: LoraConfig) -> Adapter | None:
@@ -76,7 +77,7 @@ def load_adapter(module: Any, folder: Path) -> Any:
     config: Any = peft.PeftConfig.from_pretrained(str(folder))
     if config.is_prompt_learning:
         raise ValueError(f"it is a {config.peft_type.value} adapter, which changes no layer")
-    saved = load_file(folder / _WEIGHTS)
+    saved = load_file(folder / ADAPTER_WEIGHTS)
     copies = _text_only_copies(module, saved)
     host = _text_only(module) if has_text_only_class(module) and not copies else module
     with warnings.catch_warnings():

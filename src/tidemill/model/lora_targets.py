@@ -105,7 +105,7 @@ def _unfit(module: Any) -> dict[str, str]:
 
 
 def _renamed_by_peft(module: Any, layers: Iterable[str]) -> list[str]:
-    """peft takes an adapter's names for a checkpoint's and converts them, which spoils a few that need no converting."""
+    """peft converts an adapter's names as it would an old checkpoint's, which spoils a few that were right."""
     from peft import LoraConfig
     from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers as convert
 

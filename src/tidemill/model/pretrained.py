@@ -11,6 +11,7 @@ from transformers import AutoConfig, GenerationConfig
 from tidemill.core.errors import InputError, first_line
 from tidemill.model.adapter import load_adapter, merged
 from tidemill.model.architecture import dequantising, model_class, set_untied, text_model
+from tidemill.model.files import GENERATION_CONFIG, adapter_vocab_size
 
 
 def check_loadable(folder: Path) -> None:
@@ -26,6 +27,8 @@ def load_module(folder: Path, adapter: Path | None = None, *, merges: bool = Tru
         module = _load(folder)
         if adapter:
             place = adapter
+            if size := adapter_vocab_size(adapter):
+                module.resize_token_embeddings(size, mean_resizing=False)
             (merged if merges else load_adapter)(module, adapter)
     except InputError:
         raise
@@ -53,7 +56,7 @@ def save_module(module: Any, folder: Path, dtype: torch.dtype, weights: Mapping[
         module.save_pretrained(folder, state_dict=weights)
     finally:
         module.generation_config = generation
-    generation.to_json_file(folder / "generation_config.json")
+    generation.to_json_file(folder / GENERATION_CONFIG)
     for config in (module.config, *(getattr(module.config, name) for name in module.config.sub_configs)):
         if config is not None:
             config.dtype = dtype

@@ -11,7 +11,7 @@ from tidemill.engine.config import EngineConfig
 from tidemill.engine.embedded import Engine
 from tidemill.engine.request import Request
 from tidemill.model.config import ModelConfig
-from tidemill.model.language_model import LanguageModel, load_model
+from tidemill.model.language_model import LanguageModel, load_frozen, load_model
 from tidemill.serving.actors.device_thread import DeviceThread
 from tidemill.serving.actors.text_model import TextModel
 from tidemill.trainer.logprobs import sequence_logprobs
@@ -25,12 +25,14 @@ class EmbeddedModel(TextModel):
         self._device = DeviceThread()
         self._has_engine = False
 
-    async def load(self, folder: Path, config: ModelConfig, engine: EngineConfig) -> dict[str, Any]:
+    async def load(
+        self, folder: Path, config: ModelConfig, engine: EngineConfig, is_frozen: bool = False
+    ) -> dict[str, Any]:
         """Returns how the model runs: on which device, in which dtype, and why not on a fast path."""
 
         def load() -> None:
             self._configure(folder, config)
-            self._start_engine(load_model(folder, config), engine)
+            self._start_engine((load_frozen if is_frozen else load_model)(folder, config), engine)
 
         await self._device.call(load)
         return self._info()
