@@ -1,26 +1,40 @@
 """Which of transformers' classes a checkpoint is loaded as, which part of it is trained, and what is refused.
 
 It is the class that the checkpoint names, since that is what a server loads. So a text model inside a vision one keeps
-its towers, which are frozen.
+its towers, which are frozen. It imports no torch, so that `tidemill check` is quick.
 """
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import transformers
-from torch import nn
-from transformers.models.auto import modeling_auto
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
 
 from tidemill.core.errors import InputError, quote
 
-_MAPPINGS: Any = (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING, modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING)
+_CAUSAL: Any = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+_MULTIMODAL: Any = MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
 _DEQUANTISERS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 
 
-def model_class(config: Any) -> Any:
-    """The class to load. It needs no weights, and refuses what the config shows to be no causal language model."""
+def read_config(folder: Path) -> Any:
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def check_loadable(folder: Path) -> None:
+    """Refuse all that the config alone shows can't be loaded."""
+    class_name(config := read_config(folder))
+    dequantiser_name(config)
+
+
+def class_name(config: Any) -> str:
+    """The class to load. It refuses what the config shows to be no causal language model."""
     refusal = f"model.name: a {quote(config.model_type)} model is not a causal language model"
-    classes = [mapping[type(config)] for mapping in _MAPPINGS if type(config) in mapping]
+    classes = [names[config.model_type] for names in (_CAUSAL, _MULTIMODAL) if config.model_type in names]
     if not classes or config.is_encoder_decoder:
         raise InputError(f"{refusal}.")
     text = config.get_text_config()
@@ -28,28 +42,28 @@ def model_class(config: Any) -> Any:
     if is_bidirectional or getattr(text, "is_causal", None) is False or "diffusion" in config.model_type:
         raise InputError(f"{refusal} with this config, since its tokens attend to later ones.")
 
-    name = next(iter(config.architectures or []), classes[0].__name__)
-    if named := [each for each in classes if each.__name__.casefold() == name.casefold()]:
+    name = next(iter(config.architectures or []), classes[0])
+    if named := [each for each in classes if each.casefold() == name.casefold()]:
         return named[0]
-    if getattr(config, "auto_map", None) and not hasattr(transformers, name):
+    if getattr(config, "auto_map", None) and name not in dir(transformers):
         raise InputError(f"model.name: {name} is the model's own code, which is never run. Take a built-in class.")
     if not name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "Model")):
-        raise InputError(f"model.name: {name} is not a causal language model. Take a {classes[0].__name__}.")
+        raise InputError(f"model.name: {name} is not a causal language model. Take a {classes[0]}.")
     return classes[0]
 
 
-def dequantising(config: Any) -> dict[str, Any]:
-    """The options with which `from_pretrained` gives weights that can be trained."""
+def dequantiser_name(config: Any) -> str | None:
+    """For a quantised checkpoint, the class of the config with which transformers unpacks its weights."""
     stated = getattr(config, "quantization_config", getattr(config.get_text_config(), "quantization_config", None))
     if not stated:
-        return {}
+        return None
     method = stated.get("quant_method", "an unnamed method")
     if method not in _DEQUANTISERS:
         raise InputError(f"model.name: its weights are quantised with {method}. Take the model's unquantised weights.")
-    return {"quantization_config": getattr(transformers, _DEQUANTISERS[method])(dequantize=True)}
+    return _DEQUANTISERS[method]
 
 
-def text_model(module: Any) -> dict[str, nn.Module]:
+def text_model(module: Any) -> dict[str, Any]:
     """The parts that text goes through, by their names in the module, each with a dot at its end."""
     if module.config.get_text_config() is module.config:
         return {"": module}
@@ -64,7 +78,7 @@ def decoder(module: Any) -> Any:
 
 def has_text_only_class(module: Any) -> bool:
     """Whether `AutoModelForCausalLM` loads this vision model as another class, which has no towers."""
-    return _MAPPINGS[0].get(type(module.config), type(module)) is not type(module)
+    return not issubclass(type(module), getattr(transformers, _CAUSAL.get(module.config.model_type, "PreTrainedModel")))
 
 
 def text_only_names(module: Any, names: Iterable[str]) -> dict[str, str]:

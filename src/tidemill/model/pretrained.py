@@ -5,19 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import AutoConfig, GenerationConfig
+from transformers import GenerationConfig
 
 from tidemill.core.errors import InputError, first_line
 from tidemill.model.adapter import load_adapter, merged
-from tidemill.model.architecture import dequantising, model_class, set_untied, text_model
+from tidemill.model.architecture import class_name, dequantiser_name, read_config, set_untied, text_model
 from tidemill.model.files import GENERATION_CONFIG, adapter_vocab_size
-
-
-def check_loadable(folder: Path) -> None:
-    """Refuse all that the config alone shows can't be loaded."""
-    model_class(config := _config(folder))
-    dequantising(config)
 
 
 def load_module(folder: Path, adapter: Path | None = None, *, merges: bool = True) -> Any:
@@ -43,8 +38,8 @@ def load_module(folder: Path, adapter: Path | None = None, *, merges: bool = Tru
 def blank_module(folder: Path, device: torch.device) -> Any:
     """The model that `folder` describes, in float32, with weights that are yet to be filled in."""
     with device:
-        config = _config(folder)
-        kind = model_class(config)
+        config = read_config(folder)
+        kind = getattr(transformers, class_name(config))
         return kind._from_config(_as_taken_by(kind, config), dtype=torch.float32)
 
 
@@ -63,20 +58,17 @@ def save_module(module: Any, folder: Path, dtype: torch.dtype, weights: Mapping[
     module.config.save_pretrained(folder)
 
 
-def _config(folder: Path) -> Any:
-    return AutoConfig.from_pretrained(folder, trust_remote_code=False)
-
-
 def _as_taken_by(kind: Any, config: Any) -> Any:
     return config.get_text_config() if kind.config_class is config.sub_configs.get("text_config") else config
 
 
 def _load(folder: Path) -> Any:
-    config = _config(folder)
-    kind, options = model_class(config), dequantising(config)
+    config = read_config(folder)
+    kind, options = getattr(transformers, class_name(config)), {}
     own = _as_taken_by(kind, config)
-    if stated := getattr(config, "quantization_config", None):
-        own.quantization_config = stated
+    if dequantiser := dequantiser_name(config):
+        own.quantization_config = getattr(config, "quantization_config", None) or own.quantization_config
+        options["quantization_config"] = getattr(transformers, dequantiser)(dequantize=True)
     module, report = kind.from_pretrained(
         folder, config=own, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **options
     )
