@@ -14,11 +14,10 @@ import ray
 from ray.exceptions import ActorUnschedulableError, RayTaskError
 
 from tidemill.core.errors import InputError, TrainerLost, first_line
-from tidemill.core.experience import Message
 from tidemill.run.batches.assignment import RankAssignment
 from tidemill.run.config import RunConfig
 from tidemill.run.folder import durable
-from tidemill.run.inputs.prompt_lengths import Size
+from tidemill.run.inputs.prompt_lengths import Chat, Size
 from tidemill.serving.actor_errors import DEATHS, own_errors
 from tidemill.serving.actors.shell import Placement, start_model
 from tidemill.serving.probe import ProbeScores
@@ -46,7 +45,7 @@ class LearnerGroup:
         call = self._actors[0].call.remote("check_models", self._model, self._placements[0].model, wanted, others)
         return (await self._gather("checking", [call]))[0]
 
-    async def measure(self, chats: Sequence[list[Message]], limit: int) -> list[Size | InputError]:
+    async def measure(self, chats: Sequence[Chat], limit: int) -> list[Size | InputError]:
         return (await self._gather("checking", [self._actors[0].call.remote("measure", chats, limit)]))[0]
 
     def load(self) -> None:
