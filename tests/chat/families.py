@@ -4,6 +4,7 @@ The replies are spelt as models do, which is not always as their templates would
 """
 
 import re
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from tokenizers import AddedToken
 from transformers import LlamaConfig
 
 from tests import tiny
+from tidemill.chat.codec import ChatCodec
 
 TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")  # found without its slow import
 THOUGHT, ARGUMENTS = "Ask the harbour.", {"port": "007", "days": 3, "exact": False, "kinds": ["high"]}
@@ -147,6 +149,14 @@ FAMILIES = [
 ]
 THINKING_ON = {"enable_thinking": True, "thinking": True}
 
+UNKNOWN = tiny.CHAT_TEMPLATE.replace(
+    "{{ message.content }}",
+    "{% if message.reasoning_content %}<hm>{{ message.reasoning_content }}</hm>{% endif %}{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}"
+    "<run {{ call.function.name }}>{{ call.function.arguments | tojson }}</run>{% endfor %}",
+)
+"""A template whose formats no real model has."""
+
 _NOT_FOR_TEXT = "idefics|llava|smolvlm|diffusion"
 NAMES = sorted(each.stem for each in TEMPLATES.glob("*.jinja") if not re.match(_NOT_FOR_TEXT, each.stem))
 ORIGINALS = [name for name in NAMES if not name.endswith("_training")]
@@ -161,10 +171,15 @@ def family_of(name):
     return next(family for family in FAMILIES if re.match(family.pattern, name))
 
 
+QUICK = sorted({family_of(name): name for name in reversed(ORIGINALS)}.values())
+"""The first of each family."""
+
+
 def source(name):
     return (TEMPLATES / f"{name}.jinja").read_text()
 
 
+@cache
 def tokenizer(name):
     """A token for each byte, and for each of the template's special tokens."""
     words, ends = tiny.tokenizer(source(name)), family_of(name).ends
@@ -172,6 +187,11 @@ def tokenizer(name):
     words.add_tokens([AddedToken(tag, special=True, normalized=False) for tag in tags])
     words.eos_token = ends[-1] if name.startswith("olmo") else ends[0]
     return words
+
+
+@cache
+def codec(name):
+    return ChatCodec(tokenizer(name), tokenizer(name).convert_tokens_to_ids(list(family_of(name).ends)))
 
 
 def save(folder, name):
@@ -194,4 +214,4 @@ def reply(name, prompt, *, calls=False, answer=None, thought=THOUGHT):
 
 
 def thinks(name, prompt):
-    return bool((tags := family_of(name).thinking) and not prompt.rstrip().endswith(tags[1]))
+    return bool(family_of(name).thinking and not prompt.rstrip().endswith(("</think>", "<channel|>")))

@@ -2,25 +2,21 @@
 
 import json
 import re
-from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
 from tests.chat import families
-from tests.chat.families import ARGUMENTS, THINKING_ON, THOUGHT, family_of, tide
+from tests.chat.families import ARGUMENTS, THINKING_ON, THOUGHT, codec, family_of, tide
 from tests.workflows.local import Parrot, play
-from tidemill.chat.codec import ChatCodec
 from tidemill.chat.messages import ToolCall, assistant_message, calls_of
 from tidemill.chat.options import ChatOptions
 from tidemill.workflows.tools import Toolbox
 
 PAGE = Path(__file__).parents[2] / "docs/reference/chat-formats.md"
 TOOLS = Toolbox([tide]).schemas
-_QUICK = {family_of(name): name for name in reversed(families.ORIGINALS)}.values()
-"""The first of each family."""
-ALL = [name if name in _QUICK else pytest.param(name, marks=pytest.mark.slow) for name in families.NAMES]
+ALL = [name if name in families.QUICK else pytest.param(name, marks=pytest.mark.slow) for name in families.NAMES]
 _episodes = {}
 
 
@@ -108,12 +104,6 @@ async def test_a_prompt_is_the_template_s_and_extends_the_sampled_ids_wherever_t
         else:
             # Where only the end token differs, the ids before it are kept.
             assert prompt == wanted or later.tokens[: len(earlier.tokens) - 1].equal(earlier.tokens[:-1])
-
-
-@cache
-def codec(name):
-    words = families.tokenizer(name)
-    return ChatCodec(words, words.convert_tokens_to_ids(list(family_of(name).ends)))
 
 
 @pytest.mark.parametrize("name", ALL)

@@ -11,6 +11,7 @@ from tests import project
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES.remove(ROOT / "docs/config.md")  # a link, for the configs that earlier releases wrote, which name that path
 TUTORIAL = ROOT / "docs/tutorial.md"
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
 CODE = re.compile(r'"(\w+\.py):(\w+)"')

@@ -12,7 +12,8 @@ import pytest
 
 from tests.data.files import read
 from tidemill import TidemillError
-from tidemill.core.scores import SCORE_IN_SUM, TEXT_IN_LOG_EXTRA, Completion
+from tidemill.core.scores import Completion
+from tidemill.core.warnings import SCORE_IN_SUM, TEXT_IN_LOG_EXTRA
 from tidemill.rewards.check import check_reward, columns_of_reward
 from tidemill.rewards.config import RewardConfig
 from tidemill.rewards.function import Context, RewardFunction

@@ -34,7 +34,7 @@ class Prompt(NamedTuple):
 
 class Response(NamedTuple):
     text: str
-    """All that was sampled, but for the end token or the stop string."""
+    """With its special tokens, except those for the start, the end, padding and the unknown. It has no stop string."""
     message: Message
     call_error: str | None
 
@@ -43,6 +43,7 @@ class ChatCodec:
     def __init__(self, tokenizer: Any, end_ids: Collection[int]) -> None:
         """`end_ids` are those that the model's files name."""
         self._tokenizer, self._stated_ends = tokenizer, frozenset(end_ids)
+        self._silent_ids = {tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id}
         self._templates = {is_used: Template(tokenizer, is_used=is_used) for is_used in (True, False)}
 
     @cached_property
@@ -51,9 +52,10 @@ class ChatCodec:
         template, added = self._templates[True], self._added
         own = template.calls.format.end_tokens if template.calls.format else ()
         ends = self._stated_ends | {added[token] for token in own if token in added and token in template.source}
-        last, followed = (self._encode(text.lstrip()) for text in template.after_answer)
-        if ends.isdisjoint(closing := last or followed):
-            return ends | ({*closing[:1]} & {*added.values()})
+        closings = {added.get(each.closing) for each in template.thinking}
+        for text in template.after_answer:
+            if ends.isdisjoint(tokens := self._encode(text.lstrip())):
+                ends |= {*tokens[:1]}.intersection(added.values()).difference(closings)
         return ends
 
     def renderer(self, options: ChatOptions) -> Renderer:
@@ -83,7 +85,8 @@ class ChatCodec:
         position: int = 0,
     ) -> Response:
         """`opening` is the prompt's, and `position` the reply's in its chat. The message has only what was sampled."""
-        text = self._decode(tokens[:-1] if tokens and tokens[-1] in self.end_ids else tokens)
+        said = tokens[:-1] if tokens and tokens[-1] in self.end_ids else tokens
+        text = self._decode([token for token in said if token not in self._silent_ids])
         at, stopped_by = min(((at, each) for each in stop if (at := text.find(each)) >= 0), default=(len(text), ""))
         return self.read(text[:at], options, opening, stopped_by=stopped_by, is_cut=is_cut, position=position)
 

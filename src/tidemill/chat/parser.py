@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from transformers.utils.chat_parsing import ResponseParser, parse_response
 
-from tidemill.chat.arguments import with_types
+from tidemill.chat.schemas import with_types
 from tidemill.chat.formats import HERMES, CallFormat, Thinking
 from tidemill.chat.literals import checked
 from tidemill.chat.messages import Schema, ToolCall

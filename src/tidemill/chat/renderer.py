@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from tidemill.chat.schemas import simplified
 from tidemill.chat.formats import FORMATS, HERMES, CallFormat, as_json
 from tidemill.chat.messages import SAMPLED, ToolCall, assistant_message, call_id, calls_of, normalized
 from tidemill.chat.options import ChatOptions
@@ -75,6 +76,8 @@ class Renderer:
             chat = with_results_from_user(chat)
         if tools and not (template.has_tools and template.lists_tools):
             chat, tools = with_tools_described(chat, tools, self._example(), as_system=template.takes_system), ()
+        if tools and not template.shows_any_schema:
+            tools = [*map(simplified, tools)]
         text = template.apply(chat, tools, self.options.chat_template_kwargs, is_closed=is_closed)
         for index, message in enumerate(chat):
             if message["role"] not in _KNOWN_ROLES and message["content"].strip() not in text:
@@ -213,7 +216,7 @@ class Renderer:
         """The thinking that raw text leaves open. A tag within a line is taken for an instruction about it."""
         for opening, closing, _ in self.template.thinking:
             before, found, after = text.rpartition(opening)
-            is_placed = not after.strip() or (before.endswith(("\n", ">", "]")) and after.startswith("\n"))
+            is_placed = not after.strip() or after.startswith("\n") or before.endswith(("\n", ">", "]"))
             if found and is_placed and closing not in after:
                 return found + after
         return ""

@@ -14,15 +14,18 @@ from tidemill.core.experience import Message
 
 def added_since(earlier: EarlierTurn, renderer: Renderer, messages: Sequence[Message], text: str) -> str | None:
     """What follows the earlier reply in a prompt. None if the template has rewritten the reply, or anything before."""
-    if not text.startswith(earlier.rendered):
+    if earlier.position + 1 == len(messages):  # the reply itself is continued
+        return "" if text == earlier.rendered + earlier.response else None
+    # The first words of a reply are part of it. A tag that the template had put there must stay.
+    is_started = bool(renderer.template.without_thinking_tags(earlier.opening).strip())
+    start = earlier.rendered.removesuffix(earlier.opening)
+    if not text.startswith(start if is_started else earlier.rendered):
         return None
-    rest = text[len(earlier.rendered) :]
-    if earlier.position + 1 == len(messages) and rest == earlier.response:  # the reply itself is continued
-        return ""
+    rest = text[len(start) :]
     after = _after_reply(renderer, renderer.adapted(messages), earlier.position)
     if after is None or not rest.endswith(after):
         return None
-    texts = (messages[earlier.position][SAMPLED], earlier.opening + rest.removesuffix(after))
+    texts = (messages[earlier.position][SAMPLED], rest.removesuffix(after))
     sampled, written = (renderer.parser.parse(each, renderer.options.tools or None) for each in texts)
     # A template may have no place for what a model says beside its calls.
     has_content = bool(sampled.calls and written.calls) or sampled.content.strip() == written.content.strip()

@@ -74,8 +74,8 @@ class Template:
         """Whether the text starts as the template's prompts do, and has its generation prompt."""
         before, after = self.around_question
         generation_prompt = self.without_thinking_tags(after).strip().rpartition("\n")[2]
-        # Some templates have no tag before the system message.
-        starts = (*re.findall(TAG, before + after), *filter(None, [self._tokenizer.bos_token]))
+        first = "" if before[:1].isalnum() else before[:6].strip()
+        starts = (*re.findall(TAG, before + after), *filter(None, [self._tokenizer.bos_token, first]))
         return bool(generation_prompt) and text.lstrip().startswith(starts) and generation_prompt in text
 
     @cached_property
@@ -125,6 +125,17 @@ class Template:
     @cached_property
     def lists_tools(self) -> bool:
         return _CALL.name in self._probe(tools=_TOOLS)
+
+    @cached_property
+    def shows_any_schema(self) -> bool:
+        """Many templates write a tool in a notation of their own, which has no references and needs every field."""
+        parameters = {
+            "type": "object",
+            "properties": {"word": {"$ref": "#/$defs/w"}},
+            "$defs": {"w": {"enum": [VALUE]}},
+        }
+        functions = [{"name": _CALL.name, "parameters": parameters}, {"name": "bare"}]
+        return VALUE in self._probe(tools=[{"type": "function", "function": each} for each in functions])
 
     @cached_property
     def has_tools(self) -> bool:

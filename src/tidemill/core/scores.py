@@ -6,9 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tidemill.core.errors import InputError
-
-# A score's parts are all that reaches the driver. A part with one of these names is 0, and has the driver warn.
-SCORE_IN_SUM, TEXT_IN_LOG_EXTRA = WARNINGS = ("warnings/score_in_sum", "warnings/text_in_log_extra")
+from tidemill.core.warnings import SCORE_IN_SUM
 
 
 class Completion(NamedTuple):
@@ -22,11 +20,6 @@ class Completion(NamedTuple):
     """The last reply, parsed into `content`, `reasoning_content` and `tool_calls`."""
     transcript: list[dict[str, Any]] | None = None
     """Every message after the prompt, if tools were offered."""
-
-    @property
-    def parsed(self) -> dict[str, Any]:
-        """The `message`. A reply that was not parsed is all content."""
-        return self.message or {"role": "assistant", "content": self.text, "reasoning_content": "", "tool_calls": []}
 
 
 class Score(NamedTuple):

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from tidemill.chat.messages import assistant_message, split_thinking
 from tidemill.core.errors import InputError, listing, quote
 from tidemill.core.scores import Completion, Score, read_score
 from tidemill.data.columns import normalized
@@ -90,7 +91,7 @@ class RewardFunction:
             result = self._function(**self._for_group(completions, row, context, logs), **self._args)
         else:
             (completion,) = completions
-            response = completion.parsed["content"] if self._reads_answer else completion.text
+            response = _message(completion)["content"] if self._reads_answer else completion.text
             first = [response] if self._response_is_first else []
             result = self._function(*first, **self._for_one(completion, row), **self._args)
 
@@ -103,7 +104,7 @@ class RewardFunction:
         return read_later() if inspect.isawaitable(result) else read(result)
 
     def _for_one(self, completion: Completion, row: Mapping[str, Any]) -> dict[str, Any]:
-        values = ({"message": completion.parsed} if "message" in self._named else {}) | self._columns(row)
+        values = ({"message": _message(completion)} if "message" in self._named else {}) | self._columns(row)
         if self.is_verl:
             verls = verl_signature.arguments(completion, row)
             values |= {name: verls[name] for name in verls if name != "solution_str" or not self._response_is_first}
@@ -118,7 +119,7 @@ class RewardFunction:
             spelt = [name for name in context.file_columns if name not in row and normalized(name) in by_normalized]
             columns |= {name: by_normalized[normalized(name)] for name in spelt}
             columns = {name: value for name, value in columns.items() if name != "prompt" or name in self._named}
-        lists = {"message": [each.parsed for each in completions]} if "message" in self._named else {}
+        lists = {"message": [*map(_message, completions)]} if "message" in self._named else {}
         lists |= {name: [value] * len(completions) for name, value in columns.items()}
         lists |= (trl_signature if self.is_trl else verl_signature).lists(completions, row)
         # A function may change what it gets for one completion, as by `tests.pop()`.
@@ -157,3 +158,11 @@ def _listed(results: Any, count: int) -> Sequence[Any]:
             f"list with a reward for each of the {count}."
         )
     return results
+
+
+def _message(completion: Completion) -> dict[str, Any]:
+    """Text that an agent or a workflow has put together comes without one."""
+    if completion.message:
+        return completion.message
+    reasoning, content = split_thinking(completion.text)
+    return assistant_message(content, reasoning)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
+from tidemill.chat.turns import SampledTurns
 from tidemill.core.scores import Completion, Score
 from tidemill.rewards.builtin import IN_PROCESS
 from tidemill.rewards.config import RewardConfig, RewardPart
@@ -46,6 +47,8 @@ class Reward:
         self._terms = [_term(part, config.processes) for part in config.by_key().values()]
         self._labels = list(config.parts)
         self._context = NO_RUN
+        self.turns = SampledTurns()
+        """The replies that the workflow has had. Text that is one of them is scored with that reply's parts."""
 
     def with_context(self, context: Context) -> "Reward":
         reward = copy.copy(self)
@@ -53,7 +56,7 @@ class Reward:
         return reward
 
     async def __call__(self, response: str, row: Mapping[str, Any]) -> Score:
-        return (await self.score([Completion(response)], row))[0]
+        return (await self.score([Completion(response, message=self.turns.message_of(response))], row))[0]
 
     async def score(self, completions: list[Completion], row: Mapping[str, Any]) -> list[Score]:
         """Scores a group's completions. A function that takes lists gets them all in one call."""

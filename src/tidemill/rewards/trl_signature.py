@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tidemill.core.scores import TEXT_IN_LOG_EXTRA, Completion, Score, finite_number
+from tidemill.core.scores import Completion, Score, finite_number
+from tidemill.core.warnings import TEXT_IN_LOG_EXTRA
 
 LISTS = ("prompts", "completions", "completion_ids")
 FROM_TRAINER = ("trainer_state", "log_metric", "log_extra")

@@ -18,6 +18,7 @@ from typing import Any
 from tidemill.core.errors import InputError, TaskDropped, TidemillError
 from tidemill.core.experience import EID, Experience
 from tidemill.core.user_code import describe, user_stack, user_traceback
+from tidemill.rewards.reward import Reward
 from tidemill.rollout.messages import GRACE_S, IMPORT_S, Assignment
 from tidemill.rollout.payload import unpack, unpack_code
 from tidemill.rollout.results import Outcome, RolloutResult, mean_by_name, timeout_message
@@ -175,6 +176,8 @@ class Execution:
             model._begin(task.rollout_args if is_policy else {}, task.seed if is_policy else None, rollouts)
             model._report_state = context.report_state
             self._requests.add(model._requests)
+        if isinstance(task.reward_fn, Reward):
+            task.reward_fn.turns = models[0]._turns
         if reused:
             workflow = reused[0]
             workflow.task = task

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tidemill.core.errors import RunError
-from tidemill.core.scores import WARNINGS
+from tidemill.core.warnings import warnings_among
 from tidemill.rollout.results import mean_by_name, reward_statistics
 from tidemill.run.batches.batch import Batch, Divergence, Group, TrainingRollout
 from tidemill.run.folder.record import ledger_entry
@@ -28,9 +28,9 @@ def batch_metrics(batch: Batch) -> dict[str, Any]:
 
 
 def warning_metrics(batch: Batch) -> dict[str, int]:
-    """For each warning that a reward or an agent has earned, in how many tasks."""
+    """For each warning from a runner, in how many tasks."""
     names = [group.status.metrics[0] for group in batch.groups if group.status.ok]
-    return Counter(kind for its in names for kind in WARNINGS if any(name.endswith(kind) for name in its))
+    return Counter(kind for its in names for kind in warnings_among(its))
 
 
 def staleness_metrics(
@@ -65,7 +65,7 @@ def _group_metrics(batch: Batch, groups: Sequence[Group]) -> dict[str, Any]:
     turns, rollouts = [turn for group in groups for turn in group.turns], sum(len(group.rewards) for group in groups)
     outcomes = [ledger_entry(batch, group)["outcome"] for group in groups]
     parts = mean_by_name(group.status.metrics[0] for group in groups if group.status.ok)
-    parts = {name: value for name, value in parts.items() if not name.endswith(WARNINGS)}
+    parts = {name: value for name, value in parts.items() if not warnings_among([name])}
     missing = rollouts - len(rewards) if batch.needs_rewards else 0
     endings = Counter(turn["ending"] for turn in turns if turn["ending"])
     shared = {

@@ -4,7 +4,7 @@ import json
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 from tidemill.run.config import LABELLED, SECTIONS
 
@@ -55,7 +55,7 @@ def _row(option: Field[Any]) -> str:
 def _kind(annotation: Any) -> str:
     if get_origin(annotation) is Literal:
         return ", ".join(f"`{json.dumps(value)}`" for value in get_args(annotation))
-    if isinstance(annotation, UnionType):
+    if get_origin(annotation) in (UnionType, Union):
         return _kind(get_args(annotation)[0])
     return _KINDS[get_origin(annotation) or annotation]
 

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tidemill.core.scores import SCORE_IN_SUM, TEXT_IN_LOG_EXTRA
+from tidemill.core.warnings import warnings_among
 
 Line = Mapping[str, Any]
 Config = Mapping[str, Any]
@@ -14,12 +14,6 @@ _RECENT_STEPS = 3
 _LATER_STEPS_WITHOUT_SPREAD = 10
 _COLLAPSED_ENTROPY, _COLLAPSED_SHARE = 0.05, 0.1
 _LARGEST_GAP = {"float32": 0.005, "rounded": 0.05, "stale": 0.25}
-
-REWARD_WARNINGS = {
-    SCORE_IN_SUM: 'A reward function or agent returned a dict with "score", and the reward is the sum of all its '
-    'entries. If "score" alone is the reward, name it "reward". If the sum is meant, add that as "reward".',
-    TEXT_IN_LOG_EXTRA: "A reward function gave log_extra values that are not numbers. They are not recorded.",
-}
 
 
 def leak_warning(rows: int, of: int, first: str) -> str:
@@ -32,7 +26,7 @@ def leak_warning(rows: int, of: int, first: str) -> str:
 def signs(config: Config, history: Sequence[Line]) -> dict[str, str]:
     """The warnings that the latest steps call for, by kind."""
     steps = [line for line in history if line["step"]]
-    found = {kind: text for kind, text in REWARD_WARNINGS.items() if any(kind in line for line in history)}
+    found = warnings_among(name for line in history for name in line)
     if config["train"]["algorithm"] == "sft" or len(steps) < min(_RECENT_STEPS, config["train"]["steps"]):
         return found
     checks = (_no_spread, _collapse, _cut_off, _disagreement)

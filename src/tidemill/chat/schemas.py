@@ -1,4 +1,4 @@
-"""Giving a call's arguments the types of its tool's schema."""
+"""A tool's JSON schema: the types that it gives a call's arguments, and its simple form for templates."""
 
 import contextlib
 from collections.abc import Sequence
@@ -18,6 +18,9 @@ _TYPES = {
 }
 # Logged schemas often have Python's names.
 _ALIASES = {kind.__name__: name for kind, name in _TYPES.items()}
+_NULL = {"type": "null"}
+# References can make a small schema expand without bound.
+_MAX_REFERENCES, _MAX_NESTING = 1000, 8
 
 
 def with_types(call: ToolCall, tools: Sequence[Schema], *, is_quoted: bool) -> ToolCall:
@@ -30,6 +33,27 @@ def with_types(call: ToolCall, tools: Sequence[Schema], *, is_quoted: bool) -> T
         if isinstance(value, str) and key in properties:
             arguments[key] = _typed(value, _allowed(properties[key], root), is_quoted)
     return ToolCall(call.name, arguments)
+
+
+def simplified(tool: Schema) -> Schema:
+    """As transformers would describe it: with every field, no references, and `nullable` for a union with null."""
+    function = {"description": "", "parameters": {"type": "object", "properties": {}}} | tool["function"]
+    root, budget = function["parameters"], iter(range(_MAX_REFERENCES))
+
+    def inlined(schema: Any, within: tuple[str, ...]) -> Any:
+        if not isinstance(schema, dict):
+            return [inlined(each, within) for each in schema] if isinstance(schema, list) else schema
+        reference, choices = schema.get("$ref"), schema.get("anyOf")
+        if isinstance(reference, str) and isinstance(target := _target(reference, root), dict):
+            is_followed = reference not in within and len(within) < _MAX_NESTING and next(budget, None) is not None
+            own = {key: value for key, value in schema.items() if key != "$ref"}
+            return inlined((target if is_followed else {"type": "object"}) | own, (*within, reference))
+        if isinstance(choices, list) and len(choices) == 2 and choices[1] == _NULL and isinstance(choices[0], dict):
+            own = {key: value for key, value in schema.items() if key != "anyOf"}
+            return inlined(choices[0] | own | {"nullable": True}, within)
+        return {key: inlined(value, within) for key, value in schema.items() if key != "$defs"}
+
+    return tool | {"function": function | {"parameters": inlined(root, ())}}
 
 
 def _typed(text: str, allowed: set[str], is_quoted: bool) -> Any:
@@ -62,11 +86,14 @@ def _allowed(schema: Any, root: dict[str, Any]) -> set[str]:
         found |= {"null"} if schema.get("nullable") else set()
         unread += [each for key in ("anyOf", "oneOf", "allOf") for each in _listed(schema.get(key))]
         if isinstance(reference := schema.get("$ref"), str):
-            target: Any = root
-            for key in reference.split("/")[1:]:
-                target = target.get(key) if isinstance(target, dict) else None
-            unread.append(target)
+            unread.append(_target(reference, root))
     return found if found <= set(_TYPES.values()) else {"string"}
+
+
+def _target(reference: str, root: Any) -> Any:
+    for key in reference.split("/")[1:]:
+        root = root.get(key) if isinstance(root, dict) else None
+    return root
 
 
 def _listed(value: Any) -> list[Any]:
