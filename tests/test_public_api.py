@@ -82,7 +82,8 @@ def keys():
     for key, option in options.items():
         default = option.default if option.default_factory is dataclasses.MISSING else option.default_factory()
         yield key if default is dataclasses.MISSING else f"{key} = {json.dumps(default)}"
-        yield from (f"{key} takes {each}" for each in get_args(option.type) if get_origin(option.type) is Literal)
+        literals = [each for each in (option.type, *get_args(option.type)) if get_origin(each) is Literal]
+        yield from (f"{key} takes {each}" for literal in literals for each in get_args(literal))
     yield from (f"reward.name takes {call(name, function)}" for name, function in builtin.BUILT_IN.items())
     yield from (f"workflow.environment takes {name}" for name in environment.BUILT_IN)
     yield from (f"fleet.provider takes {name}" for name in providers.BUILT_IN)

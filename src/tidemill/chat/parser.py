@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from transformers.utils.chat_parsing import ResponseParser, parse_response
 
-from tidemill.chat.schemas import with_types
 from tidemill.chat.formats import HERMES, CallFormat, Thinking
 from tidemill.chat.literals import checked
 from tidemill.chat.messages import Schema, ToolCall
+from tidemill.chat.schemas import with_types
 from tidemill.core.errors import first_line
 
 CUT_OFF = "The tool call was cut off by the token limit."

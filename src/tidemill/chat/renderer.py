@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from tidemill.chat.schemas import simplified
 from tidemill.chat.formats import FORMATS, HERMES, CallFormat, as_json
 from tidemill.chat.messages import SAMPLED, ToolCall, assistant_message, call_id, calls_of, normalized
 from tidemill.chat.options import ChatOptions
 from tidemill.chat.parser import Parser
+from tidemill.chat.schemas import simplified
 from tidemill.chat.template import ANSWER, ASKED, OTHER, VALUE, Template
 from tidemill.chat.tool_text import HERMES_EXAMPLE, with_results_from_user, with_tools_described
 from tidemill.core.errors import InputError, UnknownFormat, quote

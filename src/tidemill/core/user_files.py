@@ -90,7 +90,7 @@ def _import_root(reference: object) -> tuple[Path, Path] | None:
     if source.endswith(".py"):
         return Path(source).parent, Path(source)
     name = getattr(sys.modules.get(source), "__file__", None)
-    if not name or source.partition(".")[0] == "tidemill" or _is_installed(file := Path(name).absolute()):
+    if not name or source.partition(".")[0] == "tidemill" or is_installed(file := Path(name).absolute()):
         return None
     depth = source.count(".") + (file.name == "__init__.py")
     return (file.parents[depth], file) if file.is_file() else None
@@ -116,11 +116,11 @@ def _imported(root: Path) -> Iterator[Path]:
         name = getattr(module, "__dict__", {}).get("__file__")
         if isinstance(name, str) and name.startswith(f"{root}/"):
             file = Path(name)
-            if ".." not in file.relative_to(root).parts and not _is_installed(file):
+            if ".." not in file.relative_to(root).parts and not is_installed(file):
                 yield file
 
 
-def _is_installed(file: Path) -> bool:
+def is_installed(file: Path) -> bool:
     libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     return any(map(file.is_relative_to, [*libraries, str(Path(__file__).parents[1])]))
 

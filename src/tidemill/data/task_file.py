@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -30,6 +31,7 @@ class TaskFile:
     first_columns: list[str]
     """The first row's column names, as the file spells them."""
     warnings: list[str]
+    wanted: Collection[str] = ("prompt",)
 
     def position(self, index: int) -> str:
         return f"line {self.lines[index]}" if self.lines else f"row {index + 1}"
@@ -85,6 +87,12 @@ class TaskFile:
             digest.update(f"{listed[1:-1]}, ".encode())
         return digest.hexdigest()
 
+    def had_digest(self, digest: str) -> bool:
+        """Whether this is the file's digest by the reading of earlier releases, which changed some values."""
+        with suppress(InputError):
+            return digest == read_tasks(self.path, self.config, self.wanted, as_written=False).digest
+        return False
+
     def shared_with(self, other: "TaskFile") -> list[int]:
         """The indices of the rows whose prompt is in `other` too. A row without a prompt is compared as a whole."""
         keys = list(map(_dedup_key, self.rows))
@@ -92,14 +100,16 @@ class TaskFile:
         return [index for index, each in enumerate(keys) if each in shared]
 
 
-def read_tasks(path: Path, config: DataConfig, wanted: Collection[str] = ("prompt",)) -> TaskFile:
+def read_tasks(
+    path: Path, config: DataConfig, wanted: Collection[str] = ("prompt",), *, as_written: bool = True
+) -> TaskFile:
     """`wanted` are the columns that the run takes by name."""
     columns = Columns(config, wanted)
-    raw = read_rows(path, config.encoding, columns.is_known)
+    raw = read_rows(path, config.encoding, columns.is_known, as_written=as_written)
     if not (rows := raw.rows):
         form = "a header such as prompt,answer" if raw.is_table else '{"prompt": ..., "answer": ...}'
         raise InputError(f"{path} has no tasks. Put each on its own line, {'under' if raw.is_table else 'as'} {form}.")
-    file = TaskFile(path, rows, raw.lines, config, list(rows[0]), raw.warnings)
+    file = TaskFile(path, rows, raw.lines, config, list(rows[0]), raw.warnings, wanted)
     for index, row in enumerate(rows):
         try:
             rows[index] = row = columns.normalize(row)

@@ -8,6 +8,8 @@ from functools import partial
 from tidemill.cluster.runtime.connection import connecting
 from tidemill.core.errors import RunError, TrainerLost
 from tidemill.core.waiting import unless_raised
+from tidemill.core.warnings import warnings_among
+from tidemill.run.batches.metrics import warning_metrics
 from tidemill.run.batches.tasks import held_out_rows
 from tidemill.run.inputs.eval_target import EvalTarget
 from tidemill.run.inputs.model_folders import ModelFolders, fetch_weights, find_model_folders
@@ -52,6 +54,7 @@ async def _on_ray(
     from tidemill.run.components import starting_components
 
     size = max(1, _ROLLOUTS_AT_ONCE // (samples or 1))
+    said: set[str] = set()
 
     async def score_chunk(source: Source, first_row: int) -> None:
         scores, rows = by_source[source.name], held_out_rows([source], "eval", 0, slice(first_row, first_row + size))
@@ -60,6 +63,9 @@ async def _on_ray(
         if not scores.rewards and len(batch.failures) == len(rows):
             first = batch.failures[0]
             raise RunError(f"Every task failed. The first was {first.place}. {first.status.message}")
+        for kind, text in warnings_among(warning_metrics(batch).keys() - said).items():
+            said.add(kind)
+            display.warn(text)
         for group in batch.groups:
             if rewards := [reward for reward in group.rewards.values() if reward is not None]:
                 scores.rewards.append(rewards)

@@ -33,7 +33,8 @@ def train(config: ConfigSource, *, out: str | os.PathLike[str] | None = None, ov
     raises `KeyboardInterrupt`. If this process is already connected to Ray, the run uses that Ray and leaves it up.
     """
     inputs = read_inputs(config, [overrides] if isinstance(overrides, str) else overrides)
-    folder, manifest = RunFolder(Path(out or _default_folder(config)).expanduser().absolute()), describe(inputs)
+    folder = RunFolder(Path(out or _default_folder(config)).expanduser().absolute())
+    manifest = describe(inputs, folder.data_digests())
     if folder.has_manifest:
         manifest["models"] = digest_models(inputs.config)
     changes = folder.check(manifest)

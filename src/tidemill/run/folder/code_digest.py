@@ -16,7 +16,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from tidemill.core.user_code import load_object
-from tidemill.core.user_files import _is_installed
+from tidemill.core.user_files import is_installed
 from tidemill.run.config import RunConfig
 from tidemill.workflows.workflow import WORKFLOWS
 
@@ -140,7 +140,7 @@ class _Digest:
         if package in ("tidemill", "builtins", "functools"):
             return False
         if file := getattr(sys.modules.get(module), "__file__", None):
-            return package == self._package or not _is_installed(Path(file))
+            return package == self._package or not is_installed(Path(file))
         return package == "__main__" or package == self._package
 
 

@@ -2,7 +2,7 @@
 
 import json
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, asdict, fields, is_dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -31,13 +31,18 @@ _NOTABLE = {
 }
 
 
-def describe(inputs: Inputs) -> Manifest:
-    """The digests of its `models` are to be filled in, once they are on this machine."""
-    digests = {
-        "/".join(filter(None, [source.name, split])): file and file.digest
-        for source in inputs.sources
-        for split, file in (("train", source.train), ("eval", source.eval))
-    }
+def describe(inputs: Inputs, stored_digests: Mapping[str, str] | None = None) -> Manifest:
+    """The digests of its `models` are to be filled in, once they are on this machine.
+
+    A task file that has not changed keeps the digest that the run has stored.
+    """
+    digests = {}
+    for source in inputs.sources:
+        for split, file in (("train", source.train), ("eval", source.eval)):
+            stored = (stored_digests or {}).get(name := "/".join(filter(None, [source.name, split])))
+            digests[name] = file and file.digest
+            if file and stored and stored != file.digest and file.had_digest(stored):
+                digests[name] = stored
     return {
         "format_version": FORMAT_VERSION,
         "config": _plain(inputs.config),

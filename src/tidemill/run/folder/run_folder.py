@@ -65,6 +65,10 @@ class RunFolder:
     def has_manifest(self) -> bool:
         return os.path.isfile(self._manifest)  # noqa: PTH113
 
+    def data_digests(self) -> dict[str, str]:
+        with self._reading(self._manifest):
+            return dict(self._stored()["data_sha256"]) if self.has_manifest else {}
+
     def check(self, manifest: Manifest) -> list[str]:
         """Refuse a folder that this run can't start or resume in. Returns the changes to warn of, and makes none."""
         if self.path.exists() and not self.path.is_dir():

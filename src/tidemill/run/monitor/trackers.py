@@ -2,7 +2,6 @@
 
 import importlib.util
 import math
-import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -79,7 +78,8 @@ class _TensorBoard:
             from torch.utils.tensorboard import SummaryWriter
 
             self.close(has_failed=False)
-            shutil.rmtree(self._folder, ignore_errors=True)
+            for events in self._folder.glob("events.out.tfevents.*"):
+                events.unlink(missing_ok=True)
             self._writer, lines = SummaryWriter(str(self._folder), purge_step=0), list(self._record.read())
         for each in lines:
             for key, value in _numbers(each).items():
