@@ -136,7 +136,7 @@ def check_lora(base, out, targets=()):
 def check_bfloat16(base, out):
     model, trainer = trained(base, dtype="bfloat16", learning_rate=1e-4)
     samples = sampled(model)
-    assert trainer.logprob_gap(samples)["logprob_gap"] < 0.05
+    assert model.has_exact_cache and trainer.logprob_gap(samples)["logprob_gap"] < 0.05
     save_module(model.module, out, model.dtype, trainer.gather_weights())
     reloaded = plain(out, base, "auto")
     torch.testing.assert_close(

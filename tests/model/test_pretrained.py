@@ -63,6 +63,7 @@ def peft_adapter(module, folder, **options):
         ("bart", {}, '"bart" model is not a causal language model'),
         ("bert", {"architectures": ["BertForMaskedLM"]}, "BertForMaskedLM is not a causal language model"),
         ("diffusion_gemma", {}, '"diffusion_gemma" model is not a causal language model'),
+        ("rwkv", {}, '"rwkv" model changes its own weights'),
         ("gemma3_text", {"use_bidirectional_attention": True}, "attend to later ones"),
         ("llama", {"is_causal": False}, "attend to later ones"),
         ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "Qwen3ForSequenceClassification is not"),
@@ -260,12 +261,7 @@ def test_a_server_gets_an_adapter_under_the_names_of_the_checkpoints_class_alone
     assert len(names) == len(trained) and all(".model.language_model.layers." in name for name in names)
 
 
-def test_a_model_whose_cache_is_wrong_is_sampled_without_it():
-    def forgetful(module, args, options):
-        return args, {name: each for name, each in options.items() if name not in ("cache", "past_key_values")}
-
-    module = tiny.module("bloom", vocab_size=272)
-    module.register_forward_pre_hook(forgetful, with_kwargs=True)
-    model = LanguageModel(module)
-    assert "cache" in model.plain_reason
-    assert sweep.gap(tiny.module("bloom", vocab_size=272), sweep.sampled(model)) < sweep.TOLERANCE
+def test_a_model_whose_cache_keeps_to_a_window_that_it_lacks_is_sampled_without_it():
+    model = LanguageModel(tiny.module(vocab_size=272, sliding_window=12))
+    assert "cache" in model.plain_reason and model.module.config.sliding_window == 12
+    assert sweep.gap(tiny.module(vocab_size=272), sweep.sampled(model)) < sweep.TOLERANCE

@@ -41,6 +41,8 @@ def class_name(config: Any) -> str:
     is_bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
     if is_bidirectional or getattr(text, "is_causal", None) is False or "diffusion" in config.model_type:
         raise InputError(f"{refusal} with this config, since its tokens attend to later ones.")
+    if config.model_type == "rwkv":
+        raise InputError('model.name: an "rwkv" model changes its own weights as it runs, so it can\'t be trained.')
 
     name = next(iter(config.architectures or []), classes[0])
     if named := [each for each in classes if each.casefold() == name.casefold()]:

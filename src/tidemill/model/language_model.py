@@ -63,13 +63,6 @@ class LanguageModel:
         """What a cache holds for one token: each layer's key and value, and then the final hidden state."""
         self.plain_reason = self._unsupported_feature() or self._try_fast_path()
         """Why the fast path can't serve this model, or None if it does."""
-        self.has_exact_cache = True
-        """Whether the plain path can decode from the model's own cache."""
-        if self.plain_reason:
-            check_causal(module)
-            self.has_exact_cache = has_exact_cache(module)
-        if not self.has_exact_cache:
-            self.plain_reason = f"{self.plain_reason}. Its own cache gives other logits, so it does without one"
 
         self.full_precision: dict[str, Tensor] = {}
         """The trained weights in float32, if the model computes in another type."""
@@ -89,6 +82,15 @@ class LanguageModel:
                 parameter.data = parameter.data.to(dtype)
         elif dtype == torch.float32 and self.device.type == "cpu":
             self._speed_up_on_cpu()
+
+        self.has_exact_cache = True
+        """Whether the plain path can decode from the model's own cache."""
+        # After the cast, since some layers' GPU kernels take no float32. A sharded model leaves this to its engines.
+        if self.plain_reason and not self.is_sharded:
+            check_causal(module)
+            self.has_exact_cache = has_exact_cache(module)
+        if not self.has_exact_cache:
+            self.plain_reason = f"{self.plain_reason}. Its own cache gives other logits, so it does without one"
 
     def hidden(self, tokens: Tensor, forward: ForwardContext) -> Tensor:
         """Final hidden states [rows, width] for the tokens [rows] of a layout. Only on the fast path."""

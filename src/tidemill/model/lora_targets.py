@@ -1,6 +1,6 @@
 """The layers that get an adapter. Each must compute just what it would with the adapter merged into its weight."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -88,7 +88,7 @@ def _other_weights(module: Any) -> dict[str, str]:
         for owner, each in _text_modules(module).items()
         if not isinstance(each, (*_LAYERS, nn.Conv1d))
         for name, weight in each.named_parameters(recurse=False)
-        if (weight.ndim == 3 and len(weight) > 1) or (weight.ndim, name) == (2, "weight")
+        if (weight.ndim == 3 and "Expert" in type(each).__name__) or (weight.ndim, name) == (2, "weight")
     }
 
 
@@ -100,18 +100,18 @@ def _unfit(module: Any) -> dict[str, str]:
     unfit = {name: "the model reads its weight directly" for name, full in weights.items() if full in bypassed}
     if module.config.model_type in _MAMBA_TYPES:
         unfit |= dict.fromkeys(_ending_in("out_proj", layers), "Mamba's kernels read its weight directly")
-    unfit |= dict.fromkeys(_renamed_by_peft(module, layers), "peft would not find it when it loads the adapter")
+    unfit |= dict.fromkeys(_renamed_by_peft(module, weights), "peft would not find it when it loads the adapter")
     return unfit | {name: "it does more than apply its weight" for name, each in layers.items() if not _is_plain(each)}
 
 
-def _renamed_by_peft(module: Any, layers: Iterable[str]) -> list[str]:
+def _renamed_by_peft(module: Any, weights: Mapping[str, str]) -> list[str]:
     """peft converts an adapter's names as it would an old checkpoint's, which spoils a few that were right."""
     from peft import LoraConfig
     from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers as convert
 
-    saved = {f"base_model.model.{name}.lora_A.weight": name for name in layers}
-    loaded = convert(module, LoraConfig(), dict.fromkeys(saved, torch.zeros(1, 1)))
-    return [name for key, name in saved.items() if key not in loaded]
+    saved = {name: f"base_model.model.{full.rpartition('.')[0]}.lora_A.weight" for name, full in weights.items()}
+    loaded = convert(module, LoraConfig(), dict.fromkeys(saved.values(), torch.zeros(1, 1)))
+    return [name for name, key in saved.items() if key not in loaded]
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """Short passes through a model's own forward method, which find out what its config doesn't say."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -32,8 +33,14 @@ def last_logits(module: Any, tokens: Tensor, cache: Cache) -> tuple[Tensor, Cach
     return output.logits[0, -1], {name: output[name] for name in sorted(names)[:1]}
 
 
-def agree(logits: Tensor, expected: Tensor) -> bool:
-    return bool((logits - expected).abs().max() <= 1e-3 * expected.abs().max())
+def agree(logits: Tensor, expected: Tensor, tolerance: float = 1e-3) -> bool:
+    return bool((logits - expected).abs().max() <= tolerance * expected.abs().max())
+
+
+def _some_agree(module: Any, logits: Iterable[Tensor], expected: Tensor) -> bool:
+    """A fault shows at every token, where rounding only sends one or another to a different expert."""
+    is_exact = module.device.type == "cpu" and module.get_input_embeddings().weight.dtype == torch.float32
+    return any(agree(*pair, 1e-3 if is_exact else 0.1) for pair in zip(logits, expected, strict=True))
 
 
 def check_causal(module: Any) -> None:
@@ -44,17 +51,25 @@ def check_causal(module: Any) -> None:
         raise
     except Exception as error:  # any architecture may come here, and fail in its own way
         raise InputError(f"model.name: {name} doesn't run on text alone: {first_line(error)}") from None
-    if whole.isfinite().all() and not agree(start, whole[:4]):
+    if whole.isfinite().all() and not _some_agree(module, start, whole[:4]):
         raise InputError(f"model.name: this {name} is not a causal language model: its logits depend on later tokens.")
 
 
 def has_exact_cache(module: Any) -> bool:
     """Whether decoding from the model's own cache gives the logits of one pass over all the tokens."""
-    tokens = probe_tokens(module)
+    tokens, config = probe_tokens(module), module.config.get_text_config()
+    # Without `layer_types`, the cache keeps to a window in the config even where the model has none. So outgrow it.
+    window = None if getattr(config, "layer_types", None) else getattr(config, "sliding_window", None)
     try:
-        logits, cache = last_logits(module, tokens[:6], {})
-        for token in tokens[6:]:
+        if window:
+            config.sliding_window = len(tokens) // 2
+        (_, cache), decoded = last_logits(module, tokens[:5], {}), []
+        for token in tokens[5:]:
             logits, cache = last_logits(module, token[None], cache)
+            decoded.append(logits)
+        return _some_agree(module, decoded, all_logits(module, tokens)[5:])
     except Exception:
         return False
-    return agree(logits, all_logits(module, tokens)[-1])
+    finally:
+        if window:
+            config.sliding_window = window
