@@ -12,7 +12,7 @@ from tests import tiny
 from tidemill.model.adapter import add_adapter
 from tidemill.model.config import LoraConfig, ModelConfig
 from tidemill.model.language_model import LanguageModel, load_model
-from tidemill.model.pretrained import blank_module, load_module, save_module
+from tidemill.model.loading.pretrained import blank_module, load_module, save_module
 from tidemill.model.weights import Buckets, write_bucket
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.samples import Sample

@@ -8,7 +8,7 @@ from tidemill.core.errors import InputError
 from tidemill.model.adapter import add_adapter
 from tidemill.model.config import LoraConfig
 from tidemill.model.cpu import kernels
-from tidemill.model.pretrained import load_module
+from tidemill.model.loading.pretrained import load_module
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

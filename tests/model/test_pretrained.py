@@ -11,10 +11,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from tests import architectures, sweep, tiny
 from tidemill.core.errors import InputError
 from tidemill.model.adapter import add_adapter
-from tidemill.model.architecture import check_loadable
 from tidemill.model.config import LoraConfig, ModelConfig
 from tidemill.model.language_model import LanguageModel, load_frozen, load_model
-from tidemill.model.pretrained import load_module, save_module
+from tidemill.model.loading.architecture import check_loadable
+from tidemill.model.loading.pretrained import load_module, save_module
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.optimizer import read_weights
 from tidemill.trainer.trainer import Trainer

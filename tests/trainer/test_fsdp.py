@@ -17,7 +17,7 @@ from tests.trainer.test_trainer import backward, batch
 from tidemill.model.adapter import add_adapter
 from tidemill.model.config import LoraConfig, ModelConfig
 from tidemill.model.language_model import LanguageModel, load_model
-from tidemill.model.pretrained import save_module
+from tidemill.model.loading.pretrained import save_module
 from tidemill.model.weights import Buckets, write_bucket
 from tidemill.trainer import checkpoint
 from tidemill.trainer.config import TrainerConfig

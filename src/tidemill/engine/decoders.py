@@ -13,7 +13,7 @@ from tidemill.engine.request import Request
 from tidemill.engine.sampling import sample
 from tidemill.model.language_model import LanguageModel
 from tidemill.model.layout import Layout, PathTable, Span, padded_paths
-from tidemill.model.probes import Cache, all_logits, last_logits
+from tidemill.model.loading.probes import Cache, all_logits, last_logits
 
 _BURST_ON_CUDA = 8
 # The plain path can't tell what a token costs to keep, so it can't size its cache from the memory.

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from tidemill.core.errors import InputError, first_line
-from tidemill.model.architecture import decoder, has_text_only_class, set_untied, text_only_names
 from tidemill.model.config import LoraConfig
 from tidemill.model.files import ADAPTER_WEIGHTS
-from tidemill.model.lora_targets import check_targets, peft_targets
-from tidemill.model.probes import agree, all_logits, probe_tokens
+from tidemill.model.loading.architecture import decoder, has_text_only_class, set_untied, text_only_names
+from tidemill.model.loading.lora_targets import check_targets, peft_targets
+from tidemill.model.loading.probes import agree, all_logits, probe_tokens
 
 __all__ = ["Adapter", "add_adapter", "check_targets", "load_adapter", "merged"]
 

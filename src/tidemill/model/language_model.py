@@ -21,8 +21,8 @@ from tidemill.model.cpu.linear import speed_up_linear_layers
 from tidemill.model.cpu.norm import speed_up_norms
 from tidemill.model.device import choose_device, choose_dtype
 from tidemill.model.layout import Layout, Span
-from tidemill.model.pretrained import blank_module, load_module
-from tidemill.model.probes import agree, check_causal, has_exact_cache, probe_tokens
+from tidemill.model.loading.pretrained import blank_module, load_module
+from tidemill.model.loading.probes import agree, check_causal, has_exact_cache, probe_tokens
 from tidemill.model.source import find_adapter
 
 __all__ = ["LanguageModel", "blank_module", "load_frozen", "load_model", "load_module"]

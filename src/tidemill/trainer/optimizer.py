@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tidemill.model.architecture import text_only_names
 from tidemill.model.language_model import LanguageModel
+from tidemill.model.loading.architecture import text_only_names
 from tidemill.trainer import checkpoint
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.rank import Rank

@@ -20,16 +20,15 @@ from tidemill.cluster.runtime.connection import interface_of
 from tidemill.cluster.runtime.private import LOOPBACK
 from tidemill.cluster.state import own_node
 from tidemill.core.errors import DeviceError, InputError, RunError, first_line
-from tidemill.core.experience import Message
 from tidemill.model.config import ModelConfig
 from tidemill.model.device import choose_device
 from tidemill.model.language_model import load_model
-from tidemill.model.pretrained import load_module, save_module
+from tidemill.model.loading.pretrained import load_module, save_module
 from tidemill.model.weights import Buckets
 from tidemill.run.actors.collate import FIELDS, collate
 from tidemill.run.batches.assignment import RankAssignment
 from tidemill.run.inputs.model_checks import check_models
-from tidemill.run.inputs.prompt_lengths import Size, measure
+from tidemill.run.inputs.prompt_lengths import Chat, Size, measure
 from tidemill.serving.actors.embedded_model import EmbeddedModel
 from tidemill.serving.probe import ProbeScores
 from tidemill.store.client import connect
@@ -59,7 +58,7 @@ class Learner(EmbeddedModel):
 
         return await self._device.call(check)
 
-    async def measure(self, chats: Sequence[list[Message]], limit: int) -> list[Size | InputError]:
+    async def measure(self, chats: Sequence[Chat], limit: int) -> list[Size | InputError]:
         """Call it after `check_models`."""
         return await self._device.call(lambda: measure(self._tokenizer, chats, limit))
 

@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from tidemill.core.errors import InputError, listing, quote
-from tidemill.model.architecture import decoder, text_model
-from tidemill.model.probes import all_logits, last_logits, probe_tokens
+from tidemill.model.loading.architecture import decoder, text_model
+from tidemill.model.loading.probes import all_logits, last_logits, probe_tokens
 
 _LAYERS = (nn.Linear, Conv1D, nn.Embedding)
 # On these, peft refuses an adapter on `out_proj`, which Mamba's fused kernels bypass.

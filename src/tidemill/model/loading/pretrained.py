@@ -11,8 +11,8 @@ from transformers import GenerationConfig
 
 from tidemill.core.errors import InputError, first_line
 from tidemill.model.adapter import load_adapter, merged
-from tidemill.model.architecture import class_name, dequantiser_name, read_config, set_untied, text_model
 from tidemill.model.files import GENERATION_CONFIG, adapter_vocab_size
+from tidemill.model.loading.architecture import class_name, dequantiser_name, read_config, set_untied, text_model
 
 
 def load_module(folder: Path, adapter: Path | None = None, *, merges: bool = True) -> Any:
