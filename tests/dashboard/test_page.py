@@ -38,7 +38,11 @@ def root(tmp_path_factory):
     ]
     folders.add_step(first, 5, episode)
     folders.fail(first, 5, 2), folders.fail(first, 5, 3)
-    folders.make(root / "second <i>", steps=3, seed=7, **{"rollout/truncated": 0.9, "reward/mean": 0.77})
+    second = folders.make(
+        root / "second <i>", steps=2, seed=7, **(figures := {"rollout/truncated": 0.9, "reward/mean": 0.77})
+    )
+    parts = {"reasoning_content": MARKUP, "content": "Adding.", "tool_calls": f"[{CALL}]"}
+    folders.add_step(second, 3, [turn(3, 0, 0, response="[THINK]...", **parts)], **figures)
     return root
 
 
@@ -107,6 +111,12 @@ def test_a_conversation_shows_its_tool_calls_and_what_the_model_wrote_stays_text
     expect(page.locator(".block")).to_have_text([f"tool call{CALL}", "tool result3"])
     expect(page.locator(".rollout").first.locator(".text, pre")).to_have_text([MARKUP, MARKUP])
     assert (page.locator("main img, main script, aside i").count(), page.title()) == (0, "first · Tidemill")
+
+
+def test_a_reply_in_any_format_shows_the_parts_that_the_run_has_parsed(page):
+    page.goto("/#run=second <i>&tab=Rollouts&step=3")
+    expect(page.locator(".block")).to_have_text([f"thinking{MARKUP}", f"tool call{CALL}"])
+    expect(page.locator(".sampled")).to_contain_text("Adding.")
 
 
 def test_time_failures_and_warnings_are_shown(page):

@@ -1,5 +1,6 @@
 """The data that the page gets from run folders."""
 
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -28,7 +29,7 @@ def run(tmp_path_factory):
         turn(5, 0, 0, turn=1, reward=1.0),
         turn(5, 0, 1, reward=1.0),
         turn(5, 1, 0, finish_reason="length", response="100% sure (a+b)"),
-        turn(5, 1, 1, error="Boom"),
+        turn(5, 1, 1, error="Boom", response="<think><tool_call>", tool_calls=""),
     ]
     folders.add_step(folder, 5, special)
     return Run(folder.path)
@@ -61,6 +62,15 @@ def test_pages_have_each_group_once_however_soon_their_time_is_up(run, monkeypat
 )
 def test_a_filter_finds_just_its_groups(run, filters, groups):
     assert every_group(run, **filters) == groups
+
+
+def test_calls_are_found_in_any_format_and_in_files_of_the_first_release(tmp_path):
+    folder = folders.make(tmp_path, steps=0)
+    folders.add_step(folder, 1, [turn(1, 0, 0, response="<tool_call>{}"), turn(1, 1, 0)])
+    old = pq.read_table(folder.rollouts(1, "train")).drop_columns(["reasoning_content", "content", "tool_calls"])
+    pq.write_table(old, folder.rollouts(1, "train"))
+    folders.add_step(folder, 2, [turn(2, 0, 0, tool_calls=""), turn(2, 1, 0, tool_calls='[{"name": "f"}]')])
+    assert every_group(Run(tmp_path), only="tool_call") == [(2, 1), (1, 0)]
 
 
 def test_a_damaged_file_is_named_and_hides_nothing_else(tmp_path):

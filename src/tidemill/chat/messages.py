@@ -14,6 +14,11 @@ Schema = dict[str, Any]
 SAMPLED = "_sampled_text"
 """The key of a reply's whole text, in a message that is known to be that reply."""
 
+TEMPLATED_ALREADY = (
+    "this prompt has the chat template applied already, so no tools or messages can be added to it. "
+    "Write it as a list of messages."
+)
+
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 

@@ -39,16 +39,16 @@ def as_sampled(renderer: Renderer, messages: Sequence[Message], reply: Message, 
     A prompt loses only the tags that switch thinking off, for a reply that has some.
     """
     template = renderer.template
-    if not template.source or renderer.is_templated(messages[0]) or renderer.continues(messages):
+    if not template.source or renderer.is_raw(messages) or renderer.continues(messages):
         return "", renderer.as_text(reply).removeprefix(prompt.opening)
     start = template.without_thinking_tags(prompt.text)
     tags, text = prompt.text[len(start) :], _written(renderer, messages, reply, start)
 
     message, (opening, closing, _) = normalized(reply), template.thinking[0]
     reasoning = message.get("reasoning_content", "").strip() or renderer.parser.parse(message["content"]).reasoning
-    answer = renderer.parser.after_thinking(text).lstrip()
+    answer, opened = renderer.parser.after_thinking(text).lstrip(), prompt.opening or f"{opening}\n"
     if reasoning and reasoning not in text:  # many templates leave it out even of the last message
-        text = f"{prompt.opening or opening + chr(10)}{reasoning}\n{closing}{answer}"
+        text = f"{opened}{reasoning}\n{closing}{answer}"
     elif prompt.opening and not text.startswith(tags):
         text = f"{tags}{reasoning or ''}{closing}{answer}"
     elif not reasoning and not text.startswith(tags):

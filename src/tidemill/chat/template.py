@@ -71,12 +71,22 @@ class Template:
         return prompt
 
     def has_written(self, text: str) -> bool:
-        """Whether the text starts as the template's prompts do, and has its generation prompt."""
-        before, after = self.around_question
-        generation_prompt = self.without_thinking_tags(after).strip().rpartition("\n")[2]
-        first = "" if before[:1].isalnum() else before[:6].strip()
+        """Whether the text has the generation prompt, and starts as the template's prompts do."""
+        (before, after), header = self.around_question, self.generation_prompt
+        if not (header and header in text):
+            return False
+        first = before if before[:1].isalnum() else before[:6].strip()
         starts = (*re.findall(TAG, before + after), *filter(None, [self._tokenizer.bos_token, first]))
-        return bool(generation_prompt) and text.lstrip().startswith(starts) and generation_prompt in text
+        return text.lstrip().startswith(starts)
+
+    @cached_property
+    def generation_prompt(self) -> str:
+        """Its last line, without any tags of thinking."""
+        return self.without_thinking_tags(self.around_question[1]).strip().rpartition("\n")[2]
+
+    @cached_property
+    def example_call(self) -> str:
+        return self.calls.example.replace(_CALL.name, "NAME").replace("word", "KEY").replace(VALUE, "VALUE")
 
     @cached_property
     def variables(self) -> set[str]:

@@ -83,7 +83,7 @@ def _columns(query: Query, present: list[str]) -> list[str]:
         "source": query.source is not None,
         "row": query.row is not None,
         "prompt": query.search,
-        "response": query.search or (query.only == "tool_call" and "tool_calls" not in present),
+        "response": query.search or query.only == "tool_call",
         "tool_calls": query.only == "tool_call" and "tool_calls" in present,
         "reward": query.min_reward is not None or query.max_reward is not None or "spread" in query.only,
         "finish_reason": query.only == "cut_off",
@@ -109,8 +109,9 @@ def _matching_tasks(turns: Any, query: Query) -> Any:
         if value is not None
     ]
     if query.only == "tool_call":
-        column, text = ("tool_calls", "{") if "tool_calls" in turns.column_names else ("response", "<tool_call>")
-        conditions.append(pc.match_substring(turns[column], text))
+        in_text = pc.match_substring(turns["response"], "<tool_call>")  # for rows without the parts
+        has_parts = "tool_calls" in turns.column_names
+        conditions.append(pc.coalesce(pc.not_equal(turns["tool_calls"], ""), in_text) if has_parts else in_text)
     if query.search:
         found = (pc.match_substring(turns[name], query.search, ignore_case=True) for name in ("prompt", "response"))
         conditions.append(pc.or_kleene(*found))

@@ -27,7 +27,10 @@ class Tokenizer:
         with files.unpacked(combined) if combined else nullcontext(folder) as place:
             try:
                 config = AutoConfig.from_pretrained(place, trust_remote_code=False)
-                self._tokenizer: Any = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+                # Where mistral-common is installed, as it is with vLLM, its tokenizer would come, with no template.
+                self._tokenizer: Any = AutoTokenizer.from_pretrained(
+                    place, trust_remote_code=False, mistral_format=False
+                )
                 has_generation_config = (place / files.GENERATION_CONFIG).is_file()
                 generation = GenerationConfig.from_pretrained(place) if has_generation_config else None
             except Exception as error:  # transformers raises many kinds for a folder that it can't read

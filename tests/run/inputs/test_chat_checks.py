@@ -51,7 +51,14 @@ def test_check_names_the_format_and_shows_a_round_trip(check):
         ("qwen3", {"images": ["a.png"]}, [], "Prompts are text only"),
         ("qwen3", {"enable_thinking": False}, [], 'Put it into a column "chat_template_kwargs"'),
         ("qwen3", {"tools": ["search"]}, [], "It must be a list of tools"),
-        ("qwen3", {"prompt": "[INST] Hi. [/INST]"}, [], "but not like this model's"),
+        ("qwen3", {"prompt": "[INST] Hi. [/INST]"}, [], "not this model's template's output"),
+        (
+            "deepseekv3",
+            {"prompt": "Hi<\uff5cAssistant\uff5c>"},
+            [],
+            "not this model's template's",
+        ),
+        (None, {"prompt": [{"role": "user", "content": "Hi."}]}, [], "The model has no chat template"),
         ("qwen3_8", {"tools": [{"name": "f"}]}, ["workflow.tool_parser=hermes"], 'the model writes "qwen3_xml"'),
         ("{{ tools }}" + tiny.CHAT_TEMPLATE, {"tools": [{"name": "f"}]}, [], "doesn't show how a tool is called"),
     ],
@@ -78,6 +85,12 @@ def test_what_would_change_the_prompt_and_does_not_is_named(check, template, row
 def test_what_cannot_be_served_is_refused(check, template, row, more, words):
     with pytest.raises(TidemillError, match=words):
         check(template, ROW | row, more)
+
+
+def test_messages_are_not_put_before_a_prompt_that_is_templated_already(check):
+    row = ROW | {"prompt": "<s>user\nHi.</s>\n<s>assistant\n"}
+    with pytest.raises(TidemillError, match="line 1: this prompt has the chat template applied already"):
+        check(tiny.CHAT_TEMPLATE, row, overrides=['data.messages=[{role="system", content="Be brief."}]'])
 
 
 def test_an_unknown_format_is_no_fault_without_tools(check):

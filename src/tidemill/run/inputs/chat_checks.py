@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from tidemill.chat.messages import normalized_tools
+from tidemill.chat.messages import TEMPLATED_ALREADY, normalized_tools
 from tidemill.chat.options import ChatOptions, ParserName
 from tidemill.core.errors import InputError, UnknownFormat, listing, quote
 from tidemill.rewards.check import columns_of_reward
@@ -30,7 +30,10 @@ _UNUSED_COLUMNS = {
     **dict.fromkeys(["image", "images", "video", "videos", "audio", "audios"], _TEXT_ONLY),
     "functions": 'Name it "tools".',
 }
-_TEMPLATED = re.compile(r"\s*(<\|\w+\|?>|<s>|<bos>|<start_of_turn>|\[INST\]|\[gMASK\]|<\uff5c)")
+_TEMPLATED = re.compile(
+    r"\A\s*+(<\|\w+\|?>|<s>|<bos>|\[gMASK\])"
+    r"|<\|(im_start|start_header_id|assistant)\|>|<start_of_turn>|\[/INST\]|<\uff5cAssistant"
+)
 _ANY_TOOL = [{"type": "function", "function": {"name": "any"}}]
 
 
@@ -42,7 +45,11 @@ class ChatUse(NamedTuple):
     tool_parser: ParserName | None
     apply_chat_template: bool
     templated: dict[str, str]
-    """By place, the first prompt of each file that starts like a chat template's output."""
+    """By place, the first text prompt of each file that has the markup of a chat template."""
+    adds_messages: bool
+    """Whether the config puts messages before or after a row's prompt."""
+    has_chats: bool
+    """Whether any prompt is a list of messages."""
 
 
 def chat_use(source: Source) -> ChatUse:
@@ -56,11 +63,18 @@ def chat_use(source: Source) -> ChatUse:
             if not has_tools and "tools" in row and not source.is_demonstrated(file):
                 has_tools = "tools" in source.chat_options(file, index)
         prompts = ((index, row.get("prompt")) for index, row in enumerate(file.rows))
-        if first := next(((i, each) for i, each in prompts if isinstance(each, str) and _TEMPLATED.match(each)), None):
+        if first := next(((i, each) for i, each in prompts if isinstance(each, str) and _TEMPLATED.search(each)), None):
             templated[file.place(first[0])] = first[1]
-    may_have = "maybe" if workflow.agent or workflow.name else "no"
-    is_applied = source.config.data.apply_chat_template
-    return ChatUse([*variables], "yes" if has_tools else may_have, workflow.tool_parser, is_applied, templated)  # type: ignore[arg-type]
+    data = source.config.data
+    return ChatUse(
+        variables=[*variables],
+        tools="yes" if has_tools else "maybe" if workflow.agent or workflow.name else "no",
+        tool_parser=workflow.tool_parser,
+        apply_chat_template=data.apply_chat_template,
+        templated={} if workflow.agent else templated,
+        adds_messages=bool(data.messages or workflow.environment),
+        has_chats=any(isinstance(row.get("prompt"), list) for file in source.files for row in file.rows),
+    )
 
 
 def check_chat(tokenizer: Tokenizer, use: ChatUse) -> list[str]:
@@ -79,11 +93,18 @@ def check_chat(tokenizer: Tokenizer, use: ChatUse) -> list[str]:
         hint = f" It has {listing(switches)}." if switches else ""
         warnings.append(f"chat_template_kwargs: the model's chat template has no variable {listing(unread)}.{hint}")
     for place, prompt in use.templated.items():
+        if template.has_written(prompt) and use.adds_messages:
+            raise InputError(f"{place}: {TEMPLATED_ALREADY}")
         if template.source and not template.has_written(prompt):
             warnings.append(
-                f"{place}: the prompt starts like a chat template's output, but not like this model's, and so goes "
-                "through the template. Write it as a chat, or set data.apply_chat_template = false."
+                f"{place}: the prompt has the markup of a chat template, but is not this model's template's output, "
+                "and so goes through it. Unless that is meant, write a chat, or set data.apply_chat_template = false."
             )
+    if use.apply_chat_template and not template.source and (use.has_chats or use.tools == "yes"):
+        warnings.append(
+            "The model has no chat template, so a chat's messages are joined by blank lines, without their roles. "
+            "Save a chat_template.jinja with the model, or if this is meant, set data.apply_chat_template = false."
+        )
     if use.tools == "no":
         return warnings
     try:
