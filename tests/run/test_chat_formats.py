@@ -19,8 +19,8 @@ def tide(exact: bool) -> str:
     return "06:10" if exact is False else "?"
 
 def solve(base_url, api_key, prompt):
-    client, messages = openai.OpenAI(base_url=base_url, api_key=api_key), [{"role": "user", "content": prompt}]
-    client.chat.completions.create(model="x", messages=messages, max_tokens=2, extra_body={"thinking": {"type": "off"}})
+    client = openai.OpenAI(base_url=base_url, api_key=api_key)
+    client.chat.completions.create(model="x", messages=prompt, max_tokens=2, extra_body={"thinking": {"type": "off"}})
     return {"score": 1.0}
 
 class Mine(Workflow):
@@ -61,6 +61,7 @@ def test_a_model_that_has_learnt_logged_conversations_calls_the_tool_in_reinforc
     sft = {"algorithm": "sft", "steps": 150, "tasks_per_step": 1, "learning_rate": 5e-3}
     warm = tidemill.train(config | {"train": sft}, out=tmp_path / "warm")
 
+    project.write_lines(tmp_path / "train.jsonl", [{"prompt": "Tide?", "answer": "6"}])
     config["model"]["name"], rollout = str(warm.model), {"group_size": 4, "max_new_tokens": 150, "temperature": 0.3}
     run = tidemill.train(config | {"rollout": rollout, "train": {"steps": 1, "tasks_per_step": 1}}, out=tmp_path / "rl")
 
