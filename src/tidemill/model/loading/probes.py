@@ -37,9 +37,13 @@ def agree(logits: Tensor, expected: Tensor, tolerance: float = 1e-3) -> bool:
     return bool((logits - expected).abs().max() <= tolerance * expected.abs().max())
 
 
+def _is_float32(module: Any) -> bool:
+    return module.get_input_embeddings().weight.dtype == torch.float32
+
+
 def _some_agree(module: Any, logits: Iterable[Tensor], expected: Tensor) -> bool:
     """A fault shows at every token, where rounding only sends one or another to a different expert."""
-    is_exact = module.device.type == "cpu" and module.get_input_embeddings().weight.dtype == torch.float32
+    is_exact = module.device.type == "cpu" and _is_float32(module)
     return any(agree(*pair, 1e-3 if is_exact else 0.1) for pair in zip(logits, expected, strict=True))
 
 
@@ -50,7 +54,8 @@ def check_causal(module: Any) -> None:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # any architecture may come here, and fail in its own way
-        raise InputError(f"model.name: {name} doesn't run on text alone: {first_line(error)}") from None
+        fix = "" if _is_float32(module) else ' Try model.dtype = "float32".'
+        raise InputError(f"model.name: {name} fails on a short text: {first_line(error)}.{fix}") from None
     if whole.isfinite().all() and not _some_agree(module, start, whole[:4]):
         raise InputError(f"model.name: this {name} is not a causal language model: its logits depend on later tokens.")
 
