@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tidemill.chat.codec import ChatCodec
 from tidemill.chat.options import ChatOptions
-from tidemill.core.errors import InputError, first_line, quote
+from tidemill.core.errors import InputError, first_line
 from tidemill.core.experience import Message
 from tidemill.model import files
+from tidemill.model.loading.architecture import class_name
 
 # For models that state no limit, such as recurrent ones.
 _UNSTATED_CONTEXT = 32_768
@@ -39,8 +39,7 @@ class Tokenizer:
             self._tokenizer.chat_template = self._tokenizer.chat_template or files.processor_template(place)
             beside = (place / name for name in files.BESIDE_TOKENIZER)
             self._other_files = {file.name: file.read_bytes() for file in beside if file.is_file()}
-        if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.is_encoder_decoder:
-            raise InputError(f"model.name: a {quote(config.model_type)} model is not a causal language model.")
+        class_name(config)  # which refuses what is no causal language model
         if not self._tokenizer.encode("a", add_special_tokens=False):
             raise InputError(f"model.name: {folder} has no tokenizer. Save one there with tokenizer.save_pretrained.")
 

@@ -46,9 +46,9 @@ class Components:
     warnings: list[str]
     """About the task files."""
 
-    def load(self) -> None:
+    def load(self, *, is_frozen: bool = False) -> None:
         """Have every model begin to load. The weights must be in their folders."""
-        self.learners.load()
+        self.learners.load(is_frozen=is_frozen)
         self.auxiliary.load()
         self.engines.load()
 

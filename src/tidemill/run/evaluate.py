@@ -92,7 +92,7 @@ async def _on_ray(
             display.warn(warning)
         await in_caller(partial(fetch_weights, target.inputs.config, models))
         stack.enter_context(display).doing("loading the model")
-        components.load()
+        components.load(is_frozen=not target.checkpoint)
         try:
             await unless_stopped(unless_raised(score_all(), components.learners.until_lost()), stop)
         except TrainerLost as error:

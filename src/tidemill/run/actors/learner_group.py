@@ -48,11 +48,11 @@ class LearnerGroup:
     async def measure(self, chats: Sequence[Chat], limit: int) -> list[Size | InputError]:
         return (await self._gather("checking", [self._actors[0].call.remote("measure", chats, limit)]))[0]
 
-    def load(self) -> None:
-        """Have the ranks begin to load the model."""
+    def load(self, *, is_frozen: bool = False) -> None:
+        """Have the ranks begin to load the model. With `is_frozen`, a lone rank will only sample."""
         model, count = self._placements[0].model, len(self._actors)
         if count == 1:
-            self._loading = self._send("load", self._model, model, self._config.engine)
+            self._loading = self._send("load", self._model, model, self._config.engine, is_frozen)
             return
         assert self._shared
         self._rendezvous = durable.scratch_in(self._shared)
