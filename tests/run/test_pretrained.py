@@ -2,9 +2,10 @@
 
 import json
 
+import peft
 import pyarrow.parquet as pq
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tidemill
 from tests import project, tiny
@@ -51,3 +52,21 @@ def test_an_extended_run_names_its_mended_reward_and_keeps_its_earlier_model(mod
     assert "Since step 1, the code of reward.name" in capsys.readouterr().out
     assert project.weights(first.folder / "model-step-000001").equal(weights)
     assert not project.weights(first.model).equal(weights)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["resized", "resized and tied", "beside its model"])
+def test_a_run_starts_from_the_logits_that_peft_gives_an_adapter(tmp_path, kind):
+    base = tiny.save(tmp_path / "base", max_position_embeddings=128, tie_word_embeddings="tied" in kind)
+    module, adapter = AutoModelForCausalLM.from_pretrained(base), base if "beside" in kind else tmp_path / "adapter"
+    rows = 320 if "resized" in kind else None
+    save_adapter(base, adapter, tokens=rows)
+    module.resize_token_embeddings(rows)
+    expected = tiny.plain_logprobs(peft.PeftModel.from_pretrained(module, adapter), range(20))
+
+    config = project.make(tmp_path, adapter, reward="def score(response, answer):\n    return 0\n")  # so nothing moves
+    result = tidemill.train(config, overrides=["train.steps=1", "engine.replicas=1"])
+
+    assert result.metrics[-1]["train/logprob_gap"] < 1e-4
+    saved = AutoModelForCausalLM.from_pretrained(result.model)
+    assert tiny.plain_logprobs(saved, range(20)).allclose(expected, atol=1e-4)

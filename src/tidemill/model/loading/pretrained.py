@@ -1,6 +1,8 @@
 """Loading and saving a whole model in transformers' format. No weight that text goes through is left random."""
 
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from transformers import GenerationConfig
 
 from tidemill.core.errors import InputError, first_line
 from tidemill.model.adapter import load_adapter, merged
-from tidemill.model.files import GENERATION_CONFIG, adapter_vocab_size
+from tidemill.model.files import ADAPTER_CONFIG, GENERATION_CONFIG, adapter_vocab_size
 from tidemill.model.loading.architecture import class_name, dequantiser_name, read_config, set_untied, text_model
 
 
@@ -19,7 +21,8 @@ def load_module(folder: Path, adapter: Path | None = None, *, merges: bool = Tru
     """Load the module in float32 on the CPU, with the saved adapter in it. Only its text model is trainable."""
     place = folder
     try:
-        module = _load(folder)
+        with _without_adapter(folder) as base:
+            module = _load(base)
         if adapter:
             place = adapter
             if size := adapter_vocab_size(adapter):
@@ -56,6 +59,19 @@ def save_module(module: Any, folder: Path, dtype: torch.dtype, weights: Mapping[
         if config is not None:
             config.dtype = dtype
     module.config.save_pretrained(folder)
+
+
+@contextmanager
+def _without_adapter(folder: Path) -> Iterator[Path]:
+    """transformers would put in an adapter that lies beside the model, and from then on save only that."""
+    if not (folder / ADAPTER_CONFIG).is_file():
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="tidemill-") as scratch:
+        for file in folder.absolute().iterdir():
+            if file.name != ADAPTER_CONFIG:
+                Path(scratch, file.name).symlink_to(file)
+        yield Path(scratch)
 
 
 def _as_taken_by(kind: Any, config: Any) -> Any:

@@ -27,6 +27,7 @@ from tidemill.model.loading.pretrained import load_module, save_module
 from tidemill.model.weights import Buckets
 from tidemill.run.actors.collate import FIELDS, collate
 from tidemill.run.batches.assignment import RankAssignment
+from tidemill.run.inputs.chat_checks import ChatUse, check_chat
 from tidemill.run.inputs.model_checks import check_models
 from tidemill.run.inputs.prompt_lengths import Chat, Size, measure
 from tidemill.serving.actors.embedded_model import EmbeddedModel
@@ -62,6 +63,10 @@ class Learner(EmbeddedModel):
         """Call it after `check_models`."""
         return await self._device.call(lambda: measure(self._tokenizer, chats, limit))
 
+    async def check_chat(self, use: ChatUse) -> list[str]:
+        """Call it after `check_models`."""
+        return await self._device.call(lambda: check_chat(self._tokenizer, use))
+
     async def load_shard(
         self, folder: Path, config: ModelConfig, rendezvous: Path, rank: int, ranks: int, is_local: bool
     ) -> dict[str, Any]:
@@ -70,9 +75,10 @@ class Learner(EmbeddedModel):
         def load() -> None:
             from tidemill.trainer.fsdp import FsdpRank, join_process_group  # a lone rank would import FSDP in vain
 
-            if not (folder.is_dir() and rendezvous.parent.is_dir()):
-                fix = "Put both on a file system that the trainer's nodes share."
-                raise InputError(f"{socket.gethostname()} can't see {folder} or {rendezvous.parent}. {fix}")
+            for needed in filter(Path.is_absolute, [folder, Path(config.name), rendezvous.parent]):
+                if not needed.is_dir():
+                    fix = "Put the model and the run's folder on a file system that the trainer's nodes share."
+                    raise InputError(f"{socket.gethostname()} can't see {needed}. {fix}")
             if interface := interface_of(LOOPBACK if is_local else own_node().ip):
                 for library in ("GLOO", "NCCL"):
                     os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface)

@@ -17,6 +17,7 @@ from tidemill.core.errors import InputError, TrainerLost, first_line
 from tidemill.run.batches.assignment import RankAssignment
 from tidemill.run.config import RunConfig
 from tidemill.run.folder import durable
+from tidemill.run.inputs.chat_checks import ChatUse
 from tidemill.run.inputs.prompt_lengths import Chat, Size
 from tidemill.serving.actor_errors import DEATHS, own_errors
 from tidemill.serving.actors.shell import Placement, start_model
@@ -47,6 +48,9 @@ class LearnerGroup:
 
     async def measure(self, chats: Sequence[Chat], limit: int) -> list[Size | InputError]:
         return (await self._gather("checking", [self._actors[0].call.remote("measure", chats, limit)]))[0]
+
+    async def check_chat(self, use: ChatUse) -> list[str]:
+        return (await self._gather("checking", [self._actors[0].call.remote("check_chat", use)]))[0]
 
     def load(self, *, is_frozen: bool = False) -> None:
         """Have the ranks begin to load the model. With `is_frozen`, a lone rank will only sample."""

@@ -71,12 +71,12 @@ async def data_warnings(
     inputs: Inputs,
     measure: Measure,
     context_length: int,
-    check_chat: Callable[[ChatUse], Awaitable[list[str]]] | None = None,
+    check_chat: Callable[[ChatUse], Awaitable[list[str]]],
 ) -> list[str]:
     """`measure` and `check_chat` ask the model's tokenizer."""
     warnings = [warning for file in inputs.files for warning in file.warnings]
     for source in inputs.sources:
-        warnings += await check_chat(chat_use(source)) if check_chat else []
+        warnings += await check_chat(chat_use(source))
         for file in source.files:
             options, longest = partial(source.chat_options, file), inputs.config.rollout.max_new_tokens
             warnings += column_warnings(source, file)

@@ -14,10 +14,10 @@ from tidemill.engine.config import EngineConfig
 from tidemill.model.adapter import add_adapter
 from tidemill.model.config import ModelConfig
 from tidemill.model.device import choose_device, choose_dtype
+from tidemill.model.files import unpacked
 from tidemill.model.language_model import LanguageModel, blank_module
 from tidemill.model.weights import write_bucket
 from tidemill.serving.actors.embedded_model import EmbeddedModel
-from tidemill.serving.actors.text_model import unpacked
 
 
 class Replica(EmbeddedModel):

@@ -19,7 +19,6 @@ from tidemill.core.errors import InputError, TaskDropped
 from tidemill.core.experience import Experience, Message
 from tidemill.engine.request import Request, Sampling
 from tidemill.model.config import ModelConfig
-from tidemill.model.files import unpacked as unpacked
 from tidemill.model.source import find_adapter
 from tidemill.model.text import Tokenizer
 from tidemill.serving.inference_model import InferenceModel
