@@ -4,6 +4,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from tidemill.chat.options import ChatOptions
 from tidemill.engine.config import EngineConfig
 from tidemill.engine.embedded import Engine
 from tidemill.engine.request import Request, Sampling
@@ -111,3 +112,7 @@ def save(folder, kind="llama", chat_template=CHAT_TEMPLATE, **overrides):
 def save_usual(folder):
     """The model of most runs."""
     return save(folder, max_position_embeddings=128)
+
+
+def rendered(tokenizer, messages):
+    return tokenizer.chat.prompt(messages, ChatOptions()).text

@@ -50,7 +50,7 @@ def test_an_adapter_s_own_tokenizer_template_and_end_tokens_are_used(model_folde
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [8]}))
     tokenizer = load(tmp_path)
     assert tokenizer.encode_text("<think>") == [len(own) - 1]
-    assert (tokenizer.render(HELLO), tokenizer.end_ids) == ("Its own", {tiny.END, 8})
+    assert (tiny.rendered(tokenizer, HELLO), tokenizer.end_ids) == ("Its own", {tiny.END, 8})
 
 
 def test_what_an_adapter_lacks_comes_from_its_base(tmp_path, load):
@@ -58,7 +58,7 @@ def test_what_an_adapter_lacks_comes_from_its_base(tmp_path, load):
     (base / "generation_config.json").write_text(json.dumps({"eos_token_id": 9}))
     AutoConfig.from_pretrained(base).save_pretrained(adapter := save_adapter(base, tmp_path / "adapter"))
     tokenizer = load(adapter)
-    assert (tokenizer.render(HELLO), tokenizer.end_ids) == ("The base's", {tiny.END, 9})
+    assert (tiny.rendered(tokenizer, HELLO), tokenizer.end_ids) == ("The base's", {tiny.END, 9})
 
 
 @pytest.mark.parametrize("file", ["chat_template.jinja", "chat_template.json", "tokenizer_config.json"])
@@ -87,7 +87,7 @@ def test_named_templates_and_the_response_template_are_sent_and_saved(tmp_path, 
 def test_a_template_that_only_the_processor_has_is_used(tmp_path, load):
     tiny.save(tmp_path, chat_template=None)
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "The processor's"}))
-    assert load(tmp_path).render(HELLO) == "The processor's"
+    assert tiny.rendered(load(tmp_path), HELLO) == "The processor's"
 
 
 def test_the_processor_s_configs_and_the_generation_config_are_saved_as_they_came(tmp_path):

@@ -47,7 +47,7 @@ def test_the_mirror_cannot_be_listed(mirror):
 @pytest.mark.parametrize("name", ["owner/whole", "owner/sharded"])
 def test_a_model_comes_whole_with_its_weights_last_and_then_needs_no_connection(mirror, model_folder, name):
     folder = find_model(name, weights=False)
-    assert Tokenizer(folder).render(HELLO) == "<s>user\nHello.</s>\n<s>assistant\n"
+    assert tiny.rendered(Tokenizer(folder), HELLO) == "<s>user\nHello.</s>\n<s>assistant\n"
     assert not [file for file in mirror.asked if "safetensors" in file]
 
     assert find_model(name, weights=True) == folder
@@ -81,7 +81,7 @@ def test_a_chat_template_that_fails_to_come_is_not_taken_for_absent_even_beside_
         with pytest.raises(TidemillError, match="could not be downloaded"):
             find_model("owner/whole", weights=False)
     mirror.faults.clear()
-    assert Tokenizer(find_model("owner/whole", weights=False)).render(HELLO).startswith("<s>user")
+    assert tiny.rendered(Tokenizer(find_model("owner/whole", weights=False)), HELLO).startswith("<s>user")
 
 
 def test_files_of_two_commits_are_not_mixed(mirror):
@@ -129,7 +129,7 @@ def test_an_adapter_comes_with_its_own_files_and_its_base(mirror, model_folder, 
     (adapter / "chat_template.jinja").write_text("Its own")
     found = find_pretrained("owner/adapter", weights=True)
     assert found.folder == find_model("owner/whole", weights=True)
-    assert Tokenizer(found.folder, adapter=found.adapter).render(HELLO) == "Its own"
+    assert tiny.rendered(Tokenizer(found.folder, adapter=found.adapter), HELLO) == "Its own"
 
     mirror.asked.clear()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

@@ -10,9 +10,7 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from tidemill.chat.codec import ChatCodec
-from tidemill.chat.options import ChatOptions
 from tidemill.core.errors import InputError, first_line
-from tidemill.core.experience import Message
 from tidemill.model import files
 from tidemill.model.loading.architecture import class_name
 
@@ -53,10 +51,6 @@ class Tokenizer:
         self._stated_ends = [i for end in ends if end is not None for i in ([end] if isinstance(end, int) else end)]
         self.chat = ChatCodec(self._tokenizer, self._stated_ends)
         self.end_ids = self.chat.end_ids
-
-    def render(self, messages: Sequence[Message]) -> str:
-        """The text that the model continues, with the default options."""
-        return self.chat.prompt(messages, ChatOptions()).text
 
     def encode_text(self, text: str) -> list[int]:
         return self.chat.text_prompt(text).tokens
