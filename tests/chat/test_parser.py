@@ -5,11 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.chat.families import ARGUMENTS, CALLS, tide
-from tidemill.chat.formats import FORMATS, THINK, THINKING
-from tidemill.chat.literals import from_gemma, from_python
 from tidemill.chat.messages import ToolCall
 from tidemill.chat.options import ParserName
-from tidemill.chat.parser import CUT_OFF, Parser
+from tidemill.chat.parsing.formats import FORMATS
+from tidemill.chat.parsing.literals import from_gemma, from_python
+from tidemill.chat.parsing.parser import CUT_OFF, Parser
+from tidemill.chat.parsing.thinking import THINK, THINKING
 from tidemill.chat.schemas import with_types
 from tidemill.workflows.tools import Toolbox
 

@@ -4,16 +4,20 @@ A prompt is what the model's chat template writes. Where that has an earlier rep
 calls as were sampled, the reply keeps its sampled ids, however the template would have spelt it.
 """
 
+import contextlib
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from tidemill.chat.extension import added_since, before_next_message
 from tidemill.chat.messages import assistant_message
 from tidemill.chat.options import ChatOptions
 from tidemill.chat.renderer import Rendered, Renderer
-from tidemill.chat.replies import added_since, as_sampled, before_next_message
-from tidemill.chat.template import Template
+from tidemill.chat.targets import target
+from tidemill.chat.template import ASKED, Template
 from tidemill.chat.turns import EarlierTurn
+from tidemill.core.errors import InputError
 from tidemill.core.experience import Message
 
 # How much of the text before is tokenised with a continuation, so that it doesn't get the space that starts a text.
@@ -117,7 +121,7 @@ class ChatCodec:
     ) -> tuple[Prompt, list[int]]:
         """A prompt, and the ids that the model would have to sample to give this reply, with their end token."""
         renderer, prompt = self.renderer(options), self.prompt(messages, options, earlier)
-        dropped, text = as_sampled(renderer, messages, reply, Rendered(prompt.rendered, prompt.opening))
+        dropped, text = target(renderer, messages, reply, Rendered(prompt.rendered, prompt.opening))
         if dropped:
             shorter, at = prompt.text.removesuffix(dropped), len(prompt.tokens) - len(self._encode(dropped))
             is_whole = self._decode(prompt.tokens[at:]) == dropped
@@ -132,6 +136,16 @@ class ChatCodec:
         while ends[1:] and not self._decode(tokens[ends[-2] + 1 : ends[-1]]).strip():
             ends.pop()
         return prompt, tokens[: ends[-1] + 1]
+
+    def misread(self, options: ChatOptions) -> str | None:
+        """The content that is read where the template writes the answer "Yes.", if that is another."""
+        template, options = self.renderer(options).template, replace(options, tools=(), chat_template_kwargs={})
+        for reasoning in {"", "Well." if template.takes_reasoning else ""}:
+            with contextlib.suppress(InputError):  # it is reported with the first row that meets it
+                prompt, tokens = self.demonstration([ASKED], assistant_message("Yes.", reasoning), options)
+                if (content := self.response(tokens, options, prompt.opening).message["content"].strip()) != "Yes.":
+                    return content
+        return None
 
     def _extend(self, earlier: EarlierTurn, added: str) -> list[int]:
         tokens = earlier.tokens

@@ -3,13 +3,14 @@
 Thinking and calls go into a message's fields where the template reads those, and otherwise into its content.
 """
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tidemill.chat.formats import CallFormat, as_json
-from tidemill.chat.messages import SAMPLED, Schema, ToolCall, assistant_message, call_id, calls_of
-from tidemill.chat.parser import Parser, Reply
+from tidemill.chat.messages import SAMPLED, JsonText, Schema, ToolCall, assistant_message, call_id, calls_of
+from tidemill.chat.parsing.formats import CallFormat, as_json
+from tidemill.chat.parsing.parser import Parser, Reply
 from tidemill.chat.template import Template
 from tidemill.core.errors import InputError
 from tidemill.core.experience import Message
@@ -40,6 +41,8 @@ class History:
                 # Templates find a result's tool by either field.
                 named = [each for each in unanswered if each["tool_call_id"] == message.get("tool_call_id")]
                 unanswered.remove(call := (named or unanswered)[0])
+                if isinstance(message["content"], JsonText) and self.template.quotes_results:
+                    message["content"] = json.loads(message["content"])
                 chat[index] = message | call
             elif message["role"] == "developer" and "developer" not in self.template.source:
                 message["role"] = "system"
@@ -66,14 +69,20 @@ class History:
 
     def _reply(self, message: Message, position: int, may_call: bool) -> Message:
         template, is_sampled = self.template, SAMPLED in message
-        text = message.pop(SAMPLED, message["content"]).removesuffix(template.answer_closing)
+        text = message.pop(SAMPLED, message["content"]).removesuffix(template.around_answer[1])
         reasoning, calls = message.pop("reasoning_content", ""), message.pop("tool_calls", [])
-        reads_calls = may_call and self.template_writes_calls and (is_sampled or not calls)
-        reply = self.parser.parse(text, self.tools if reads_calls else None)
+        if is_sampled:  # its text has all that a template would make of other fields
+            message = {key: message[key] for key in ("role", "name") if key in message}
+        needs_call = bool(is_sampled and self.tools and self.format and self.format.has_channels)
+        reads_calls = (may_call or needs_call) and self.template_writes_calls and (is_sampled or not calls)
+        reply = self.parser.parse(text, self.tools if reads_calls else None, is_sampled=is_sampled)
         if reply.calls and (len(reply.calls) == 1 or template.takes_parallel_calls):
             calls = calls or assistant_message("", calls=reply.calls, position=position)["tool_calls"]
+        elif needs_call and (reply.error or reply.calls):
+            reply = reply._replace(content="", calls=reply.calls[:1] or [self._attempted(reply)])
+            calls = assistant_message("", calls=reply.calls, position=position)["tool_calls"]
         elif is_sampled or reply.calls:  # they stay as they were written
-            reply, calls = self.parser.parse(text), []
+            reply, calls = self.parser.parse(text, is_sampled=is_sampled), []
 
         message["content"] = reply.content
         if template.takes_reasoning and (reply.reasoning or reasoning):
@@ -89,11 +98,16 @@ class History:
             message["content"] = " "
         return message
 
+    def _attempted(self, reply: Reply) -> ToolCall:
+        """What a template can show of a malformed call. A prompt that extends the sampled ids has the call itself."""
+        names = (each["function"]["name"] for each in self.tools)
+        return ToolCall(max((name for name in names if name in reply.after_thinking), key=len, default="unknown"), {})
+
     def _with_own_thinking(self, text: str, reply: Reply) -> str | None:
         """The content after the thinking as it was written, if the text has any."""
         if reply.reasoning is None or reply.is_thinking:
             return text if reply.is_thinking else None
-        return text.removesuffix(self.parser.after_thinking(text).lstrip()) + reply.content
+        return text.removesuffix(reply.after_thinking.lstrip()) + reply.content
 
     def _with_thinking(self, reasoning: str, answer: str) -> str:
         opening, closing, _ = self.template.thinking[0]

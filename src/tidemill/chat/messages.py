@@ -19,12 +19,20 @@ TEMPLATED_ALREADY = (
     "Write it as a list of messages."
 )
 
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 class ToolCall(NamedTuple):
     name: str
     arguments: dict[str, Any]
+
+
+class JsonText(str):
+    """A tool's result that was no text, but an object or a number."""
+
+    @classmethod
+    def of(cls, result: Any) -> "JsonText":
+        return cls(json.dumps(result, ensure_ascii=False, default=str))
 
 
 def assistant_message(content: str, reasoning: str = "", calls: Sequence[ToolCall] = (), position: int = 0) -> Message:
@@ -55,7 +63,7 @@ def normalized(message: Any) -> Message:
     if not (isinstance(message, dict) and isinstance(role := message.get("role"), str)):
         raise ValueError('Each needs text for "role" and "content"')
     result = {key: value for key, value in message.items() if value is not None}
-    reasoning = [result.pop(key) for key in _REASONING_KEYS if key in result]
+    reasoning = [result.pop(key) for key in REASONING_KEYS if key in result]
     calls = result.pop("tool_calls", None) or [*filter(None, [result.pop("function_call", None)])]
     if role == "function":
         result["role"] = role = "tool"
@@ -64,14 +72,14 @@ def normalized(message: Any) -> Message:
         case str():
             pass
         case None if role == "tool" or (role == "assistant" and ("content" in message or calls or reasoning)):
-            content = ""
+            content = str(result.pop("refusal", ""))
         case list() if all(isinstance(part, dict) and "type" in part for part in content) and (
             content or role != "tool"
         ):
-            reasoning += [_text_of(part) for part in content if part["type"] in _REASONING_KEYS]
-            content = "".join(_text_of(part) for part in content if part["type"] not in _REASONING_KEYS)
+            reasoning += [_text_of(part) for part in content if part["type"] in REASONING_KEYS]
+            content = "".join(_text_of(part) for part in content if part["type"] not in REASONING_KEYS)
         case _ if role == "tool":
-            content = json.dumps(content, ensure_ascii=False, default=str)
+            content = JsonText.of(content)
         case _:
             raise ValueError('Each needs text for "role" and "content"')
     result["content"] = content
@@ -104,7 +112,7 @@ def from_json_text(value: Any) -> Any:
 
 
 def _text_of(part: dict[str, Any]) -> str:
-    if isinstance(text := part.get("text", part.get(part["type"]) if part["type"] in _REASONING_KEYS else None), str):
+    if isinstance(text := part.get("text", part.get(part["type"]) if part["type"] in REASONING_KEYS else None), str):
         return text
     raise ValueError(f"Only parts of text are taken, and one is of the type {quote(part['type'])}")
 

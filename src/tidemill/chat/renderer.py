@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from tidemill.chat.formats import FORMATS, HERMES, CallFormat
 from tidemill.chat.history import History, with_results_from_user, with_tools_described
 from tidemill.chat.messages import SAMPLED, TEMPLATED_ALREADY, ToolCall, normalized
 from tidemill.chat.options import ChatOptions
-from tidemill.chat.parser import Parser
+from tidemill.chat.parsing.formats import FORMATS, HERMES, CallFormat
+from tidemill.chat.parsing.parser import Parser
+from tidemill.chat.parsing.thinking import left_open
 from tidemill.chat.schemas import simplified
 from tidemill.chat.template import ANSWER, ASKED, OTHER, Template
 from tidemill.core.errors import InputError, UnknownFormat, quote
@@ -37,7 +38,7 @@ class Renderer:
 
     @cached_property
     def parser(self) -> Parser:
-        return Parser(self.template.thinking, self.format, self.template.answer_closing)
+        return Parser(self.template.thinking, self.format, self.template.around_answer)
 
     def require_format(self) -> None:
         """Refuse to offer tools to a model whose calls can't be read."""
@@ -82,15 +83,10 @@ class Renderer:
         return is_open and (SAMPLED not in last if wanted is None else wanted)
 
     def opening_of_text(self, text: str) -> str:
-        """The thinking that raw text leaves open. A tag within a line is taken for an instruction about it."""
+        """The thinking that raw text leaves open."""
         if header := self.template.generation_prompt:
             text = header + text.rpartition(header)[2] if header in text else text
-        for opening, closing, _ in self.template.thinking:
-            before, found, after = text.rpartition(opening)
-            is_placed = not after.strip() or after.startswith("\n") or before.endswith(("\n", ">", "]"))
-            if found and is_placed and closing not in after:
-                return found + after
-        return ""
+        return left_open(text, self.template.thinking)
 
     def adapted(self, messages: Sequence[Message]) -> list[Message]:
         return self._history.adapted([*map(_normalized, messages)])

@@ -1,11 +1,12 @@
 """A tool's JSON schema: the types that it gives a call's arguments, and its simple form for templates."""
 
 import contextlib
+import json
 from collections.abc import Sequence
 from typing import Any
 
-from tidemill.chat.literals import from_json, from_python
 from tidemill.chat.messages import Schema, ToolCall
+from tidemill.chat.parsing.literals import from_json, from_python
 
 _TYPES = {
     str: "string",
@@ -51,6 +52,8 @@ def simplified(tool: Schema) -> Schema:
         if isinstance(choices, list) and len(choices) == 2 and choices[1] == _NULL and isinstance(choices[0], dict):
             own = {key: value for key, value in schema.items() if key != "anyOf"}
             return inlined(choices[0] | own | {"nullable": True}, within)
+        if isinstance(schema.get("enum", schema.get("oneOf")), list) and not isinstance(schema.get("default", ""), str):
+            schema = schema | {"default": json.dumps(schema["default"])}  # gpt-oss's template adds it to text
         return {key: inlined(value, within) for key, value in schema.items() if key != "$defs"}
 
     return tool | {"function": function | {"parameters": inlined(root, ())}}

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from tidemill.chat.formats import FORMATS, HINTS, THINK, THINKING, CallFormat, Thinking, as_json
 from tidemill.chat.messages import Schema, ToolCall, assistant_message
-from tidemill.chat.parser import Parser, format_of_response_template
+from tidemill.chat.parsing.formats import FORMATS, HINTS, CallFormat, as_json
+from tidemill.chat.parsing.parser import Parser, format_of_response_template
+from tidemill.chat.parsing.thinking import THINK, THINKING, Thinking
 from tidemill.core.errors import InputError, first_line
 from tidemill.core.experience import Message
 
@@ -102,7 +103,9 @@ class Template:
         if own := [each for each in THINKING if each.opening in shown or each.mark in self.source]:
             return [*own, THINK]
         found = re.search(rf"({TAG})\s*{THOUGHT}\s*({TAG})", shown)
-        return [Thinking(found[1], found[2]), THINK] if found and found[1] != THINK.opening else [THINK]
+        if not found or found[1] == THINK.opening:
+            return [THINK]
+        return [Thinking(found[1], found[2], is_channel=self.after_answer[0].startswith(found[2])), THINK]
 
     @cached_property
     def takes_reasoning(self) -> bool:
@@ -172,6 +175,11 @@ class Template:
         return ANSWER in self._probe(self._call() | {"content": ANSWER}, _RESULT, tools=_TOOLS).partition(RESULT)[2]
 
     @cached_property
+    def quotes_results(self) -> bool:
+        """Whether it writes a tool's result as JSON, even one that is text."""
+        return f'"{RESULT}"' in self._probe(self._call(), _RESULT, tools=_TOOLS)
+
+    @cached_property
     def takes_empty_replies(self) -> bool:
         return bool(self._probe(_said(""), ASKED))
 
@@ -191,10 +199,15 @@ class Template:
         return last.partition(ANSWER)[2], followed.partition(ANSWER)[2].partition(QUESTION)[0]
 
     @cached_property
-    def answer_closing(self) -> str:
-        """A tag that closes the content before the end of the turn, and so is no part of it."""
-        tags = re.match(rf"({TAG})(?={TAG})", _common_start(*self.after_answer))
-        return tags[1] if tags else ""
+    def around_answer(self) -> tuple[str, str]:
+        """Markup that opens the content, and a tag that closes it before the end of the turn. Most have neither."""
+        tags, prompt = self.thinking[0], self.without_thinking_tags(self.around_question[1])
+        written = self._probe(_said(ANSWER), is_closed=True).partition(QUESTION)[2].partition(ANSWER)[0]
+        before = written[len(prompt) :].rpartition(tags.closing)[2].strip() if written.startswith(prompt) else ""
+        opening = before if re.search(TAG, before) and tags.opening not in before else ""
+        after = _common_start(*self.after_answer)
+        closing = re.match(rf"({TAG})(?={TAG})", after) or re.match(re.escape(tags.closing), after)
+        return opening, closing[0] if closing else ""
 
     @cached_property
     def _own_format(self) -> CallFormat | None:
@@ -225,7 +238,7 @@ class Template:
         # It is followed by the end of the turn, which is not known here.
         texts = [reply[: end.end()] for end in re.finditer(rf"\}}+|{TAG}", reply)]
         fitting = [text for text in texts if parser.parse(text, _TOOLS)[1:3] == ("", [_CALL])]
-        return parser.after_thinking(fitting[-1]).strip() if fitting else None
+        return parser.parse(fitting[-1], _TOOLS).after_thinking.strip() if fitting else None
 
     def _call(self, as_text: bool | None = None) -> Message:
         return _calling(_CALL, as_text=self.calls.takes_json_text if as_text is None else as_text)

@@ -23,6 +23,7 @@ from tidemill.run.inputs.model_folders import ModelFolders, find_model_folders
 from tidemill.run.inputs.prompt_lengths import Chat, Size, measure
 from tidemill.run.inputs.read import data_warnings, read_inputs
 from tidemill.run.monitor.display import Display
+from tidemill.workflows.calling import on_one_thread
 from tidemill.workflows.config import WorkflowConfig
 from tidemill.workflows.conversation import opening
 from tidemill.workflows.environment import Environment
@@ -127,9 +128,10 @@ async def _first_turn(workflow: WorkflowConfig, file: TaskFile, row: int) -> tup
     if Environment.needs_models(workflow):
         return None
     try:
-        async with Environment.open(workflow, []) as environment:
-            chat = opening(file.chat(row) or file.config.messages, await environment.reset(file.rows[row], 0))
-            return chat, Toolbox([*workflow.tools, *environment.tools]).schemas
+        with on_one_thread():
+            async with Environment.open(workflow, []) as environment:
+                chat = opening(file.chat(row) or file.config.messages, await environment.reset(file.rows[row], 0))
+                return chat, Toolbox([*workflow.tools, *await environment.tools()]).schemas
     except TidemillError:
         raise
     except Exception as error:

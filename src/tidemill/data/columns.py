@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
+from tidemill.chat.messages import from_json_text
 from tidemill.core.errors import listing, quote
 from tidemill.data.config import DataConfig
 from tidemill.data.limits import Row
@@ -56,8 +57,9 @@ class Columns:
                 value = value.get(key) if isinstance(value, dict) else None
             if value is not None or not keys:
                 result[role] = value
-        if "prompt" in self._aliases and "prompt" not in result and isinstance(result.get("messages"), list):
-            return _from_conversation(result["messages"]) | result
+        is_wanted = "prompt" in self._aliases and "prompt" not in result
+        if is_wanted and isinstance(messages := from_json_text(result.get("messages")), list):
+            return _from_conversation(messages) | result | {"messages": messages}
         return result
 
     def _make_plan(self, columns: tuple[str, ...]) -> tuple[dict[str, str], dict[str, KeyPath]] | None:

@@ -14,6 +14,7 @@ from tidemill.chat.options import normalized_kwargs
 from tidemill.core.errors import InputError, listing, nearest, quote
 from tidemill.core.experience import Message
 from tidemill.data.columns import Columns, normalized
+from tidemill.data.completions import as_messages, column_to_learn, is_learnt
 from tidemill.data.config import DataConfig
 from tidemill.data.formats import read_rows
 from tidemill.data.limits import Row
@@ -67,14 +68,16 @@ class TaskFile:
     def require_completions(self) -> None:
         """Refuse the file unless every row has something for supervised training to learn."""
         for index, row in enumerate(self.rows):
-            name = "messages" if is_logged_chat(row) else "completion" if "completion" in row else "answer"
+            name = column_to_learn(row, self.config)
             if name not in row:
                 hint = "Set data.answer_column to the column with the text to learn."
                 raise InputError(f'{self.place(index)}: no column "completion" or "answer", which sft needs. {hint}')
             fault = None if type(row[name]) in (int, float) else prompt_error(row[name])
-            replies = [] if fault else completion_of(row)[name == "messages" and not self.config.messages :]
-            if not fault and all(each["role"] != "assistant" or each.get("weight") == 0 for each in replies):
+            replies = [] if fault else as_messages(row[name])[name == "messages" and not self.config.messages :]
+            if not (fault or any(map(is_learnt, replies))):
                 fault = 'has no message with the role "assistant" to learn.'
+            if any(each.get("tool_responses") for each in replies):  # Gemma's template would have them learnt
+                fault = 'has "tool_responses" within a reply. Give each result a message with the role "tool".'
             if fault:
                 raise InputError(f"{self.place(index)}: {quote(name)} {fault}")
 
@@ -132,23 +135,6 @@ def _dedup_key(row: Row) -> object:
         texts = tuple(normalized_message(each)["content"] for each in prompt)
         return texts[0].strip() if len(texts) == 1 else texts
     return json.dumps(row, sort_keys=True, default=str) if prompt is None else prompt.strip()
-
-
-def is_logged_chat(row: Row) -> bool:
-    """Whether what the row has to teach is its whole `messages`, and no completion of their own."""
-    if not isinstance(messages := row.get("messages"), list):
-        return False
-    if "completion" not in row:
-        return "answer" not in row
-    return row["completion"] == messages[-1:] and row.get("prompt") == messages[:-1]
-
-
-def completion_of(row: Row) -> list[Message]:
-    """The messages whose replies supervised training learns."""
-    if is_logged_chat(row):
-        return row["messages"]
-    value = row["completion" if "completion" in row else "answer"]
-    return value if isinstance(value, list) else [{"role": "assistant", "content": str(value)}]
 
 
 def prompt_error(prompt: Any) -> str | None:

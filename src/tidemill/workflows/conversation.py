@@ -34,7 +34,7 @@ class ConversationWorkflow(EpisodeWorkflow):
                 opened = Environment.open(settings.config, self.auxiliary_models or [])
                 environment = await stack.enter_async_context(opened)
                 observed, result.score = await environment.reset(task.raw_task, task.seed), Score(0.0, {})
-            tools = Toolbox([*settings.config.tools, *(environment.tools if environment else [])])
+            tools = Toolbox([*settings.config.tools, *(await environment.tools() if environment else [])])
             chat, transcript = opening(task.messages or settings.messages, observed), list[Message]()
             script = task.raw_task["expert"] if settings.demonstrates else replayed
 
@@ -103,4 +103,5 @@ def _tool_message(call_id: str, name: str, content: str) -> Message:
 
 def _encodable(message: Message) -> Message:
     """Python's text can hold what UTF-8 can't, as from a file's name, and a tokenizer refuses that."""
-    return message | {"content": message["content"].encode(errors="replace").decode()}
+    content = message["content"].encode(errors="replace").decode()
+    return message if content == message["content"] else message | {"content": content}

@@ -1,7 +1,7 @@
 """The workflow of supervised training: the row's own completion stands in for a sampled answer."""
 
 from tidemill.core.experience import Experience
-from tidemill.data.task_file import completion_of, is_logged_chat
+from tidemill.data.completions import as_messages, is_learnt
 from tidemill.workflows.workflow import Workflow
 
 
@@ -11,14 +11,14 @@ class Demonstration(Workflow):
     is_async = True
 
     async def run_async(self) -> list[Experience]:
-        row, chat, turns = self.task.raw_task, list(self.task.messages), list[Experience]()
-        if is_logged_chat(row):  # its earlier replies are learnt too
-            chat = list(self.task.workflow_args["messages"])
+        arguments, turns = self.task.workflow_args, list[Experience]()
+        is_logged = arguments["column"] == "messages"  # it has its own prompt
+        chat = list(arguments["messages"] if is_logged else self.task.messages)
         first = len(chat)
-        for message in completion_of(row):
-            if message["role"] == "assistant" and message.get("weight") != 0 and chat:
+        for message in as_messages(self.task.raw_task[arguments["column"]]):
+            if is_learnt(message) and chat:
                 # Only a prompt can end in the start of a reply.
-                options = {"continue_final_message": False} if len(chat) > first or is_logged_chat(row) else {}
+                options = {"continue_final_message": False} if len(chat) > first or is_logged else {}
                 turns.append(await self.model._demonstration(chat, message, **options))
                 turns[-1].eid.step = len(turns) - 1
             chat.append(message)

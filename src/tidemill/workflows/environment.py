@@ -51,9 +51,8 @@ class Environment:
     def needs_models(config: WorkflowConfig) -> bool:
         return bool(accepted_by(load_environment(config), {"auxiliary_models": []}))
 
-    @property
-    def tools(self) -> list[Any]:
-        return list(getattr(self._instance, "tools", []))
+    async def tools(self) -> list[Any]:
+        return await call(lambda: list(getattr(self._instance, "tools", [])))  # it may be a property
 
     async def reset(self, row: Mapping[str, Any], seed: int | None) -> list[Message]:
         seeding = accepted_by(self._instance.reset, {"seed": None if seed is None else seed % 2**32})

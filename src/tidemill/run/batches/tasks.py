@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tidemill.core.seeds import derive_seed
+from tidemill.data.completions import column_to_learn
 from tidemill.data.order import draw_at, row_at
 from tidemill.rewards.function import Context
 from tidemill.rewards.trl_signature import TrainerState
@@ -55,7 +56,8 @@ def task_for(config: RunConfig, task: TaskRow, split: str, step: int, samples: i
     kind: Any
     arguments, chat = workflow.args, source.chat_options(file, row)
     if source.is_demonstrated(file):
-        kind, arguments = Demonstration, {"messages": file.config.messages}
+        kind = Demonstration
+        arguments = {"messages": file.config.messages, "column": column_to_learn(file.rows[row], file.config)}
     elif workflow.is_conversation or workflow.agent:
         kind = AgentWorkflow if workflow.agent else ConversationWorkflow
         steps_done = None if is_eval else step - 1

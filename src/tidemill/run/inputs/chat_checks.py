@@ -1,4 +1,4 @@
-"""Whether all that would change a prompt does so: the template's variables, the tools, and a task file's columns.
+"""Whether all that would change a prompt does so: the template's variables, the tools, and the messages' fields.
 
 The driver says what a source asks for, in `ChatUse`. The process that has the tokenizer answers, in `check_chat`.
 """
@@ -6,34 +6,27 @@ The driver says what a source asks for, in `ChatUse`. The process that has the t
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from tidemill.chat.messages import TEMPLATED_ALREADY, normalized_tools
+from tidemill.chat.messages import REASONING_KEYS, TEMPLATED_ALREADY
 from tidemill.chat.options import ChatOptions, ParserName
 from tidemill.core.errors import InputError, UnknownFormat, listing, quote
-from tidemill.rewards.check import columns_of_reward
+from tidemill.data.completions import LOSS_FIELDS, column_to_learn
 from tidemill.workflows.environment import load_environment
 
 if TYPE_CHECKING:
-    from tidemill.data.task_file import TaskFile
     from tidemill.model.text import Tokenizer
     from tidemill.run.inputs.sources import Source
 
-_AS_MESSAGES = "Put it into the prompt, as a chat."
-_AS_VARIABLE = 'Put it into a column "chat_template_kwargs".'
-_TEXT_ONLY = "Prompts are text only."
-# What other trainers, or the files' makers, put into the prompt.
-_UNUSED_COLUMNS = {
-    **dict.fromkeys(["system", "system_prompt", "system_message", "history", "instruction", "input"], _AS_MESSAGES),
-    **dict.fromkeys(["enable_thinking", "reasoning_effort", "documents", "apply_chat_template_kwargs"], _AS_VARIABLE),
-    **dict.fromkeys(["image", "images", "video", "videos", "audio", "audios"], _TEXT_ONLY),
-    "functions": 'Name it "tools".',
-}
 _TEMPLATED = re.compile(
     r"\A\s*+(<\|\w+\|?>|<s>|<bos>|\[gMASK\])"
     r"|<\|(im_start|start_header_id|assistant)\|>|<start_of_turn>|\[/INST\]|<\uff5cAssistant"
 )
+# Those that Tidemill uses, and those that logs have for their own sake.
+_KNOWN_FIELDS = {
+    *("role", "content", "refusal", "tool_calls", "function_call", "tool_call_id", *REASONING_KEYS, *LOSS_FIELDS),
+    *("name", "id", "index", "annotations"),
+}
 _ANY_TOOL = [{"type": "function", "function": {"name": "any"}}]
 
 
@@ -50,6 +43,8 @@ class ChatUse(NamedTuple):
     """Whether the config puts messages before or after a row's prompt."""
     has_chats: bool
     """Whether any prompt is a list of messages."""
+    fields: dict[str, str]
+    """The first place of each field of a message that only a template could use."""
 
 
 def chat_use(source: Source) -> ChatUse:
@@ -74,6 +69,7 @@ def chat_use(source: Source) -> ChatUse:
         templated={} if workflow.agent else templated,
         adds_messages=bool(data.messages or workflow.environment),
         has_chats=any(isinstance(row.get("prompt"), list) for file in source.files for row in file.rows),
+        fields={} if workflow.agent else _fields_of_messages(source),
     )
 
 
@@ -92,6 +88,14 @@ def check_chat(tokenizer: Tokenizer, use: ChatUse) -> list[str]:
         switches = sorted(name for name in template.variables if re.search("thinking$|reasoning_effort$", name))
         hint = f" It has {listing(switches)}." if switches else ""
         warnings.append(f"chat_template_kwargs: the model's chat template has no variable {listing(unread)}.{hint}")
+    for name, place in use.fields.items():
+        if not re.search(rf"""[.'"]{re.escape(name)}\b""", template.source):
+            warnings.append(f"{place}: the model's chat template leaves out a message's field {quote(name)}.")
+    if (content := tokenizer.chat.misread(renderer.options)) is not None:
+        warnings.append(
+            f'The model has a format that Tidemill reads wrongly: the answer "Yes." comes back as {quote(content)}. '
+            "Use a reward or an environment that reads the whole text."
+        )
     for place, prompt in use.templated.items():
         if template.has_written(prompt) and use.adds_messages:
             raise InputError(f"{place}: {TEMPLATED_ALREADY}")
@@ -124,27 +128,12 @@ def check_chat(tokenizer: Tokenizer, use: ChatUse) -> list[str]:
     return warnings
 
 
-def column_warnings(source: Source, file: TaskFile) -> Iterator[str]:
-    """Columns that look as if they were for the prompt. A user's own environment, agent or workflow may use any."""
-    workflow, data = source.config.workflow, file.config
-    if workflow.may_score and not source.is_demonstrated(file):
-        return
-    named = {*columns_of_reward(source.config.reward), data.prompt_column, data.answer_column}
-    unused = {name: hint for name, hint in _UNUSED_COLUMNS.items() if name not in named}
-    is_tools_checked = "tools" in named
-    for index, row in enumerate(file.rows):
-        for name in [name for name in unused.keys() & row.keys() if row[name] not in (None, "", [])]:
-            yield f"{file.place(index)}: the column {quote(name)} is not part of the prompt. {unused.pop(name)}"
-        if not is_tools_checked and row.get("tools") and (fault := _tools_fault(source, file, row["tools"])):
-            is_tools_checked = True
-            yield f'{file.place(index)}: the column "tools" is not part of the prompt. {fault}.'
-
-
-def _tools_fault(source: Source, file: TaskFile, tools: object) -> str | None:
-    if not source.takes_tools_column(file):
-        return "The model is offered workflow.tools"
-    try:
-        normalized_tools(tools)
-    except ValueError as error:
-        return str(error)
-    return None
+def _fields_of_messages(source: Source) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for file in source.files:
+        for index, row in enumerate(file.rows):
+            learnt = row[column_to_learn(row, file.config)] if source.is_demonstrated(file) else None
+            for chat in (each for each in (row.get("prompt"), learnt) if isinstance(each, list)):
+                for name in {name for each in chat for name, value in each.items() if value} - _KNOWN_FIELDS:
+                    found[name] = found.get(name) or file.place(index)
+    return found

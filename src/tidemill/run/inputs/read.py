@@ -11,7 +11,8 @@ from tidemill.core.user_files import UserFolder, collect
 from tidemill.data.task_file import TaskFile
 from tidemill.run.config import RunConfig
 from tidemill.run.config.file import ConfigSource, load_config
-from tidemill.run.inputs.chat_checks import ChatUse, chat_use, column_warnings
+from tidemill.run.inputs.chat_checks import ChatUse, chat_use
+from tidemill.run.inputs.column_checks import column_warnings
 from tidemill.run.inputs.prompt_lengths import Measure, length_warnings
 from tidemill.run.inputs.sources import Source, to_train_on
 from tidemill.run.monitor.advice import leak_warning

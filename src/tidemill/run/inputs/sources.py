@@ -8,7 +8,8 @@ from typing import Any
 
 from tidemill.chat.messages import Schema, normalized_tools
 from tidemill.core.errors import InputError, first_line, quote
-from tidemill.data.task_file import TaskFile, is_logged_chat, read_tasks
+from tidemill.data.completions import column_to_learn
+from tidemill.data.task_file import TaskFile, read_tasks
 from tidemill.rewards.check import check_reward, columns_of_reward
 from tidemill.rewards.reward import Reward
 from tidemill.run.config import SourceConfig
@@ -74,7 +75,7 @@ def to_train_on(name: str, config: SourceConfig, *, is_supervised: bool) -> Sour
     train = read_tasks(config.data.train, config.data, wanted)
     held_out = [read_tasks(config.data.eval, config.data, wanted)] if config.data.eval else []
     sampled = [train, *held_out]
-    has_text = is_logged_chat(first := train.rows[0]) or "completion" in first
+    has_text = column_to_learn(first := train.rows[0], config.data) != "answer"
     learns_completions = is_supervised and (not workflow.is_conversation or (has_text and "expert" not in first))
     if is_supervised and not learns_completions:
         _require_expert(train, workflow, "sft learns")
@@ -82,7 +83,7 @@ def to_train_on(name: str, config: SourceConfig, *, is_supervised: bool) -> Sour
         sampled = held_out if config.reward.by_key() or workflow.may_score else []
         for file in [train] if sampled else [train, *held_out]:
             file.require_completions()
-            if not all(map(is_logged_chat, file.rows)):
+            if any(column_to_learn(row, config.data) != "messages" for row in file.rows):
                 file.require("prompt")
     elif workflow.curriculum == "backward":
         _require_expert(train, workflow, "the backward curriculum replays")

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from transformers.utils.chat_parsing import ResponseParser, parse_response
 
-from tidemill.chat.formats import HERMES, CallFormat, Thinking
-from tidemill.chat.literals import checked
 from tidemill.chat.messages import Schema, ToolCall
+from tidemill.chat.parsing.formats import HERMES, CallFormat
+from tidemill.chat.parsing.literals import checked
+from tidemill.chat.parsing.thinking import ESCAPE, Thinking, with_mentions_escaped
 from tidemill.chat.schemas import with_types
 from tidemill.core.errors import first_line
 
@@ -34,6 +35,8 @@ class Reply(NamedTuple):
     """Why a call can't be used. `calls` is then empty."""
     is_thinking: bool
     """Whether the text ends within its thinking. It then has no content and no calls."""
+    after_thinking: str
+    """The rest of the text, as it was written."""
 
 
 class _Part(NamedTuple):
@@ -43,51 +46,71 @@ class _Part(NamedTuple):
     is_closed: bool
 
 
+class _Split(NamedTuple):
+    thoughts: list[str]
+    content: str
+    calls: list[_Part]
+    rest: str | None
+    """What follows the thinking. None if that doesn't end."""
+
+
 class Parser:
-    def __init__(self, thinking: Sequence[Thinking], calls: CallFormat | None, closing: str = "") -> None:
-        """`closing` is a tag that may end the text, and belongs to no part."""
-        self._closing = closing
+    def __init__(
+        self, thinking: Sequence[Thinking], calls: CallFormat | None, around_answer: tuple[str, str] = ("", "")
+    ) -> None:
+        """`around_answer` is the markup that some formats have before and after the content."""
+        self._answer_opening, self._answer_closing = around_answer
         self._thinking, self._format = {f"thinking_{index}": each for index, each in enumerate(thinking)}, calls
         self._markup = re.compile(calls.markup) if calls and calls.markup else None
         # Where a template has no tools, a model whose calls have no tags is asked for those of Hermes.
         self._tagged = calls if calls is None or calls.opening else HERMES
 
-    def parse(self, text: str, tools: Sequence[Schema] | None = None, *, is_cut: bool = False) -> Reply:
+    def parse(
+        self, text: str, tools: Sequence[Schema] | None = None, *, is_cut: bool = False, is_sampled: bool = True
+    ) -> Reply:
         """Calls are read only with `tools`. A call's last tag may be missing, unless the token limit cut it."""
-        text = text.replace(_END, "").removesuffix(self._closing)
-        thoughts: list[str] = []
-        answer: list[_Part] = []
-        for part in self._parts(text, with_calls=tools is not None):
-            if part.field in self._thinking:
-                # As in chat templates, the content is only what follows the thinking.
-                thoughts += [*(each.text for each in answer if each.field == "content"), part.text]
-                answer = [each for each in answer if each.field != "content"]
-                if not part.is_closed:
-                    return Reply(self._joined(thoughts), "", [], None, is_thinking=True)
-            elif part.field == "content" and (split := self._split_at_closing_tag(part.text)):
-                thoughts += [*(each.opening + each.text for each in answer), split[0]]
-                answer = [part._replace(text=split[1])]
-            else:
-                answer.append(part)
+        text = text.replace(_END, "").replace(ESCAPE, "").removesuffix(self._answer_closing)
+        if tools is not None and self._is_bare_call(self._plain(text)):  # its arguments may have any tag
+            thoughts, said, written, rest = _Split([], text, [], text)
+        else:
+            with_calls = tools is not None or bool(self._format and self._format.has_channels)
+            escaped = with_mentions_escaped(text, [*self._thinking.values()], is_sampled=is_sampled)
+            thoughts, said, written, rest = self._split(escaped, with_calls=with_calls)
+        reasoning = "\n".join(filter(None, (self._plain(each).strip() for each in thoughts))) if thoughts else None
+        if rest is None:
+            return Reply(reasoning, "", [], None, is_thinking=True, after_thinking="")
 
-        reasoning = self._joined(thoughts) if thoughts else None
-        content = self._plain("".join(each.text for each in answer if each.field == "content"))
-        written = [each for each in answer if each.field == "calls"]
+        if self._answer_opening and self._answer_opening in said:
+            said = said.partition(self._answer_opening)[2]
+        content = self._plain(said)
         if tools is not None and not written and self._is_bare_call(content):
             written, content = [_Part("calls", "", content, is_closed=False)], ""
-        calls, error = self._calls(written, tools or (), is_cut)
-        if error:
-            content = self._plain(self.after_thinking(text))
-        return Reply(reasoning, content if content == text else content.strip(), calls, error, is_thinking=False)
+        calls, error = ([], None) if tools is None else self._calls(written, tools, is_cut)
+        content = self._plain(rest) if error else content
+        content = content if content == text else content.strip()
+        return Reply(reasoning, content, calls, error, is_thinking=False, after_thinking=rest)
 
-    def after_thinking(self, text: str) -> str:
-        """The text from the end of its thinking, as it was written."""
-        for opening, closing, is_channel in self._thinking.values():
-            if is_channel and opening in text:
-                text = text.rpartition(opening)[2].partition(closing)[2]
-            elif not is_channel:
-                text = text.rpartition(closing)[2]
-        return text
+    def _split(self, text: str, *, with_calls: bool) -> _Split:
+        """As in chat templates, the content is only what follows the last thinking."""
+        thoughts, said, calls = list[str](), list[str](), list[_Part]()
+        start = at = 0
+        for part in self._parts(text, with_calls=with_calls):
+            at = text.index(written := part.opening + part.text, at) + len(written)
+            if tags := self._thinking.get(part.field):
+                thoughts += [*said, part.text]
+                at += len(tags.closing)
+                said, start = [], at
+                if not part.is_closed:
+                    return _Split(thoughts, "", [], None)
+            elif part.field == "calls":
+                calls.append(part._replace(text=part.text.replace(ESCAPE, "")))
+            elif closing := self._lone_closing_tag(part.text):
+                after = part.text.rpartition(closing)[2]
+                thoughts.append(text[start : at - len(closing + after)])
+                said, calls, start = [after], [], at - len(after)
+            else:
+                said.append(part.text)
+        return _Split(thoughts, "".join(said), calls, text[start:].replace(ESCAPE, ""))
 
     def _parts(self, text: str, *, with_calls: bool) -> list[_Part]:
         def field(opening: str | None, closing: str | None) -> dict[str, Any]:
@@ -104,12 +127,10 @@ class Parser:
         closed = ((each["field"], *each["value"]) for each in events + parser.finalize()[1] if "value" in each)
         return [_Part(name, opening, body.removesuffix(_END), _END not in body) for name, opening, body in closed]
 
-    def _split_at_closing_tag(self, text: str) -> tuple[str, str] | None:
+    def _lone_closing_tag(self, text: str) -> str | None:
         """A closing tag with no opening one ends thinking that the prompt had begun."""
-        for _, closing, is_channel in self._thinking.values():
-            if not is_channel and closing in text:
-                return text.rpartition(closing)[::2]
-        return None
+        closings = (each.closing for each in self._thinking.values() if not each.is_channel)
+        return next((closing for closing in closings if closing in text), None)
 
     def _is_bare_call(self, text: str) -> bool:
         return bool(self._format and self._format.opening is None and _BARE_CALL.match(text))
@@ -128,10 +149,7 @@ class Parser:
         return [with_types(call, tools, is_quoted=self._tagged.is_quoted) for calls in read for call in calls], None
 
     def _plain(self, text: str) -> str:
-        return self._markup.sub("", text) if self._markup else text
-
-    def _joined(self, thoughts: list[str]) -> str:
-        return "\n".join(filter(None, (self._plain(each).strip() for each in thoughts)))
+        return (self._markup.sub("", text) if self._markup else text).replace(ESCAPE, "")
 
 
 def format_of_response_template(template: Mapping[str, Any] | None) -> CallFormat | None:

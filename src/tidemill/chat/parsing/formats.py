@@ -1,4 +1,4 @@
-"""The formats in which models write their thinking and their tool calls. `template.py` finds which a model has.
+"""The formats in which models write their tool calls. `template.py` finds which a model has.
 
 A reader gets the text between a format's tags. It is strict, so that half a call is never taken for a whole one, and
 raises `ValueError` with what is wrong.
@@ -8,33 +8,10 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from tidemill.chat.literals import from_gemma, from_json, from_python
 from tidemill.chat.messages import ToolCall
-
-
-class Thinking(NamedTuple):
-    opening: str
-    closing: str
-    is_channel: bool = False
-    """Whether the closing tag ends other parts of a reply too."""
-
-    @property
-    def mark(self) -> str:
-        """The tag that only a template with this format has."""
-        return self.opening if self.is_channel else self.closing
-
-
-THINK = Thinking("<think>", "</think>")
-"""Any model may be prompted to write these."""
-THINKING = (
-    Thinking("[THINK]", "[/THINK]"),
-    Thinking("<|channel>thought", "<channel|>"),
-    Thinking("<|channel|>analysis<|message|>", "<|end|>", is_channel=True),
-    Thinking(" to=self<|message|>", "<|eom|>", is_channel=True),
-    Thinking("<|content_thinking|>", "<|end_message|>", is_channel=True),
-)
+from tidemill.chat.parsing.literals import from_gemma, from_json, from_python
 
 
 @dataclass(frozen=True)
@@ -54,6 +31,11 @@ class CallFormat:
     """They end a turn, even where a checkpoint's generation config has lost them."""
     markup: str | None = None
     """A pattern for what lies between the parts of a reply, and belongs to none."""
+
+    @property
+    def has_channels(self) -> bool:
+        """Whether only markup tells a call from an answer, so that a call's text can't stand in the content."""
+        return bool(self.markup and self.opening)
 
     @property
     def last_text(self) -> str:
@@ -80,6 +62,13 @@ def _each(pattern: str, text: str, expected: str) -> Iterator[re.Match[str]]:
         yield found
 
 
+def _value(text: str, next_tag: str) -> str:
+    """Without its closing tag, a value would run on to the end of the next."""
+    if re.search(next_tag, text):
+        raise ValueError("an argument lacks its closing tag")
+    return text
+
+
 def _read_json(opening: str, text: str) -> list[ToolCall]:
     calls = []
     for each in value if isinstance(value := from_json(text), list) else [value]:
@@ -93,8 +82,9 @@ def _read_json(opening: str, text: str) -> list[ToolCall]:
 def _read_qwen3_xml(opening: str, text: str) -> list[ToolCall]:
     def arguments(body: str) -> dict[str, str]:
         found = _each(r"<parameter=([^>]*)>(.*?)</parameter>", body, "<parameter=KEY>VALUE</parameter>")
-        return {each[1].strip(): each[2].removeprefix("\n").removesuffix("\n") for each in found}
+        return {each[1].strip(): _value(each[2], "<parameter=").removeprefix("\n").removesuffix("\n") for each in found}
 
+    text = opening.removeprefix("<tool_call>") + text
     functions = _each(r"<function=([^>]*)>(.*?)</function>", text, "<function=NAME>...</function>")
     return [_call(each[1], arguments(each[2])) for each in functions]
 
@@ -103,7 +93,7 @@ def _read_glm(opening: str, text: str) -> list[ToolCall]:
     name, tag, rest = text.partition("<arg_key>")
     form = "<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>"
     found = _each(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>", tag + rest, form)
-    return [_call(name, {each[1].strip(): each[2] for each in found})]
+    return [_call(name, {each[1].strip(): _value(each[2], "<arg_key>") for each in found})]
 
 
 def _read_gemma4(opening: str, text: str) -> list[ToolCall]:
@@ -148,7 +138,8 @@ def _invocations(prefix: str) -> Callable[[str, str], list[ToolCall]]:
     def arguments(body: str) -> dict[str, Any]:
         pattern = rf'<{prefix}parameter name="([^"]*)"(?: string="(true|false)")?>(.*?)</{prefix}parameter>'
         found = _each(pattern, body, "of closed parameter elements")
-        return {each[1]: from_json(each[3]) if each[2] == "false" else each[3] for each in found}
+        opening = f"<{prefix}parameter name="
+        return {each[1]: from_json(each[3]) if each[2] == "false" else _value(each[3], opening) for each in found}
 
     def read(opening: str, text: str) -> list[ToolCall]:
         found = _each(rf'<{prefix}invoke name="([^"]*)">(.*?)</{prefix}invoke>', text, "of closed invoke elements")
@@ -206,7 +197,10 @@ HERMES = CallFormat("hermes", "<tool_call>", "</tool_call>", _read_json, _write_
 
 _FORMATS = (
     HERMES,
-    CallFormat("qwen3_xml", "<tool_call>", "</tool_call>", _read_qwen3_xml, _write_qwen3_xml, is_quoted=False),
+    # Qwen3-Coder often leaves out the first tag.
+    CallFormat(
+        "qwen3_xml", "<tool_call>|<function=", "</tool_call>", _read_qwen3_xml, _write_qwen3_xml, is_quoted=False
+    ),
     CallFormat("json", None, None, _read_json, _write_hermes, markup=r"<\|python_tag\|>"),
     CallFormat("glm", "<tool_call>", "</tool_call>", _read_glm, is_quoted=False, end_tokens=("<|observation|>",)),
     CallFormat("gemma4", r"<\|tool_call>", r"<tool_call\|>", _read_gemma4, end_tokens=("<|tool_response>",)),

@@ -1,0 +1,1 @@
+"""From a reply's text to its parts. Start at `parser.py`."""
