@@ -1,6 +1,7 @@
 import copy
 import json
 from enum import Enum
+from typing import Literal
 
 import pytest
 from hypothesis import given, settings
@@ -126,7 +127,15 @@ def test_raw_text_has_one_start_token_and_no_end_token(text, template):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "content"), [("Q: 2+2?\nA: <think>", ""), ("Think in <think> tags, if you must. Q: 2+2?\nA:", " 4")]
+    ("prompt", "content"),
+    [
+        ("Q: 2+2?\nA: <think>", ""),
+        ("Q: 2+2?\nA: <think> So,", ""),
+        ("Q: 2+2?\n<think>\nFirst.\nThen", ""),
+        ("Think in <think> tags, if you must. Q: 2+2?\nA:", " 4"),
+        ("Q: 2+2? You may start with <think>", " 4"),
+        ("The form:\n<think> thoughts\nQ: 2+2?\nA:", " 4"),
+    ],
 )
 def test_raw_text_may_open_the_thinking(prompt, content):
     chat = own(None)
@@ -168,6 +177,82 @@ def test_an_answer_without_thinking_is_taught_after_the_prompt_that_opens_it(nam
     prompt, tokens = codec(name).demonstration([ASKED], said("4"), PLAIN)
     assert prompt == codec(name).prompt([ASKED], PLAIN)
     assert codec(name).response(tokens, PLAIN, prompt.opening).message == assistant_message("4")
+
+
+SEARCH = "<search>q</search>\n<think>b</think><answer>4</answer>"
+
+
+@pytest.mark.parametrize("name", families.QUICK)
+@pytest.mark.parametrize("text", [f"<think>a</think>{SEARCH}", "Open with <think> only.", "End with </think> then."])
+def test_a_completion_is_taught_as_it_is_written_after_its_first_thinking(name, text):
+    prompt, tokens = codec(name).demonstration([ASKED], said(text), PLAIN)
+    taught, template = families.tokenizer(name).decode(tokens), codec(name).renderer(PLAIN).template
+    before, found, _ = taught.partition(text.removeprefix("<think>a</think>"))
+    assert found and codec(name).read(before, PLAIN, prompt.opening).message["reasoning_content"] == "a" * (
+        SEARCH in text
+    )
+    assert taught.startswith(text) or template.takes_reasoning or prompt.opening or SEARCH not in text
+
+
+@pytest.mark.parametrize("name", families.QUICK)
+def test_a_call_whose_argument_has_a_tag_of_thinking_is_taught_whole(name):
+    thought = "Hm." * bool(families.family_of(name).thinking)
+    message = assistant_message("", thought, [ToolCall("tide", {"port": "a</think>b"})])
+    prompt, tokens = codec(name).demonstration([ASKED], message, WITH_TOOLS)
+    assert codec(name).response(tokens, WITH_TOOLS, prompt.opening).message == message
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "content"),
+    [
+        ("gptoss", "<|channel|>commentary<|message|>5?<|end|><|start|>assistant<|channel|>final<|message|>4", "4"),
+        ("gptoss", "<|channel|>analysis to=python code<|message|>print(4)", ""),
+        ("muse_glimmer", CALLS["muse"], ""),
+    ],
+)
+def test_the_content_of_a_model_with_channels_is_its_final_one(name, text, content):
+    assert codec(name).read(text, PLAIN).message["content"] == content
+
+
+@pytest.mark.parametrize(("cut", "following"), [(0, AGAIN), (9, RESULT), (9, AGAIN)])
+def test_a_call_in_a_channel_is_never_shown_as_an_answer(cut, following):
+    words, call = families.tokenizer("gptoss"), CALLS["harmony"]
+    tokens, prompt = go_on(codec("gptoss"), words.encode(f"{call[: len(call) - cut]}<|call|>"), following, WITH_TOOLS)
+    assert prompt.tokens[: len(tokens)] == tokens and "<|channel|>final" not in prompt.rendered
+    assert following is AGAIN or words.decode(prompt.tokens[len(tokens) :]).startswith("<|start|>functions.tide")
+
+
+@pytest.mark.parametrize("result", [{"tide": "06:10"}, '{"tide": "06:10"}', 6])
+@pytest.mark.parametrize("name", ["gptoss", "llama3_1"])
+def test_a_result_is_written_as_the_template_writes_it_as_an_object_or_as_text(name, result):
+    chat = [ASKED, said("", tool_calls=[{"function": {"name": "tide", "arguments": {}}}]), RESULT | {"content": result}]
+    expected = families.tokenizer(name).apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    assert codec(name).prompt(chat, PLAIN).text == expected
+
+
+@pytest.mark.parametrize(
+    ("thinking", "answer"),
+    [
+        ("<hm>{}</hm>", "<say>{}</say>"),
+        ("<hm>{}<stop>me", "<say>{}<stop>"),
+    ],
+    ids=["tags", "channels"],
+)
+def test_an_unknown_format_s_markup_is_no_part_of_the_answer(thinking, answer):
+    reply = (
+        f"{{% if message.reasoning_content %}}{thinking.format('{{ message.reasoning_content }}')}{{% endif %}}"
+        f"{answer.format('{{ message.content }}')}"
+    )
+    written = f"{{% if message.role == 'assistant' %}}{reply}{{% else %}}{{{{ message.content }}}}{{% endif %}}"
+    chat = own(tiny.CHAT_TEMPLATE.replace("{{ message.content }}", written))
+    for reasoning in ("", "So."):
+        _, tokens = chat.demonstration([ASKED], assistant_message("4", reasoning), PLAIN)
+        assert chat.response(tokens, PLAIN).message == assistant_message("4", reasoning)
+
+
+@pytest.mark.parametrize("name", families.ORIGINALS)
+def test_no_real_template_s_answer_is_misread(name):
+    assert codec(name).misread(PLAIN) is None
 
 
 def test_a_message_that_the_template_would_leave_out_is_refused():
@@ -231,7 +316,15 @@ class Place(BaseModel):
     latitude: float
 
 
-def survey(level: Level, place: Place, depth: int | None = None, notes: dict[str, int] | None = None, other=None):
+def survey(
+    level: Level,
+    place: Place,
+    depth: int | None = None,
+    notes: dict[str, int] | None = None,
+    other=None,
+    unit: Literal["m", "ft"] | None = None,
+    digits: Literal[1, 2] = 1,
+):
     return ""
 
 

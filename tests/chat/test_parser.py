@@ -37,12 +37,34 @@ def test_every_format_can_be_named_in_a_config():
         ("Well.\n<think>5?</think>6?</think>4", "Well.\n5?\n6?", "4"),
         ("<think>It is 4", "It is 4", ""),
         ("<think>a</think>5<think>or 4", "a\n5\nor 4", ""),
+        ("<think>a</think>\n<think>or 4", "a\nor 4", ""),
+        ("<think>a</think></think>4", "a", "4"),
+        ("<think>a</think>Open with <think> only.", "a", "Open with <think> only."),
+        ("<think>a</think>Use <think> and </think> tags.", "a", "Use <think> and </think> tags."),
+        ("<think>a</think>So <think>b</think>4", "a\nSo <think>b", "4"),
+        ("Write `<think>...</think>` first.", None, "Write `<think>...</think>` first."),
+        ('<think>End with "</think>"? 4', 'End with "</think>"? 4', ""),
+        ('<think>Say "a"</think>"a"', 'Say "a"', '"a"'),
         (f"<think>{HERMES}", HERMES, ""),
         (f"<think>{HERMES}</think>No.", HERMES, "No."),
     ],
 )
 def test_thinking_is_set_apart_and_no_call_in_it_counts(text, reasoning, content):
     assert parse(text)[:4] == (reasoning, content, [], None)
+
+
+@pytest.mark.parametrize(
+    ("text", "reasoning", "content"),
+    [
+        ("<think>a</think>q\n<think>b</think>4", "a", "q\n<think>b</think>4"),
+        ("a\n</think>4", "a", "4"),
+        ("Open with <think> only.", None, None),
+        ("Close with </think> only.", None, None),
+        ("Like so:\n<think>a</think>4", None, None),
+    ],
+)
+def test_text_that_was_not_sampled_has_thinking_only_at_its_start(text, reasoning, content):
+    assert parse(text, is_sampled=False)[:2] == (reasoning, content or text)
 
 
 def test_a_call_before_the_end_of_thinking_that_the_prompt_opened_does_not_count():
@@ -57,6 +79,7 @@ def test_a_call_before_the_end_of_thinking_that_the_prompt_opened_does_not_count
         ("json", f"<|python_tag|>[{CALLS['json']}, {CALLS['json']}]", "", 2),
         ("json", '{"name": "Alice", "age": 4}', None, 0),
         ("json", HERMES, "", 1),
+        ("qwen3_xml", "So.\n" + CALLS["qwen3_xml"].removeprefix("<tool_call>"), "So.", 1),
         ("mistral", f"So.{CALLS['mistral']}{CALLS['mistral'].replace('[ARGS]', '[CALL_ID]abc[ARGS]')}", "So.", 2),
         ("mistral", f"[TOOL_CALLS] [{CALLS['json']}]", "", 1),
         ("olmo3", CALLS["olmo3"].replace("</", "\n" + CALLS["olmo3"][16:-17] + "</"), "", 2),
@@ -70,9 +93,18 @@ def test_calls_are_read_and_other_text_is_left_as_it_is(name, text, content, cou
     assert parse(text, name)[1:4] == (text if content is None else content, [CALL] * count, None)
 
 
-def test_a_tag_of_thinking_within_an_argument_is_text():
-    reply = parse(HERMES.replace("007", "</think> and <think>"))
-    assert (reply.reasoning, reply.calls[0].arguments["port"]) == (None, "</think> and <think>")
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("text", ["</think> and <think>", "a `<think>` tag"])
+def test_a_tag_of_thinking_within_an_argument_is_text(name, text):
+    reply = parse(CALLS[name].replace("007", text), name)
+    assert (reply.reasoning, reply.calls[0].arguments["port"]) == (None, text)
+
+
+@pytest.mark.parametrize(
+    ("name", "tag"), [("qwen3_xml", "</parameter>"), ("glm", "</arg_value>"), ("muse", "</atem:parameter>")]
+)
+def test_an_argument_without_its_closing_tag_does_not_swallow_the_next(name, tag):
+    assert "lacks its closing tag" in parse(CALLS[name].replace(tag, "", 1), name).error
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -165,3 +197,10 @@ PIECES += [piece for call in CALLS.values() for piece in (call, call[:20], call[
 def test_any_text_gives_a_reply_whose_calls_are_json(pieces, name, is_cut):
     reply = Parser([*THINKING, THINK], FORMATS[name]).parse("".join(pieces), TOOLS, is_cut=is_cut)
     assert json.dumps(reply.calls, allow_nan=False) == "[]" or not (reply.error or reply.is_thinking)
+
+
+@given(st.lists(st.sampled_from(["<think>", "</think>", "`", "So ", " tag", "\n", "k", HERMES])), st.booleans())
+def test_what_follows_the_thinking_is_the_end_of_the_text_and_has_the_content(pieces, is_sampled):
+    reply = parse(text := "".join(pieces), is_sampled=is_sampled)
+    assert text.endswith(reply.after_thinking) and (reply.reasoning is not None or reply.after_thinking == text)
+    assert reply.calls or reply.content.strip() == reply.after_thinking.strip()

@@ -106,7 +106,11 @@ async def test_an_episode_s_plain_methods_and_tools_share_one_thread(parrot):
 
     class Database:
         def __init__(self):
-            self.db, self.tools = sqlite3.connect(":memory:"), [self.tide]
+            self.db = sqlite3.connect(":memory:")
+
+        @property
+        def tools(self):
+            return [getattr(self, name) for (name,) in self.db.execute("select 'tide'")]
 
         def reset(self, row):
             together.wait(60)
@@ -289,8 +293,41 @@ async def test_a_logged_conversation_may_end_in_a_result_and_mark_replies_as_not
     sections = {"train": {"algorithm": "sft"}, "workflow": {"tools": [tide]}}
     (turn,) = await run_task(tmp_path, parrot("qwen3", ""), [{"messages": logged()[:3]}], **sections)
     assert turn.message["tool_calls"] and "The tides at a port." in turn.prompt_text
-    (turn,) = await run_task(tmp_path, parrot("qwen3", ""), [{"messages": logged(weight=0)}], **sections)
-    assert turn.message["content"] == "Early."
+    for mark in ({"weight": 0}, {"train": False}):
+        (turn,) = await run_task(tmp_path, parrot("qwen3", ""), [{"messages": logged(**mark)}], **sections)
+        assert turn.message["content"] == "Early."
+
+
+@pytest.mark.parametrize(
+    ("row", "data", "learnt"),
+    [
+        ({"problem": "?", "solution": "6", "messages": logged()}, {}, "Early."),
+        ({"problem": "?", "solution": "6", "messages": logged()}, {"answer_column": "solution"}, "6"),
+        ({"prompt": "?", "completion": "6", "messages": logged()}, {}, "6"),
+        ({"messages": json.dumps(logged())}, {}, "Early."),
+        ({"messages": [*ASKED, {"role": "assistant", "content": None, "refusal": "No."}]}, {}, "No."),
+    ],
+)
+async def test_a_row_s_messages_are_learnt_unless_it_names_something_else(tmp_path, parrot, row, data, learnt):
+    turns = await run_task(tmp_path, parrot("qwen3", ""), [row], data=data, train={"algorithm": "sft"})
+    assert turns[-1].message["content"] == learnt
+
+
+async def test_a_call_in_a_field_of_the_template_s_own_is_learnt_and_shown_once(tmp_path, parrot):
+    call = {"role": "assistant", "content": None, "function_calls": 'tide(port="007")'}
+    rows = [{"messages": [*ASKED, call, {"role": "tool", "content": "At 06:10."}, logged()[-1]], "tools": TOOLS}]
+    first, second = await run_task(tmp_path, parrot("olmo3_instruct", ""), rows, train={"algorithm": "sft"})
+    assert first.message["tool_calls"] and second.prompt_text.count("007") == 1
+
+
+async def test_a_tool_s_object_is_not_quoted_as_text(parrot):
+    def tide(port: str, days: int, exact: bool, kinds: list[str]):
+        return {"at": "06:10"}
+
+    turns = await play(
+        parrot("gptoss", ..., "<|channel|>final<|message|>So."), {"prompt": "?"}, tools=[tide], tokens=999
+    )
+    assert '<|message|>{"at": "06:10"}<|end|>' in turns[1].prompt_text
 
 
 async def test_a_call_that_the_template_would_garble_is_not_taught(tmp_path, parrot):

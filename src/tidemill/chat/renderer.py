@@ -40,6 +40,10 @@ class Renderer:
     def parser(self) -> Parser:
         return Parser(self.template.thinking, self.format, self.template.around_answer)
 
+    @property
+    def template_writes_calls(self) -> bool:
+        return self._history.template_writes_calls
+
     def require_format(self) -> None:
         """Refuse to offer tools to a model whose calls can't be read."""
         if self.options.tools and self.format is None:
@@ -120,7 +124,7 @@ class Renderer:
         return History(self.template, self.format, self.parser, self.options.tools)
 
     def _example(self) -> str:
-        if self._history.template_writes_calls:
+        if self.template_writes_calls:
             return self.template.example_call
         if self.format is None or self.format.write is HERMES.write:
             return '<tool_call>{"name": "its name", "arguments": {...}}</tool_call>'

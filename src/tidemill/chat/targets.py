@@ -57,10 +57,14 @@ def _marked(renderer: Renderer, reply: Message, position: int) -> _Marked:
     given = renderer.parser.parse(text, renderer.options.tools if reads_calls else None, is_sampled=False)
     if given.calls:
         reply = reply | {"tool_calls": assistant_message("", calls=given.calls, position=position)["tool_calls"]}
+    content = given.content
+    if "tool_calls" in reply and not renderer.template_writes_calls:
+        content = renderer.as_text({"role": "assistant", "content": content, "tool_calls": reply["tool_calls"]})
+        reply = reply | {"tool_calls": []}
     keeps_own = given.is_thinking or (given.reasoning is not None and not template.takes_reasoning)
     reasoning = "" if keeps_own else given.reasoning or reply.get("reasoning_content", "")
     message, texts = dict(reply), {}
-    for field, word, whole in (("reasoning_content", THOUGHT, reasoning), ("content", ANSWER, given.content)):
+    for field, word, whole in (("reasoning_content", THOUGHT, reasoning), ("content", ANSWER, content)):
         message[field] = whole
         if stripped := whole.strip():  # the template decides on the white space around it
             message[field], texts[word] = whole.replace(stripped, word), stripped

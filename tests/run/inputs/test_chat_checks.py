@@ -10,6 +10,7 @@ from tidemill import TidemillError
 from tidemill.cli.check import check_config
 
 ROW = {"prompt": "Hi.", "answer": "4"}
+CHAT, SFT = [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "4"}], ["train.algorithm=sft"]
 TOOL = '[workflow]\ntools = ["tests.chat.families:tide"]\n'
 
 
@@ -50,6 +51,11 @@ def test_check_names_the_format_and_shows_a_round_trip(check):
         ("qwen3", {"system": "Be brief."}, [], 'the column "system" is not part of the prompt'),
         ("qwen3", {"images": ["a.png"]}, [], "Prompts are text only"),
         ("qwen3", {"enable_thinking": False}, [], 'Put it into a column "chat_template_kwargs"'),
+        ("qwen3", {"messages": [{"role": "user", "content": "Bye."}]}, [], 'the column "messages" is not part of'),
+        ("qwen3", {"completion": "4", "messages": CHAT}, SFT, "What is learnt is the row's completion"),
+        ("qwen3", {"prompt": json.dumps(CHAT)}, [], "the prompt is taken as text, but looks like a chat"),
+        ("qwen3", {"messages": [CHAT[0] | {"functions": "[]"}, CHAT[1]]}, SFT, 'a message\'s field "functions"'),
+        (tiny.CHAT_TEMPLATE.replace("{{ message.content }}", "{{ message.content }}!"), {}, [], 'back as "Yes.!"'),
         ("qwen3", {"tools": ["search"]}, [], "It must be a list of tools"),
         ("qwen3", {"prompt": "[INST] Hi. [/INST]"}, [], "not this model's template's output"),
         (
@@ -72,6 +78,12 @@ def test_what_would_change_the_prompt_and_does_not_is_named(check, template, row
     [
         (families.UNKNOWN, {}, TOOL, "a format that Tidemill can't read"),
         (families.UNKNOWN, {"tools": [{"name": "f"}]}, "", "a format that Tidemill can't read"),
+        (
+            "gemma4",
+            {"messages": [CHAT[0], CHAT[1] | {"tool_responses": [{"name": "f", "response": 1}]}]},
+            '[train]\nalgorithm = "sft"',
+            '"tool_responses" within a reply',
+        ),
         ("qwen3", {"chat_template_kwargs": {"enable_thinking": "false"}}, "", "line 1: .* Write false without quotes"),
         ("qwen3", {"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "", 'line 1: .* the type "image"'),
         (
@@ -91,6 +103,10 @@ def test_messages_are_not_put_before_a_prompt_that_is_templated_already(check):
     row = ROW | {"prompt": "<s>user\nHi.</s>\n<s>assistant\n"}
     with pytest.raises(TidemillError, match="line 1: this prompt has the chat template applied already"):
         check(tiny.CHAT_TEMPLATE, row, overrides=['data.messages=[{role="system", content="Be brief."}]'])
+
+
+def test_messages_that_only_repeat_the_prompt_are_no_fault(check):
+    assert "arning" not in check("qwen3", ROW | {"messages": CHAT})
 
 
 def test_an_unknown_format_is_no_fault_without_tools(check):
