@@ -207,6 +207,7 @@ def test_a_call_whose_argument_has_a_tag_of_thinking_is_taught_whole(name):
     [
         ("gptoss", "<|channel|>commentary<|message|>5?<|end|><|start|>assistant<|channel|>final<|message|>4", "4"),
         ("gptoss", "<|channel|>analysis to=python code<|message|>print(4)", ""),
+        ("gptoss", "<|channel|>commentary<|message|>5?<|end|><|channel|>final <|constrain|>json<|message|>4", "4"),
         ("muse_glimmer", CALLS["muse"], ""),
     ],
 )
@@ -220,6 +221,23 @@ def test_a_call_in_a_channel_is_never_shown_as_an_answer(cut, following):
     tokens, prompt = go_on(codec("gptoss"), words.encode(f"{call[: len(call) - cut]}<|call|>"), following, WITH_TOOLS)
     assert prompt.tokens[: len(tokens)] == tokens and "<|channel|>final" not in prompt.rendered
     assert following is AGAIN or words.decode(prompt.tokens[len(tokens) :]).startswith("<|start|>functions.tide")
+
+
+def test_a_call_in_a_channel_stays_one_when_no_tools_are_offered_any_more():
+    _, prompt = go_on(codec("gptoss"), families.tokenizer("gptoss").encode(f"{CALLS['harmony']}<|call|>"))
+    assert "to=functions.tide" in prompt.rendered and "<|channel|>final" not in prompt.rendered
+
+
+@pytest.mark.parametrize("name", ["glm4_7", "gemma4_v5", "qwen3", "mistral_medium_3_5"])
+def test_a_call_that_is_given_as_text_is_taught_as_it_is_and_ends_as_a_call(name):
+    family = families.family_of(name)
+    _, tokens = codec(name).demonstration([ASKED], said(text := f"So.{CALLS[family.format]}"), WITH_TOOLS)
+    assert families.tokenizer(name).decode(tokens).endswith(text + family.ends[1])
+
+
+def test_a_message_s_own_reasoning_is_not_replaced_for_a_tag_in_its_content():
+    _, tokens = codec("qwen3").demonstration([ASKED], said("a</think>b", reasoning_content="So."), PLAIN)
+    assert families.tokenizer("qwen3").decode(tokens) == "<think>\nSo.\n</think>\n\na</think>b<|im_end|>"
 
 
 @pytest.mark.parametrize("result", [{"tide": "06:10"}, '{"tide": "06:10"}', 6])

@@ -15,7 +15,7 @@ from tidemill.chat.schemas import with_types
 from tidemill.workflows.tools import Toolbox
 
 TOOLS, CALL = Toolbox([tide]).schemas, ToolCall("tide", ARGUMENTS)
-HERMES = CALLS["hermes"]
+HERMES, PARSER = CALLS["hermes"], Parser([THINK], FORMATS["hermes"])
 
 
 def parse(text, name="hermes", **options):
@@ -41,7 +41,14 @@ def test_every_format_can_be_named_in_a_config():
         ("<think>a</think></think>4", "a", "4"),
         ("<think>a</think>Open with <think> only.", "a", "Open with <think> only."),
         ("<think>a</think>Use <think> and </think> tags.", "a", "Use <think> and </think> tags."),
-        ("<think>a</think>So <think>b</think>4", "a\nSo <think>b", "4"),
+        ("<think>a</think>So <think>b</think>4", "a\nSo\nb", "4"),
+        ("<think> so it is </think> yes", "so it is", "yes"),
+        ("<think>\n<think>a</think>4", "<think>a", "4"),
+        ("<think>Use <think> tags. It is 4.</think> yes", "Use <think> tags. It is 4.", "yes"),
+        ("<think>In <think> </think> tags. 4?", "In <think> </think> tags. 4?", ""),
+        ("No <think> block. The </think> tag ends it.", None, "No <think> block. The </think> tag ends it."),
+        ('re.sub(r"<think>(.*?)</think>", "", s)', None, 're.sub(r"<think>(.*?)</think>", "", s)'),
+        ('["<think>", "</think>", ".*</think>"]', None, '["<think>", "</think>", ".*</think>"]'),
         ("Write `<think>...</think>` first.", None, "Write `<think>...</think>` first."),
         ('<think>End with "</think>"? 4', 'End with "</think>"? 4', ""),
         ('<think>Say "a"</think>"a"', 'Say "a"', '"a"'),
@@ -58,13 +65,14 @@ def test_thinking_is_set_apart_and_no_call_in_it_counts(text, reasoning, content
     [
         ("<think>a</think>q\n<think>b</think>4", "a", "q\n<think>b</think>4"),
         ("a\n</think>4", "a", "4"),
+        ("<think>Between <think> and </think> tags.</think>4", "Between <think> and </think> tags.", "4"),
         ("Open with <think> only.", None, None),
         ("Close with </think> only.", None, None),
         ("Like so:\n<think>a</think>4", None, None),
     ],
 )
 def test_text_that_was_not_sampled_has_thinking_only_at_its_start(text, reasoning, content):
-    assert parse(text, is_sampled=False)[:2] == (reasoning, content or text)
+    assert PARSER.parse_given(text)[:2] == (reasoning, content or text)
 
 
 def test_a_call_before_the_end_of_thinking_that_the_prompt_opened_does_not_count():
@@ -201,6 +209,6 @@ def test_any_text_gives_a_reply_whose_calls_are_json(pieces, name, is_cut):
 
 @given(st.lists(st.sampled_from(["<think>", "</think>", "`", "So ", " tag", "\n", "k", HERMES])), st.booleans())
 def test_what_follows_the_thinking_is_the_end_of_the_text_and_has_the_content(pieces, is_sampled):
-    reply = parse(text := "".join(pieces), is_sampled=is_sampled)
+    reply = (PARSER.parse if is_sampled else PARSER.parse_given)(text := "".join(pieces), TOOLS)
     assert text.endswith(reply.after_thinking) and (reply.reasoning is not None or reply.after_thinking == text)
     assert reply.calls or reply.content.strip() == reply.after_thinking.strip()

@@ -320,18 +320,26 @@ async def test_a_call_in_a_field_of_the_template_s_own_is_learnt_and_shown_once(
     assert first.message["tool_calls"] and second.prompt_text.count("007") == 1
 
 
-async def test_a_tool_s_object_is_not_quoted_as_text(parrot):
+async def test_a_learnt_answer_keeps_its_tags_in_later_prompts(tmp_path, parrot):
+    rows = [{"messages": [*ASKED, {"role": "assistant", "content": "So:\n<think>a"}, AGAIN, logged()[-1]]}]
+    turns = await run_task(tmp_path, parrot("gptoss", ""), rows, train={"algorithm": "sft"})
+    assert "final<|message|>So:\n<think>a<|end|>" in turns[1].prompt_text
+
+
+@pytest.mark.parametrize(("result", "shown"), [({"at": "06:10"}, '{"at": "06:10"}'), (None, '"null"')])
+async def test_a_tool_s_object_is_not_quoted_as_text(parrot, result, shown):
     def tide(port: str, days: int, exact: bool, kinds: list[str]):
-        return {"at": "06:10"}
+        return result
 
     turns = await play(
         parrot("gptoss", ..., "<|channel|>final<|message|>So."), {"prompt": "?"}, tools=[tide], tokens=999
     )
-    assert '<|message|>{"at": "06:10"}<|end|>' in turns[1].prompt_text
+    assert f"<|message|>{shown}<|end|>" in turns[1].prompt_text
 
 
-async def test_a_call_that_the_template_would_garble_is_not_taught(tmp_path, parrot):
-    call = {"function": {"name": "tide", "arguments": {"port": "l'Aber"}}}  # this one escapes no quotes
+@pytest.mark.parametrize("port", ["l'Aber", r"C:\new"])
+async def test_a_call_that_the_template_would_garble_is_not_taught(tmp_path, parrot, port):
+    call = {"function": {"name": "tide", "arguments": {"port": port}}}  # this one escapes nothing
     rows = [{"messages": [*ASKED, {"role": "assistant", "tool_calls": [call]}], "tools": TOOLS}]
     with pytest.raises(TaskDropped, match="can't be read"):
         await run_task(tmp_path, parrot("lfm2_2_5", ""), rows, train={"algorithm": "sft"})

@@ -35,7 +35,8 @@ def added_since(earlier: EarlierTurn, renderer: Renderer, messages: Sequence[Mes
 
 def before_next_message(renderer: Renderer, reply: Message) -> str:
     """What the template writes after such a reply, where a result or a question follows."""
-    following = {"role": "tool", "content": ANSWER.lower()} if "tool_calls" in normalized(reply) else ASKED
+    is_call = "tool_calls" in (message := normalized(reply)) or renderer.has_calls(message["content"])
+    following = {"role": "tool", "content": ANSWER.lower()} if is_call else ASKED
     return _after_reply(renderer, renderer.adapted([ASKED, reply, following]), 1) or ""
 
 

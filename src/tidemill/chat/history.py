@@ -4,11 +4,20 @@ Thinking and calls go into a message's fields where the template reads those, an
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
-from tidemill.chat.messages import SAMPLED, JsonText, Schema, ToolCall, assistant_message, call_id, calls_of
+from tidemill.chat.messages import (
+    DEMONSTRATED,
+    SAMPLED,
+    JsonText,
+    Schema,
+    ToolCall,
+    assistant_message,
+    call_id,
+    calls_of,
+)
 from tidemill.chat.parsing.formats import CallFormat, as_json
 from tidemill.chat.parsing.parser import Parser, Reply
 from tidemill.chat.template import Template
@@ -42,7 +51,8 @@ class History:
                 named = [each for each in unanswered if each["tool_call_id"] == message.get("tool_call_id")]
                 unanswered.remove(call := (named or unanswered)[0])
                 if isinstance(message["content"], JsonText) and self.template.quotes_results:
-                    message["content"] = json.loads(message["content"])
+                    value = json.loads(message["content"])
+                    message["content"] = "null" if value is None else value  # they take None for no content
                 chat[index] = message | call
             elif message["role"] == "developer" and "developer" not in self.template.source:
                 message["role"] = "system"
@@ -71,18 +81,21 @@ class History:
         template, is_sampled = self.template, SAMPLED in message
         text = message.pop(SAMPLED, message["content"]).removesuffix(template.around_answer[1])
         reasoning, calls = message.pop("reasoning_content", ""), message.pop("tool_calls", [])
+        parse: Callable[..., Reply] = self.parser.parse
+        if not is_sampled or message.get(DEMONSTRATED):
+            parse = partial(self.parser.parse_given, has_reasoning=bool(reasoning))
         if is_sampled:  # its text has all that a template would make of other fields
             message = {key: message[key] for key in ("role", "name") if key in message}
-        needs_call = bool(is_sampled and self.tools and self.format and self.format.has_channels)
+        needs_call = bool(is_sampled and self.format and self.format.has_channels)
         reads_calls = (may_call or needs_call) and self.template_writes_calls and (is_sampled or not calls)
-        reply = self.parser.parse(text, self.tools if reads_calls else None, is_sampled=is_sampled)
+        reply = parse(text, self.tools if reads_calls else None)
         if reply.calls and (len(reply.calls) == 1 or template.takes_parallel_calls):
             calls = calls or assistant_message("", calls=reply.calls, position=position)["tool_calls"]
         elif needs_call and (reply.error or reply.calls):
             reply = reply._replace(content="", calls=reply.calls[:1] or [self._attempted(reply)])
             calls = assistant_message("", calls=reply.calls, position=position)["tool_calls"]
         elif is_sampled or reply.calls:  # they stay as they were written
-            reply, calls = self.parser.parse(text, is_sampled=is_sampled), []
+            reply, calls = parse(text), []
 
         message["content"] = reply.content
         if template.takes_reasoning and (reply.reasoning or reasoning):

@@ -14,6 +14,9 @@ Schema = dict[str, Any]
 SAMPLED = "_sampled_text"
 """The key of a reply's whole text, in a message that is known to be that reply."""
 
+DEMONSTRATED = "_is_demonstrated"
+"""The key that says of such a message that it was learnt, and not sampled."""
+
 TEMPLATED_ALREADY = (
     "this prompt has the chat template applied already, so no tools or messages can be added to it. "
     "Write it as a list of messages."

@@ -44,6 +44,9 @@ class Renderer:
     def template_writes_calls(self) -> bool:
         return self._history.template_writes_calls
 
+    def has_calls(self, text: str) -> bool:
+        return bool(self.parser.parse_given(text, self.options.tools or None).calls)
+
     def require_format(self) -> None:
         """Refuse to offer tools to a model whose calls can't be read."""
         if self.options.tools and self.format is None:

@@ -34,7 +34,7 @@ def target(renderer: Renderer, messages: Sequence[Message], reply: Message, prom
     text, thought = _written(renderer, messages, marked.message, start), THOUGHT if THOUGHT in marked.texts else ""
     if text.count(opening) > text.count(closing):  # the template opens it before any last message
         text = text.lstrip().removeprefix(opening).lstrip()
-    answer = renderer.parser.parse(text, (), is_sampled=False).after_thinking.lstrip()
+    answer = renderer.parser.parse_given(text, ()).after_thinking.lstrip()
 
     if own := marked.own_thinking:
         own = tags + own.lstrip().removeprefix(opening).lstrip() if prompt.opening else own
@@ -46,15 +46,22 @@ def target(renderer: Renderer, messages: Sequence[Message], reply: Message, prom
         text = f"{tags}{thought}{closing}{answer}"
     elif not thought and not text.startswith(tags):
         text = tags + answer
+    if (
+        ANSWER in text
+        and renderer.format
+        and renderer.format.end_tokens
+        and renderer.has_calls(marked.texts.get(ANSWER, ""))
+    ):
+        text = text.partition(ANSWER)[0] + ANSWER  # the template has ended it as an answer
     text = own + re.sub(f"{THOUGHT}|{ANSWER}", lambda word: marked.texts.pop(word[0], word[0]), text)
     return ("", text.removeprefix(tags)) if text.startswith(tags) else (tags, text)
 
 
 def _marked(renderer: Renderer, reply: Message, position: int) -> _Marked:
     template, text = renderer.template, reply["content"].removesuffix(renderer.template.around_answer[1])
-    # Calls within the text stay as they are written, unless the end token depends on them.
-    reads_calls = "tool_calls" not in reply and renderer.format and renderer.format.end_tokens
-    given = renderer.parser.parse(text, renderer.options.tools if reads_calls else None, is_sampled=False)
+    # Calls within the text stay as they are written, unless they need a channel.
+    tools = renderer.options.tools if renderer.format and renderer.format.has_channels else None
+    given = renderer.parser.parse_given(text, tools, has_reasoning="reasoning_content" in reply)
     if given.calls:
         reply = reply | {"tool_calls": assistant_message("", calls=given.calls, position=position)["tool_calls"]}
     content = given.content

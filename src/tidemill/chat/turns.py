@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from tidemill.chat.messages import SAMPLED, calls_of, normalized, split_thinking
+from tidemill.chat.messages import DEMONSTRATED, SAMPLED, calls_of, normalized, split_thinking
 from tidemill.core.experience import Experience, Message
 
 if TYPE_CHECKING:
@@ -52,7 +52,8 @@ class SampledTurns:
         for message in messages:
             if turn := self._find(chat, message):
                 # The very same objects, which compare at once.
-                latest, chat = turn, [*turn.before, message | {SAMPLED: turn.opening + turn.response}]
+                known = {SAMPLED: turn.opening + turn.response, DEMONSTRATED: bool(turn.given)}
+                latest, chat = turn, [*turn.before, message | known]
             else:
                 chat.append(message)
         return chat, latest and EarlierTurn(len(latest.before), latest.tokens.tolist(), *latest[3:7])

@@ -12,7 +12,7 @@ from transformers.utils.chat_parsing import ResponseParser, parse_response
 from tidemill.chat.messages import Schema, ToolCall
 from tidemill.chat.parsing.formats import HERMES, CallFormat
 from tidemill.chat.parsing.literals import checked
-from tidemill.chat.parsing.thinking import ESCAPE, Thinking, with_mentions_escaped
+from tidemill.chat.parsing.thinking import ESCAPE, Thinking, with_later_tags_escaped, with_mentions_escaped
 from tidemill.chat.schemas import with_types
 from tidemill.core.errors import first_line
 
@@ -65,23 +65,33 @@ class Parser:
         # Where a template has no tools, a model whose calls have no tags is asked for those of Hermes.
         self._tagged = calls if calls is None or calls.opening else HERMES
 
-    def parse(
-        self, text: str, tools: Sequence[Schema] | None = None, *, is_cut: bool = False, is_sampled: bool = True
-    ) -> Reply:
+    def parse(self, text: str, tools: Sequence[Schema] | None = None, *, is_cut: bool = False) -> Reply:
         """Calls are read only with `tools`. A call's last tag may be missing, unless the token limit cut it."""
+        return self._parse(self._prepared(text), tools, is_cut)
+
+    def parse_given(self, text: str, tools: Sequence[Schema] | None = None, *, has_reasoning: bool = False) -> Reply:
+        """For text that was not sampled, and has thinking only at its start. Its message may have reasoning too."""
+        escaped = with_later_tags_escaped(self._prepared(text), [*self._thinking.values()], needs_opening=has_reasoning)
+        return self._parse(escaped, tools, is_cut=False)
+
+    def _prepared(self, text: str) -> str:
         text = text.replace(_END, "").replace(ESCAPE, "").removesuffix(self._answer_closing)
+        return with_mentions_escaped(text, [*self._thinking.values()])
+
+    def _parse(self, escaped: str, tools: Sequence[Schema] | None, is_cut: bool) -> Reply:
+        text, has_channels = escaped.replace(ESCAPE, ""), bool(self._format and self._format.has_channels)
         if tools is not None and self._is_bare_call(self._plain(text)):  # its arguments may have any tag
             thoughts, said, written, rest = _Split([], text, [], text)
         else:
-            with_calls = tools is not None or bool(self._format and self._format.has_channels)
-            escaped = with_mentions_escaped(text, [*self._thinking.values()], is_sampled=is_sampled)
-            thoughts, said, written, rest = self._split(escaped, with_calls=with_calls)
+            thoughts, said, written, rest = self._split(escaped, with_calls=tools is not None or has_channels)
         reasoning = "\n".join(filter(None, (self._plain(each).strip() for each in thoughts))) if thoughts else None
         if rest is None:
             return Reply(reasoning, "", [], None, is_thinking=True, after_thinking="")
 
         if self._answer_opening and self._answer_opening in said:
             said = said.partition(self._answer_opening)[2]
+        elif self._markup and has_channels and not written:
+            said = next((each for each in reversed(self._markup.split(said)) if each.strip()), "")
         content = self._plain(said)
         if tools is not None and not written and self._is_bare_call(content):
             written, content = [_Part("calls", "", content, is_closed=False)], ""

@@ -31,17 +31,33 @@ THINKING = (
 ESCAPE = "\ufdd1"
 """A noncharacter. Put into a tag, it makes that plain text."""
 
-_IN_SENTENCE = r"(?<=[\w,] )"
-_SENTENCE_GOES_ON = r"(?= [a-z]|[.,])"
+_IN_SENTENCE, _QUOTE = r"(?<=[\w,] )", "[`'\"]"
 
 
-def with_mentions_escaped(text: str, thinking: Sequence[Thinking], *, is_sampled: bool) -> str:
-    """A tag in quotes is a mention. So is one within a sentence, once the thinking has ended.
+def with_mentions_escaped(text: str, thinking: Sequence[Thinking]) -> str:
+    """A tag is mentioned if it is in quotes, or in the middle of a sentence."""
+    for tags in _present(text, thinking):
+        opening, closing = re.escape(tags.opening), re.escape(tags.closing)
+        mentions = [
+            rf"(?:{_IN_SENTENCE}|(?<={_QUOTE})){opening}(?:(?!\. ).){{0,80}}?{closing}(?= [a-z<]|[.,;:)]|{_QUOTE})",
+            rf"(?:{opening}|{closing})(?={_QUOTE}(?:[\s.,;:?!)\]]|\Z))",
+            rf"(?<={_QUOTE}){opening}|{_IN_SENTENCE}{opening}(?= [a-z]|[.,])",
+            # An answer in lower case may follow a closing tag, so any word won't do.
+            rf"{_IN_SENTENCE}{closing}(?= (?:tag|token)s?\b|[.,])",
+        ]
+        text = _escaped("|".join(mentions), text, tags)
+    return text
 
-    Text that a person or a log gives has thinking only at its start, so that the rest is learnt as it was written.
-    """
-    for tags in (each for each in thinking if not each.is_channel):
-        text = _escaped(text, tags, is_sampled) if tags.opening in text or tags.closing in text else text
+
+def with_later_tags_escaped(text: str, thinking: Sequence[Thinking], *, needs_opening: bool) -> str:
+    """Leaves only the tags of thinking at the start. Many logs lack its opening tag, which was in their prompt."""
+    for tags in _present(text, thinking):
+        either = f"{re.escape(tags.opening)}|{re.escape(tags.closing)}"
+        if not (is_opened := text.lstrip().startswith(tags.opening)):
+            text = _escaped(f"{_IN_SENTENCE}{re.escape(tags.closing)}(?= [a-z])", text, tags)
+        thought, closing, answer = text.partition(tags.closing)
+        has_thinking = is_opened or not (needs_opening or tags.opening in thought)
+        text = thought + closing + _escaped(either, answer, tags) if has_thinking else _escaped(either, text, tags)
     return text
 
 
@@ -55,18 +71,11 @@ def left_open(prompt: str, thinking: Sequence[Thinking]) -> str:
     return ""
 
 
-def _escaped(text: str, tags: Thinking, is_sampled: bool) -> str:
-    opening, closing = re.escape(tags.opening), re.escape(tags.closing)
+def _present(text: str, thinking: Sequence[Thinking]) -> list[Thinking]:
+    """A channel's tags are never mere text."""
+    return [each for each in thinking if not each.is_channel and (each.opening in text or each.closing in text)]
 
-    def escape(pattern: str, within: str) -> str:
-        return re.sub(pattern, lambda found: re.sub(either, lambda tag: ESCAPE.join(tag[0]), found[0]), within)
 
-    either, pair = f"{opening}|{closing}", f"{opening}.{{0,200}}?{closing}"
-    text = escape(rf"(?<![^\s(])([`'\"])(?:{either}|{pair})\1", text)
-    if not (is_sampled or text.lstrip().startswith(tags.opening)):
-        text = escape(f"{_IN_SENTENCE}{closing}{_SENTENCE_GOES_ON}", text)
-        if tags.opening in text.partition(tags.closing)[0]:
-            return escape(either, text)
-    thought, end, answer = text.partition(tags.closing)
-    mention = f"{_IN_SENTENCE}(?:{pair}{_SENTENCE_GOES_ON}|{opening})" if is_sampled else either
-    return thought + end + escape(mention, answer)
+def _escaped(pattern: str, text: str, tags: Thinking) -> str:
+    opening, closing = ESCAPE.join(tags.opening), ESCAPE.join(tags.closing)
+    return re.sub(pattern, lambda found: found[0].replace(tags.closing, closing).replace(tags.opening, opening), text)

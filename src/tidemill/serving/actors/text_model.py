@@ -13,9 +13,10 @@ import transformers
 from torch import Tensor
 
 from tidemill.chat.codec import Prompt, Response
+from tidemill.chat.messages import calls_of, normalized
 from tidemill.chat.options import ChatOptions
 from tidemill.chat.turns import EarlierTurn
-from tidemill.core.errors import InputError, TaskDropped
+from tidemill.core.errors import InputError, TaskDropped, quote
 from tidemill.core.experience import Experience, Message
 from tidemill.engine.request import Request, Sampling
 from tidemill.model.config import ModelConfig
@@ -57,8 +58,9 @@ class TextModel(InferenceModel, ABC):
         if (length := len(prompt.tokens) + len(tokens)) > context:
             raise TaskDropped(f"With its completion it has {length} tokens, and the context holds {context}.")
         response = codec.response(tokens, chat, prompt.opening, position=len(messages))
-        if response.call_error and reply.get("tool_calls") and codec.renderer(chat).format:
-            raise TaskDropped(f"As the chat template writes its call, that can't be read. {response.call_error}")
+        fault = response.call_error or _changed_argument(normalized(reply), response.message)
+        if fault and reply.get("tool_calls") and codec.renderer(chat).format:
+            raise TaskDropped(f"As the chat template writes its call, that can't be read. {fault}")
         return _experience(prompt, tokens, response, logprobs=torch.zeros(len(tokens)), finish_reason="end")
 
     async def read_reply(self, text: str, position: int, **options: Any) -> Response:
@@ -121,6 +123,19 @@ class TextModel(InferenceModel, ABC):
             return experience
 
         return [*map(finished, requests)]
+
+
+def _changed_argument(given: Message, read: Message) -> str | None:
+    """Some templates escape nothing. Only text is compared, since other values get their types from the schema."""
+    for meant, call in zip(calls_of(given), calls_of(read), strict=False):
+        for key, value in call.arguments.items() if isinstance(meant.arguments, dict) else ():
+            if (
+                isinstance(value, str)
+                and isinstance(text := meant.arguments.get(key), str)
+                and text.strip() != value.strip()
+            ):
+                return f"The argument {quote(key)} would be {quote(value)}."
+    return None
 
 
 def _experience(prompt: Prompt, tokens: list[int], response: Response, **fields: Any) -> Experience:
