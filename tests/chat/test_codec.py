@@ -58,6 +58,29 @@ def test_a_reply_that_ends_in_another_token_than_the_template_s_gets_the_templat
     assert prompt.tokens[: len(tokens)] == [*tokens[:-1], words.convert_tokens_to_ids("<|observation|>")]
 
 
+def test_any_end_token_stands_for_the_one_that_only_ends_a_turn():
+    words = families.tokenizer("qwen2_5")
+    tokens, prompt = go_on(codec("qwen2_5"), words.encode("So.<|endoftext|>"))
+    assert words.decode(prompt.tokens[len(tokens) - 1 :]).startswith("<|endoftext|>\n<|im_start|>user\nAgain")
+
+
+@pytest.mark.parametrize("key", ["arguments", "args", "parameters", "input"])
+def test_a_logged_call_s_arguments_are_found_under_each_library_s_name(key):
+    chat = [ASKED, said("", tool_calls=[{"name": "tide", key: {"port": "007"}}]), RESULT]
+    assert '"arguments": {"port": "007"}' in codec("qwen3").prompt(chat, PLAIN).text
+
+
+def test_a_result_s_objects_are_not_taken_for_parts_of_a_message():
+    result = [{"type": "tweet", "id": 7, "text": "hi"}, {"type": "file", "name": "a.py"}]
+    assert json.dumps(result) in codec("qwen3").prompt([ASKED, RESULT | {"content": result}], PLAIN).text
+
+
+def test_results_without_ids_keep_their_tools_in_any_order():
+    calls = [{"name": name, "arguments": {}} for name in "ab"]
+    chat = [ASKED, said("", tool_calls=calls), *(RESULT | {"name": name, "content": name.upper()} for name in "ba")]
+    assert 'response:b{value:<|"|>B' in codec("gemma4_v5").prompt(chat, PLAIN).text
+
+
 def test_text_after_a_reply_gets_no_space_from_a_tokenizer_that_starts_each_text_with_one():
     pieces = ["<unk>", "<s>", "</s>", "\N{LOWER ONE EIGHTH BLOCK}", "\n", *map(chr, range(33, 127))]
     backend = Backend(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))

@@ -15,7 +15,7 @@ from tests.chat import families
 from tests.chat.families import ARGUMENTS, CALLS, THOUGHT, tide
 from tests.workflows.local import Direct, Parrot, extend_one_another, outcome, play
 from tidemill import ModelWrapper
-from tidemill.core.errors import TaskDropped, UnknownFormat
+from tidemill.core.errors import InputError, TaskDropped, UnknownFormat
 from tidemill.core.warnings import warnings_among
 from tidemill.rewards.config import RewardConfig
 from tidemill.rewards.reward import Reward
@@ -76,6 +76,17 @@ async def test_our_answer_rewards_get_the_answer_alone(tmp_path, parrot, name, r
     scorer.turns = wrapper._turns
     (turn,) = await wrapper.chat_async(ASKED)
     assert (await scorer(turn.response_text, rows[0])).reward == reward
+
+
+@pytest.mark.parametrize("function", ["exact_match", "number"])
+async def test_a_logged_reply_is_an_answer_without_its_thinking_and_a_logged_call_is_none(tmp_path, parrot, function):
+    rows, reward = (
+        [{"messages": [*ASKED, {"role": "assistant", "content": "<think>\\boxed{5}?</think>4"}]}],
+        {"name": function},
+    )
+    assert (await run_task(tmp_path, parrot("qwen3", "4"), rows, reward=reward))[0].reward == 1
+    with pytest.raises(InputError, match="line 1: the last message is a tool call"):
+        await run_task(tmp_path, parrot("qwen3", "4"), [{"messages": logged(content="")[:2]}], reward=reward)
 
 
 async def test_a_user_s_environment_gets_the_whole_text_and_ours_the_answer(parrot):
@@ -301,14 +312,17 @@ async def test_a_logged_conversation_may_end_in_a_result_and_mark_replies_as_not
 @pytest.mark.parametrize(
     ("row", "data", "learnt"),
     [
-        ({"problem": "?", "solution": "6", "messages": logged()}, {}, "Early."),
-        ({"problem": "?", "solution": "6", "messages": logged()}, {"answer_column": "solution"}, "6"),
+        ({"problem": "?", "solution": "6", "messages": logged()}, {}, "6"),
+        ({"problem": "?", "solution": "6", "messages": logged()}, {"completion_column": "messages"}, "Early."),
+        ({"prompt": "?", "answer": "6", "Worked Out": "So 6."}, {"completion_column": "Worked Out"}, "So 6."),
         ({"prompt": "?", "completion": "6", "messages": logged()}, {}, "6"),
         ({"messages": json.dumps(logged())}, {}, "Early."),
         ({"messages": [*ASKED, {"role": "assistant", "content": None, "refusal": "No."}]}, {}, "No."),
     ],
 )
-async def test_a_row_s_messages_are_learnt_unless_it_names_something_else(tmp_path, parrot, row, data, learnt):
+async def test_what_is_learnt_is_the_named_column_or_the_completion_or_the_answer_or_the_messages(
+    tmp_path, parrot, row, data, learnt
+):
     turns = await run_task(tmp_path, parrot("qwen3", ""), [row], data=data, train={"algorithm": "sft"})
     assert turns[-1].message["content"] == learnt
 

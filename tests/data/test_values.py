@@ -97,6 +97,11 @@ def test_objects_in_parquet_do_not_gain_each_others_keys(tmp_path):
     assert [template.render(row) for row in file.rows] == ["False", "True"]
 
 
+def test_arguments_named_role_and_content_make_no_message(tmp_path):
+    rows = [{"prompt": "?", "log": [called(role="admin"), called(content="x")]}]
+    assert read(tmp_path, parquet(rows)).rows == rows
+
+
 def test_a_key_that_was_written_as_null_can_still_be_read(tmp_path):
     rows = rows_of([{"hint": None, "never": None}, {"hint": "h", "never": None}])
     value = read(tmp_path, parquet(rows)).rows[0]["value"]

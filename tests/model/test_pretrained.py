@@ -45,14 +45,14 @@ def load(folder, name=None, **options):
     return load_model(folder, ModelConfig(name=str(name or folder), device="cpu", **options))
 
 
-def peft_adapter(module, folder, **options):
+def peft_adapter(module, folder, with_embeddings=False, **options):
     """One that changes the logits, saved by peft itself. Returns them."""
     torch.manual_seed(0)
     wrapped = peft.get_peft_model(module, peft.LoraConfig(r=2, **options)).eval()
     for weight in wrapped.parameters():
         if weight.requires_grad:
             weight.data.add_(0.03 * torch.randn_like(weight))
-    wrapped.save_pretrained(folder, save_embedding_layers=False)
+    wrapped.save_pretrained(folder, save_embedding_layers=with_embeddings)
     return logits(wrapped)
 
 
@@ -162,6 +162,7 @@ def test_mxfp4_experts_are_trained_and_saved_unquantised(tmp_path):
         {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
         {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
         {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "norm"]},
+        {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"], "ensure_weight_tying": True},
         {"target_modules": ["q_proj"], "trainable_token_indices": [4, 5]},
         {"target_modules": "all-linear", "use_dora": True, "use_rslora": True, "lora_dropout": 0.5},
     ],
@@ -192,11 +193,20 @@ def test_an_adapter_that_does_not_fit_its_base_is_refused(edit, message, tmp_pat
         load_module(base, adapter)
 
 
-def test_an_adapter_brings_the_tokens_that_were_added_for_it(tmp_path):
-    tiny.module(vocab_size=20).save_pretrained(base := tmp_path / "base")
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
+        {"modules_to_save": ["embed_tokens", "lm_head"], "with_embeddings": True},
+        {"trainable_token_indices": [21, 22], "with_embeddings": True},
+    ],
+    ids=str,
+)
+def test_an_adapter_brings_the_tokens_that_were_added_for_it(options, is_tied, tmp_path):
+    tiny.module(vocab_size=20, tie_word_embeddings=is_tied).save_pretrained(base := tmp_path / "base")
     (grown := sweep.plain(base)).resize_token_embeddings(40, mean_resizing=False)
-    options = {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}
-    expected = peft_adapter(grown, tmp_path / "adapter", **options)
+    expected = peft_adapter(grown, tmp_path / "adapter", target_modules=["q_proj"], **options)
     torch.testing.assert_close(logits(load_module(base, tmp_path / "adapter")), expected, atol=1e-4, rtol=0)
 
 

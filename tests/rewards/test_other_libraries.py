@@ -185,6 +185,23 @@ async def test_verls_signature_gets_what_verls_files_hold(tmp_path):
     ]
 
 
+async def test_a_null_in_parquet_can_be_read_and_compared_as_it_was_written(tmp_path):
+    def compute_score(data_source, solution_str, ground_truth, extra_info):
+        return extra_info["hint"] is None and {"role": "admin", "age": None} == ground_truth == {"role": "admin"}
+
+    rows = [
+        VERL_ROW | {"reward_model": {"ground_truth": {"role": "admin", "age": each}}, "extra_info": {"hint": each}}
+        for each in (None, 4)
+    ]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows")
+    file = read(tmp_path, (tmp_path / "rows").read_bytes(), "train.parquet")
+    assert [await rewards(compute_score, [WITH_TOOLS], row) for row in file.rows] == [[1], [0]]
+
+
+async def test_a_function_of_keywords_alone_is_trls_and_its_nan_leaves_a_rollout_out():
+    assert await rewards(lambda **kwargs: [len(kwargs["completions"]), math.nan], ["a", "b"], {}) == [2, None]
+
+
 async def later(*, data_source, solution_str, ground_truth, extra_info):
     return solution_str == ground_truth and extra_info == {}
 

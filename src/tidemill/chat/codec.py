@@ -54,8 +54,7 @@ class ChatCodec:
     def end_ids(self) -> frozenset[int]:
         """With the tokens that end a turn in the template, which a base model's or a copy's files may not name."""
         template, added = self._templates[True], self._added
-        own = template.calls.format.end_tokens if template.calls.format else ()
-        ends = self._stated_ends | {added[token] for token in own if token in added and token in template.source}
+        ends = self._stated_ends | self._format_ends
         closings = {added.get(each.closing) for each in template.thinking}
         for text in template.after_answer:
             if ends.isdisjoint(tokens := self._encode(text.lstrip())):
@@ -154,7 +153,9 @@ class ChatCodec:
         # What the template has before the end token may be white space, or a tag that the model has written already.
         before, end, after = added.partition(self._decode(tokens[-1:]))
         following = self._encode(end + after if end and earlier.response.rstrip().endswith(before.strip()) else added)
-        # The template's end token takes the place of the model's. If it has none, the model's stays.
+        if following[:1] == self._plain_end and tokens[-1] not in self._format_ends:  # any end token stands for it
+            return [*tokens, *following[1:]]
+        # One that says what comes next takes the place of the model's. If the template has none, the model's stays.
         is_closed = not following or following[0] in self.end_ids or following[0] in self._added.values()
         return [*tokens[:-1], *following] if is_closed else [*tokens, *self._encode_after(end, added)]
 
@@ -170,6 +171,19 @@ class ChatCodec:
         context = self._encode(before := before[-_CONTEXT:])
         joint = self._encode(before + text)
         return joint[len(context) :] if joint[: len(context)] == context else self._encode(text)
+
+    @cached_property
+    def _format_ends(self) -> set[int]:
+        """The end tokens that belong to the format of calls."""
+        template = self._templates[True]
+        own = template.calls.format.end_tokens if template.calls.format else ()
+        return {self._added[token] for token in own if token in self._added and token in template.source}
+
+    @cached_property
+    def _plain_end(self) -> list[int] | None:
+        """The end token that follows an answer in the template, whether or not more messages do."""
+        last, followed = (self._encode(text.lstrip())[:1] for text in self._templates[True].after_answer)
+        return last if last == followed and self.end_ids.intersection(last) else None
 
     @cached_property
     def _text_start(self) -> list[int]:

@@ -49,6 +49,7 @@ class History:
             elif message["role"] == "tool" and unanswered:
                 # Templates find a result's tool by either field.
                 named = [each for each in unanswered if each["tool_call_id"] == message.get("tool_call_id")]
+                named = named or [each for each in unanswered if each["name"] == message.get("name")]
                 unanswered.remove(call := (named or unanswered)[0])
                 if isinstance(message["content"], JsonText) and self.template.quotes_results:
                     value = json.loads(message["content"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ TEMPLATED_ALREADY = (
 )
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+ARGUMENTS_KEYS = ("arguments", "parameters", "args", "input")
+_PART_TYPE = re.compile(r"(input_|output_)?(text|image|audio)(_url)?")
 
 
 class ToolCall(NamedTuple):
@@ -76,9 +79,7 @@ def normalized(message: Any) -> Message:
             pass
         case None if role == "tool" or (role == "assistant" and ("content" in message or calls or reasoning)):
             content = str(result.pop("refusal", ""))
-        case list() if all(isinstance(part, dict) and "type" in part for part in content) and (
-            content or role != "tool"
-        ):
+        case list() if _are_parts(content, is_result=role == "tool"):
             reasoning += [_text_of(part) for part in content if part["type"] in REASONING_KEYS]
             content = "".join(_text_of(part) for part in content if part["type"] not in REASONING_KEYS)
         case _ if role == "tool":
@@ -114,6 +115,13 @@ def from_json_text(value: Any) -> Any:
     return value
 
 
+def _are_parts(content: list[Any], *, is_result: bool) -> bool:
+    """A tool's result may be any list, also of objects that have a type."""
+    if not all(isinstance(part, dict) and "type" in part for part in content):
+        return False
+    return not is_result or (bool(content) and all(_PART_TYPE.fullmatch(str(part["type"])) for part in content))
+
+
 def _text_of(part: dict[str, Any]) -> str:
     if isinstance(text := part.get("text", part.get(part["type"]) if part["type"] in REASONING_KEYS else None), str):
         return text
@@ -124,9 +132,10 @@ def _normalized_call(call: Any) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise ValueError('Each of its "tool_calls" needs a "function" with a "name"')
-    arguments = from_json_text(function.get("arguments") or {})
+    given: Any = next(filter(None, map(function.get, ARGUMENTS_KEYS)), {})
+    arguments = from_json_text(given)
     # Arguments that are no object were the logged model's mistake, which the template may be able to show.
-    arguments = arguments if isinstance(arguments, dict) else str(function["arguments"])
+    arguments = arguments if isinstance(arguments, dict) else str(given)
     return _tool_call(call.get("id") or "", function["name"], arguments)
 
 

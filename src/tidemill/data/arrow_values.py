@@ -4,6 +4,7 @@ Arrow gives every object of a column every key that any of them has, and fills i
 what `datasets` holds as `Json` as text. Graders unpickle `Struct`, so pyarrow is imported only where it is used.
 """
 
+import copy
 import json
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,13 +26,26 @@ class Struct(dict[str, Any]):
         if key not in self.null_keys:
             raise KeyError(key)
 
+    def __eq__(self, other: object) -> bool:
+        """An object is equal with those nulls or without them."""
+        if not isinstance(other, dict):
+            return NotImplemented
+        kept = {key: value for key, value in other.items() if value is not None or key not in self.null_keys}
+        return dict(self) == kept
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def copy(self) -> "Struct":
+        return copy.copy(self)
+
 
 def restorer(column: Any) -> Restore:
     """For an Arrow field, the function that turns each of its values into what was written."""
     return _restorer(column.type, is_plain=normalized(column.name) in _FOR_TEMPLATES)
 
 
-def _restorer(kind: Any, *, is_plain: bool) -> Restore:
+def _restorer(kind: Any, *, is_plain: bool, is_item: bool = False) -> Restore:
     """What a chat template reads must be plain dicts, since to Jinja a `Struct` would have its null keys defined."""
     import numpy as np
     from pyarrow import types
@@ -44,9 +58,9 @@ def _restorer(kind: Any, *, is_plain: bool) -> Restore:
     if types.is_map(kind):
         return _unless_null(_map_restorer(_restorer(kind.item_type, is_plain=is_plain)))
     if types.is_struct(kind):
-        return _unless_null(_struct_restorer(kind, is_plain=is_plain))
+        return _unless_null(_struct_restorer(kind, is_plain=is_plain, is_item=is_item))
     if kind.num_fields == 1 and hasattr(kind, "value_type"):  # each kind of list
-        item = _restorer(kind.value_type, is_plain=is_plain)
+        item = _restorer(kind.value_type, is_plain=is_plain, is_item=True)
         return _unchanged if item is _unchanged else _unless_null(lambda values: list(map(item, values)))
     return _unchanged
 
@@ -55,10 +69,10 @@ def _unless_null(restore: Restore) -> Restore:
     return lambda value: None if value is None else restore(value)
 
 
-def _struct_restorer(kind: Any, *, is_plain: bool) -> Restore:
+def _struct_restorer(kind: Any, *, is_plain: bool, is_item: bool) -> Restore:
     from pyarrow import types
 
-    is_message = kind.get_field_index("role") >= 0
+    is_message = is_item and not is_plain and all(kind.get_field_index(name) >= 0 for name in ("role", "content"))
     is_plain |= is_message
     fields = {field.name: _restorer(field.type, is_plain=is_plain) for field in kind}
     # A key that never has a value can only be there because it was written as null.

@@ -9,14 +9,13 @@ LOSS_FIELDS = ("weight", "train", "training", "loss", "loss_mask", "step_loss_ma
 
 
 def column_to_learn(row: Row, config: DataConfig) -> str:
-    """`messages` goes before a bare answer, unless the config names the columns."""
+    if config.completion_column:
+        return config.completion_column
     messages = row["messages"] if isinstance(row.get("messages"), list) else None
-    if "completion" in row:
+    if "completion" in row:  # it may have been split off the messages
         is_split = messages and row["completion"] == messages[-1:] and row.get("prompt") == messages[:-1]
         return "messages" if is_split else "completion"
-    is_named = (config.prompt_column, config.answer_column) != ("prompt", "answer")
-    has_reply = any(isinstance(each, dict) and each.get("role") == "assistant" for each in messages or ())
-    return "messages" if messages is not None and ("answer" not in row or (has_reply and not is_named)) else "answer"
+    return "answer" if messages is None or "answer" in row else "messages"
 
 
 def as_messages(completion: object) -> list[Message]:

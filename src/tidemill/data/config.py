@@ -19,6 +19,9 @@ class DataConfig(Options):
     eval: Path | None = option(None, "Held-out tasks. With none, nothing is evaluated.")
     prompt_column: str = option("prompt", "The column with the prompt: text, or a list of chat messages.")
     answer_column: str = option("answer", "The column that rewards get as `answer`.")
+    completion_column: str | None = option(
+        None, "The column that `sft` learns. By default it is `completion`, or else the answer, or else `messages`."
+    )
     encoding: str | None = option(
         None, 'The encoding of text files that are not Unicode, such as `"cp1251"`.', resumable=True
     )

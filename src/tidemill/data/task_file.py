@@ -70,8 +70,9 @@ class TaskFile:
         for index, row in enumerate(self.rows):
             name = column_to_learn(row, self.config)
             if name not in row:
-                hint = "Set data.answer_column to the column with the text to learn."
-                raise InputError(f'{self.place(index)}: no column "completion" or "answer", which sft needs. {hint}')
+                wanted = quote(name) if self.config.completion_column else '"completion" or "answer"'
+                hint = "Set data.completion_column to the column with the text to learn."
+                raise InputError(f"{self.place(index)}: no column {wanted}, which sft needs. {hint}")
             fault = None if type(row[name]) in (int, float) else prompt_error(row[name])
             replies = [] if fault else as_messages(row[name])[name == "messages" and not self.config.messages :]
             if not (fault or any(map(is_learnt, replies))):

@@ -4,6 +4,7 @@ peft is imported only by a run that uses it, since that takes seconds.
 """
 
 import copy
+import re
 import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -25,6 +26,8 @@ from tidemill.model.loading.probes import agree, all_logits, probe_tokens
 __all__ = ["Adapter", "add_adapter", "check_targets", "load_adapter", "merged"]
 
 _PREFIX = "base_model.model."
+# With resized embeddings, peft saves copies that it never loads.
+_SPARE_COPY = re.compile(r"\.modules_to_save\.weight$|\.lm_head\.token_adapter\.")
 
 
 class Adapter:
@@ -93,17 +96,22 @@ def merged(module: Any, folder: Path) -> Any:
     own = module.get_input_embeddings(), module.get_output_embeddings()
     is_tied, wrapped, tokens = own[0].weight is own[1].weight, load_adapter(module, folder), probe_tokens(module)
     expected = all_logits(module, tokens)
-    if is_tied and own != (module.get_input_embeddings(), module.get_output_embeddings()):
-        # What is added to one of the two must not reach the other.
-        own[1].weight = nn.Parameter(own[1].weight.detach().clone())
+    if is_untied := is_tied and own != (module.get_input_embeddings(), module.get_output_embeddings()):
+        _copy_weight(own[1])  # what is added to one of the two must not reach the other
         set_untied(module)
     with warnings.catch_warnings():
         _ignore_what_is_handled()
         module.set_output_embeddings(wrapped.merge_and_unload().get_output_embeddings())
+    if is_untied:  # peft may have tied its own copies, and of tied weights only one is saved
+        _copy_weight(module.get_output_embeddings())
     # Most tokens suffice, since rounding may send one to another expert.
     if sum(map(agree, all_logits(module, tokens), expected)) <= len(tokens) / 2:
         raise ValueError("merging the adapter changes its logits")
     return module.requires_grad_()
+
+
+def _copy_weight(layer: Any) -> None:
+    layer.weight = nn.Parameter(layer.weight.detach().clone())
 
 
 def _fill(wrapped: Any, saved: dict[str, Tensor]) -> None:
@@ -116,8 +124,9 @@ def _fill(wrapped: Any, saved: dict[str, Tensor]) -> None:
             weight.copy_(saved[name])
         return
     result: Any = peft.set_peft_model_state_dict(wrapped, saved)
-    if result.unexpected_keys:  # of which peft would only warn
-        raise ValueError(f"its base model has no place for {result.unexpected_keys[0]}")
+    # peft would only warn of these.
+    if unexpected := [name for name in result.unexpected_keys if not _SPARE_COPY.search(name)]:
+        raise ValueError(f"its base model has no place for {unexpected[0]}")
     if missing := [name for name in result.missing_keys if wrapped.base_model.prefix in name]:
         raise ValueError(f"it lacks {missing[0]}")
 

@@ -47,7 +47,9 @@ BESIDE_TOKENIZER = [GENERATION_CONFIG, PROCESSOR_TEMPLATE, *PROCESSOR_CONFIGS]
 """What belongs to a model, and is saved neither with an adapter's weights nor with a tokenizer."""
 
 _PATTERNS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", f"{NAMED_TEMPLATES}/*.jinja"]
-_EMBEDDING = re.compile(r"\.(embed_tokens|embeddings?|embed_in|word_embeddings|wte|lm_head)(\.base_layer)?\.weight$")
+_EMBEDDING = re.compile(
+    r"\.(embed_tokens|embeddings?|embed_in|word_embeddings|wte|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
+)
 
 
 def config_and_tokenizer_files(folder: Path, adapter: Path | None = None) -> dict[str, bytes]:

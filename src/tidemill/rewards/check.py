@@ -5,7 +5,7 @@ from functools import partial
 from tidemill.core.errors import InputError, quote
 from tidemill.data.task_file import TaskFile
 from tidemill.rewards import verl_signature
-from tidemill.rewards.builtin import BUILT_IN
+from tidemill.rewards.builtin import BUILT_IN, OF_THE_ANSWER
 from tidemill.rewards.config import RewardConfig
 from tidemill.rewards.function import RewardFunction
 
@@ -21,6 +21,8 @@ def check_reward(config: RewardConfig, files: list[TaskFile]) -> None:
         function = RewardFunction(part.name, part.args, key)
         for file in files:
             _check_columns(function, file, key)
+            if part.name in OF_THE_ANSWER:
+                _refuse_calls_as_answers(file, key)
             # A user's function may be slow or costly, so it isn't tried. Math-Verify takes milliseconds for a row.
             if isinstance(part.name, str) and part.name in BUILT_IN:
                 score, columns = partial(BUILT_IN[part.name], "", **part.args), function.named_columns
@@ -29,6 +31,17 @@ def check_reward(config: RewardConfig, files: list[TaskFile]) -> None:
                         score(**{name: row[name] for name in columns if name in row})
                     except ValueError as error:
                         raise InputError(f"{file.place(index)}: {error}.") from None
+
+
+def _refuse_calls_as_answers(file: TaskFile, key: str) -> None:
+    """Their answer is empty, like the content of any reply that is a call or is cut off."""
+    for index, row in enumerate(file.rows):
+        last = row["completion"][-1] if row.get("completion") and isinstance(row["completion"], list) else None
+        if isinstance(last, dict) and last.get("tool_calls") and not row.get("answer"):
+            raise InputError(
+                f"{file.place(index)}: the last message is a tool call, and {key}.name compares only text. "
+                'Write a reward that compares message["tool_calls"] with the row\'s completion.'
+            )
 
 
 def _check_columns(function: RewardFunction, file: TaskFile, key: str) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -43,7 +44,7 @@ class RewardFunction:
         parameters = list(inspect.signature(self._function).parameters.values())
         names = [each.name for each in parameters]
         self._takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        self.is_trl = trl_signature.matches(names)
+        self.is_trl = trl_signature.matches(names) or (self._takes_all and len(names) == 1)
         is_batch = verl_signature.matches(names, verl_signature.BATCH_NAMES, takes_all=self._takes_all)
         self.is_verl = is_batch or verl_signature.matches(names, verl_signature.NAMES, takes_all=self._takes_all)
         self.takes_lists = self.is_trl or is_batch
@@ -105,6 +106,8 @@ class RewardFunction:
 
     def _for_one(self, completion: Completion, row: Mapping[str, Any]) -> dict[str, Any]:
         values = ({"message": _message(completion)} if "message" in self._named else {}) | self._columns(row)
+        if self._reads_answer and isinstance(answer := values.get("answer"), str) and "</think>" in answer:
+            values["answer"] = split_thinking(answer)[1]  # as in a logged reply
         if self.is_verl:
             verls = verl_signature.arguments(completion, row)
             values |= {name: verls[name] for name in verls if name != "solution_str" or not self._response_is_first}
@@ -139,6 +142,8 @@ class RewardFunction:
         return {name: values[name] for name in names}
 
     def _read(self, result: Any) -> Score:
+        if self.is_trl and isinstance(result, float) and math.isnan(result):
+            return Score(None, {})
         is_ours = self._response_is_first and not (isinstance(result, Mapping) and "score" in result)
         return verl_signature.read_result(result) if self.is_verl and not is_ours else read_score(result)
 

@@ -11,6 +11,7 @@ from tidemill.core.waiting import unless_raised
 from tidemill.core.warnings import warnings_among
 from tidemill.run.batches.metrics import warning_metrics
 from tidemill.run.batches.tasks import held_out_rows
+from tidemill.run.folder.base_model import check_base_of_adapter
 from tidemill.run.inputs.eval_target import EvalTarget
 from tidemill.run.inputs.model_folders import ModelFolders, fetch_weights, find_model_folders
 from tidemill.run.inputs.sources import Source
@@ -91,6 +92,7 @@ async def _on_ray(
         for warning in components.warnings:
             display.warn(warning)
         await in_caller(partial(fetch_weights, target.inputs.config, models))
+        check_base_of_adapter(models.model)
         stack.enter_context(display).doing("loading the model")
         components.load(is_frozen=not target.checkpoint)
         try:

@@ -10,6 +10,7 @@ from tidemill.cluster.runtime.connection import connecting
 from tidemill.core.errors import RunError
 from tidemill.run.config.file import ConfigSource, config_path
 from tidemill.run.config.node_plan import check_fleet
+from tidemill.run.folder.base_model import check_base_of_adapter
 from tidemill.run.folder.manifest import Manifest, describe
 from tidemill.run.folder.model_digest import digest_models
 from tidemill.run.folder.run_folder import Progress, RunFolder
@@ -65,6 +66,8 @@ def _run(inputs: Inputs, folder: RunFolder, manifest: Manifest, display: Display
 
     def begin() -> Progress:
         fetch_weights(config, models)
+        for model in (models.model, *models.others.values()):
+            check_base_of_adapter(model)
         manifest["models"] = digest_models(config)
         for change in folder.check(manifest):  # again, since a model may just have been downloaded
             display.warn(f"Since step {folder.checkpoint_step()}, {change}. The run goes on with that.")

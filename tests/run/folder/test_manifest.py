@@ -15,3 +15,4 @@ def test_a_file_whose_values_are_now_read_differently_keeps_its_stored_digest(tm
     inputs = read_inputs(config, [f"data.train={tmp_path / 'a.csv'}"])
     assert describe(inputs)["data_sha256"]["train"] != STORED
     assert (describe(inputs, {"train": STORED})["data_sha256"]["train"] == STORED) is is_same
+    assert any("now read as they were written" in each for each in inputs.files[0].warnings) is is_same

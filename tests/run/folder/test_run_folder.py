@@ -15,7 +15,9 @@ import tidemill
 from tests import hub, project, tiny
 from tests.model.test_files import save_adapter
 from tidemill.core.errors import InputError
+from tidemill.model.source import find_pretrained
 from tidemill.run.folder import model_digest
+from tidemill.run.folder.base_model import check_base_of_adapter
 from tidemill.run.folder.manifest import describe, differences
 from tidemill.run.folder.run_folder import Progress, RunFolder
 from tidemill.run.inputs.eval_target import load_target
@@ -155,6 +157,15 @@ def test_a_checkpoint_is_not_evaluated_on_another_base(run):
     change_a_weight(run.base)
     with pytest.raises(InputError, match="differs in its weights"):
         load_target(str(run.folder.path), None, None, None, [])
+
+
+def test_a_run_s_adapter_is_not_trained_further_on_another_base(run):
+    run.stop_at(2)
+    save_adapter(run.base, run.folder.model)
+    check_base_of_adapter(adapter := find_pretrained(str(run.folder.model), weights=True))
+    change_a_weight(run.base)
+    with pytest.raises(InputError, match="differs in its weights"):
+        check_base_of_adapter(adapter)
 
 
 @pytest.mark.parametrize("section", ["teacher", "auxiliary.judge"])

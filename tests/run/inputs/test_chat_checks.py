@@ -54,7 +54,7 @@ def test_check_names_the_format_and_shows_a_round_trip(check):
         ("qwen3", {"messages": [{"role": "user", "content": "Bye."}]}, [], 'the column "messages" is not part of'),
         ("qwen3", {"completion": "4", "messages": CHAT}, SFT, "What is learnt is the row's completion"),
         ("qwen3", {"prompt": json.dumps(CHAT)}, [], "the prompt is taken as text, but looks like a chat"),
-        ("qwen3", {"messages": [CHAT[0] | {"functions": "[]"}, CHAT[1]]}, SFT, 'a message\'s field "functions"'),
+        ("qwen3", {"completion": [CHAT[1] | {"functions": "[]"}]}, SFT, 'a message\'s field "functions"'),
         (tiny.CHAT_TEMPLATE.replace("{{ message.content }}", "{{ message.content }}!"), {}, [], 'back as "Yes.!"'),
         ("qwen3", {"tools": ["search"]}, [], "It must be a list of tools"),
         ("qwen3", {"prompt": "[INST] Hi. [/INST]"}, [], "not this model's template's output"),
@@ -80,7 +80,7 @@ def test_what_would_change_the_prompt_and_does_not_is_named(check, template, row
         (families.UNKNOWN, {"tools": [{"name": "f"}]}, "", "a format that Tidemill can't read"),
         (
             "gemma4",
-            {"messages": [CHAT[0], CHAT[1] | {"tool_responses": [{"name": "f", "response": 1}]}]},
+            {"completion": [CHAT[1] | {"tool_responses": [{"name": "f", "response": 1}]}]},
             '[train]\nalgorithm = "sft"',
             '"tool_responses" within a reply',
         ),

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tidemill.chat.messages import ToolCall
+from tidemill.chat.messages import ARGUMENTS_KEYS, ToolCall
 from tidemill.chat.parsing.literals import from_gemma, from_json, from_python
 
 
@@ -74,7 +74,7 @@ def _read_json(opening: str, text: str) -> list[ToolCall]:
     for each in value if isinstance(value := from_json(text), list) else [value]:
         if not (isinstance(each, dict) and isinstance(each.get("name"), str)):
             raise ValueError('it must be a JSON object with "name" and "arguments"')
-        arguments: Any = next((each[key] for key in ("arguments", "parameters", "args") if key in each), {})
+        arguments: Any = next((each[key] for key in ARGUMENTS_KEYS if key in each), {})
         calls.append(_call(each["name"], from_json(arguments) if isinstance(arguments, str) else arguments))
     return calls
 

@@ -43,6 +43,10 @@ def describe(inputs: Inputs, stored_digests: Mapping[str, str] | None = None) ->
             digests[name] = file and file.digest
             if file and stored and stored != file.digest and file.had_digest(stored):
                 digests[name] = stored
+                file.warnings.append(
+                    f"{file.path}: the release that began this run changed some of the file's values, such as by "
+                    "adding null keys. They are now read as they were written, which may change rewards."
+                )
     return {
         "format_version": FORMAT_VERSION,
         "config": _plain(inputs.config),

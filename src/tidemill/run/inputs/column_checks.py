@@ -33,7 +33,7 @@ def column_warnings(source: Source, file: TaskFile) -> Iterator[str]:
     checks = {
         name: check for name, check in (("tools", _tools_fault), ("messages", _messages_fault)) if name not in named
     }
-    texts = ["prompt", "completion"] if source.is_demonstrated(file) else ["prompt"]
+    texts = ["prompt", file.config.completion_column or "completion"] if source.is_demonstrated(file) else ["prompt"]
     for index, row in enumerate(file.rows):
         for name in [name for name in unused.keys() & row.keys() if row[name] not in (None, "", [])]:
             yield f"{file.place(index)}: the column {quote(name)} is not part of the prompt. {unused.pop(name)}"
@@ -59,7 +59,8 @@ def _tools_fault(source: Source, file: TaskFile, row: Row) -> str | None:
 def _messages_fault(source: Source, file: TaskFile, row: Row) -> str | None:
     if source.is_demonstrated(file):
         column = column_to_learn(row, file.config)
-        return None if column == "messages" else f"What is learnt is the row's {column}"
+        hint = f'What is learnt is the row\'s {column}. To learn the messages, set data.completion_column = "messages"'
+        return None if column == "messages" or file.config.completion_column else hint
     prompt = row.get("prompt")
     chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if isinstance(messages := row["messages"], list) and chat in (messages, messages[:-1]):

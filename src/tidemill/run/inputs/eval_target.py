@@ -13,7 +13,7 @@ from tidemill.data.config import is_hub_dataset
 from tidemill.model.config import LoraConfig
 from tidemill.model.source import find_adapter, find_pretrained
 from tidemill.run.config.file import ConfigSource, load_config
-from tidemill.run.folder.model_digest import changed_parts, digest_model
+from tidemill.run.folder.base_model import check_base
 from tidemill.run.folder.run_folder import RunFolder
 from tidemill.run.inputs.read import Inputs, code_of
 from tidemill.run.inputs.sources import to_evaluate
@@ -59,7 +59,7 @@ def load_target(
             raise InputError(f"{name} has no model or checkpoint yet.")
         title = f"{name} at step {step}"
         if checkpoint or find_adapter(model.name):
-            _check_base(run, model.name, is_adapter=not checkpoint)
+            check_base(run, find_pretrained(model.name, weights=True), is_adapter=not checkpoint)
     if not (held_out := {label: source for label, source in loaded.sources.items() if source.data.eval}):
         raise InputError("The config has no data.eval. Name the tasks with --data FILE.")
     if not all(source.reward.by_key() or source.workflow.may_score for source in held_out.values()):
@@ -70,17 +70,3 @@ def load_target(
     train = replace(loaded.train, advantage=None, loss=None)
     loaded = replace(loaded, model=model, train=train, teacher=TeacherConfig())
     return EvalTarget(title, Inputs(loaded, sources, code_of(loaded)), checkpoint)
-
-
-def _check_base(run: RunFolder, name: str, *, is_adapter: bool) -> None:
-    """A checkpoint or an adapter is the trained model only on the base that it was trained on."""
-    if not (stored := (run.stored_manifest() or {}).get("models", {}).get("model")):
-        return
-    base = find_pretrained(name, weights=True)
-    parts = changed_parts(stored, digest_model(base._replace(adapter=None) if is_adapter else base))
-    # A saved adapter has its own tokenizer.
-    if parts := [part for part in parts if not is_adapter or part in ("weights", "config")]:
-        raise InputError(
-            f"{run.path} was trained on {stored['folder']}, and {base.folder} differs in its {' and '.join(parts)}. "
-            f'Undo that, or to evaluate with the change, delete "models" from {run.path / "run.json"}.'
-        )

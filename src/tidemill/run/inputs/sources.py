@@ -102,7 +102,7 @@ def to_evaluate(name: str, config: SourceConfig) -> Source:
 def _wanted_columns(config: SourceConfig) -> list[str]:
     workflow = config.workflow
     own = columns_of_agent(workflow) if workflow.agent else [] if workflow.environment else ["prompt"]
-    return [*own, *columns_of_reward(config.reward)]
+    return [*own, *columns_of_reward(config.reward), *filter(None, [config.data.completion_column])]
 
 
 def _checked_reward(config: SourceConfig, sampled: list[TaskFile]) -> Reward | None:
