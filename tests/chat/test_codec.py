@@ -258,6 +258,16 @@ def test_a_call_that_is_given_as_text_is_taught_as_it_is_and_ends_as_a_call(name
     assert families.tokenizer(name).decode(tokens).endswith(text + family.ends[1])
 
 
+def test_a_logged_call_is_shown_as_it_is_taught_where_the_template_has_no_tools():
+    message = assistant_message("", "So.", [ToolCall("tide", {})])
+    prompt, tokens = own().demonstration([ASKED], message, WITH_TOOLS)
+    assert (
+        own()
+        .prompt([ASKED, message, RESULT], WITH_TOOLS)
+        .text.startswith(prompt.text + tiny.tokenizer().decode(tokens))
+    )
+
+
 def test_a_message_s_own_reasoning_is_not_replaced_for_a_tag_in_its_content():
     _, tokens = codec("qwen3").demonstration([ASKED], said("a</think>b", reasoning_content="So."), PLAIN)
     assert families.tokenizer("qwen3").decode(tokens) == "<think>\nSo.\n</think>\n\na</think>b<|im_end|>"

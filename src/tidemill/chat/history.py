@@ -68,7 +68,8 @@ class History:
     def as_text(self, reply: Message) -> str:
         """With its thinking and its calls in the text, where no template writes it."""
         calls = self.written(calls_of(reply)) if "tool_calls" in reply else ""
-        answer = "\n".join(filter(None, [reply["content"], calls]))
+        separator = "" if reply["content"].endswith("\n") else "\n"
+        answer = separator.join(filter(None, [reply["content"], calls]))
         return self._with_thinking(reply.get("reasoning_content", ""), answer)
 
     def written(self, calls: list[ToolCall]) -> str:
