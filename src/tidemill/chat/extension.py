@@ -3,8 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from tidemill.chat.messages import SAMPLED, normalized
-from tidemill.chat.parsing.formats import as_json
+from tidemill.chat.messages import SAMPLED, as_json, normalized
 from tidemill.chat.renderer import Renderer
 from tidemill.chat.template import ANSWER, ASKED
 from tidemill.chat.turns import EarlierTurn

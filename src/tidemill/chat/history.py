@@ -14,11 +14,12 @@ from tidemill.chat.messages import (
     JsonText,
     Schema,
     ToolCall,
+    as_json,
     assistant_message,
     call_id,
     calls_of,
 )
-from tidemill.chat.parsing.formats import CallFormat, as_json
+from tidemill.chat.parsing.formats import CallFormat
 from tidemill.chat.parsing.parser import Parser, Reply
 from tidemill.chat.template import Template
 from tidemill.core.errors import InputError

@@ -36,10 +36,6 @@ class ToolCall(NamedTuple):
 class JsonText(str):
     """A tool's result that was no text, but an object or a number."""
 
-    @classmethod
-    def of(cls, result: Any) -> "JsonText":
-        return cls(json.dumps(result, ensure_ascii=False, default=str))
-
 
 def assistant_message(content: str, reasoning: str = "", calls: Sequence[ToolCall] = (), position: int = 0) -> Message:
     """A parsed reply, which is to be at this position in its chat."""
@@ -83,7 +79,7 @@ def normalized(message: Any) -> Message:
             reasoning += [_text_of(part) for part in content if part["type"] in REASONING_KEYS]
             content = "".join(_text_of(part) for part in content if part["type"] not in REASONING_KEYS)
         case _ if role == "tool":
-            content = JsonText.of(content)
+            content = JsonText(as_json(content))
         case _:
             raise ValueError('Each needs text for "role" and "content"')
     result["content"] = content
@@ -105,6 +101,10 @@ def normalized_tools(tools: Any) -> list[Schema]:
         if all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in functions):
             return [{"type": "function", "function": _normalized_function(each)} for each in functions]
     raise ValueError('It must be a list of tools, each as {"type": "function", "function": {"name": ...}}')
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def from_json_text(value: Any) -> Any:

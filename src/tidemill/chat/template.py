@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from tidemill.chat.messages import Schema, ToolCall, assistant_message
-from tidemill.chat.parsing.formats import FORMATS, HINTS, CallFormat, as_json
+from tidemill.chat.messages import Schema, ToolCall, as_json, assistant_message, call_id
+from tidemill.chat.parsing.formats import FORMATS, HINTS, CallFormat
 from tidemill.chat.parsing.parser import Parser, format_of_response_template
 from tidemill.chat.parsing.thinking import THINK, THINKING, Thinking
 from tidemill.core.errors import InputError, first_line
@@ -25,7 +25,7 @@ TAG = r"<[^<>\n]+>|\[[^\[\]\n]+\]"
 _CALL = ToolCall("look_up", {"word": VALUE})
 _PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "-"}}, "required": ["word"]}
 _TOOLS = [{"type": "function", "function": {"name": _CALL.name, "description": "-", "parameters": _PARAMETERS}}]
-_RESULT: Message = {"role": "tool", "content": RESULT, "name": _CALL.name, "tool_call_id": "c00000000"}
+_RESULT: Message = {"role": "tool", "content": RESULT, "name": _CALL.name, "tool_call_id": call_id(0, 0)}
 
 
 class CallSupport(NamedTuple):

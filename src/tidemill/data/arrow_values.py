@@ -5,11 +5,10 @@ what `datasets` holds as `Json` as text. Graders unpickle `Struct`, so pyarrow i
 """
 
 import copy
-import json
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
+from tidemill.chat.messages import from_json_text
 from tidemill.data.columns import normalized
 
 Restore = Callable[[Any], Any]
@@ -51,7 +50,7 @@ def _restorer(kind: Any, *, is_plain: bool, is_item: bool = False) -> Restore:
     from pyarrow import types
 
     if getattr(kind, "extension_name", "") == "arrow.json":
-        return _unless_null(_from_json)
+        return from_json_text  # `datasets` stores some text as it is
     if types.is_float32(kind) or types.is_float16(kind):
         narrow = np.float32 if types.is_float32(kind) else np.float16
         return _unless_null(lambda value: float(str(narrow(value))))  # 0.1, and not 0.10000000149
@@ -96,12 +95,6 @@ def _map_restorer(item: Restore) -> Restore:
         return dict(pairs) if fits_json else pairs
 
     return restore
-
-
-def _from_json(text: str) -> Any:
-    with suppress(ValueError, RecursionError):  # `datasets` stores some text as it is
-        return json.loads(text)
-    return text
 
 
 def _unchanged(value: Any) -> Any:

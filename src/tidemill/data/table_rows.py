@@ -18,7 +18,7 @@ from tidemill.data.limits import MAX_ROW_CHARACTERS, TOO_LARGE, Row, RowError, c
 _SEPARATORS = ",;\t|"
 _SAMPLED_ROWS = 100
 _PADDING = " \xa0"
-_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+CHAT_START = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 Record = tuple[int, list[str], dict[int, str]]
 """A record's first line, its stripped cells, and if stripping has changed any, the quoted ones by column."""
@@ -139,7 +139,7 @@ def _rows(records: Iterable[Record], header: _Header) -> Iterator[tuple[int, Row
         row: Row = {name: quoted.get(column, cells[column]) for column, name in enumerate(names)}
         row.pop("", None)
         for name, cell in row.items():
-            if cell[:1] == "[" and _CHAT.match(cell):
+            if cell[:1] == "[" and CHAT_START.match(cell):
                 row[name] = _parse_chat(cell, line)
         yield line, row
 

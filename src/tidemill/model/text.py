@@ -7,12 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
 from tidemill.chat.codec import ChatCodec
 from tidemill.core.errors import InputError, first_line
 from tidemill.model import files
-from tidemill.model.loading.architecture import class_name
+from tidemill.model.loading.architecture import class_name, read_config
 
 # For models that state no limit, such as recurrent ones.
 _UNSTATED_CONTEXT = 32_768
@@ -24,7 +24,7 @@ class Tokenizer:
         combined = files.config_and_tokenizer_files(folder, adapter) if adapter else None
         with files.unpacked(combined) if combined else nullcontext(folder) as place:
             try:
-                config = AutoConfig.from_pretrained(place, trust_remote_code=False)
+                config = read_config(place)
                 # Where mistral-common is installed, as it is with vLLM, its tokenizer would come, with no template.
                 self._tokenizer: Any = AutoTokenizer.from_pretrained(
                     place, trust_remote_code=False, mistral_format=False

@@ -7,7 +7,7 @@ import copy
 from contextlib import AsyncExitStack
 from typing import Any, NamedTuple
 
-from tidemill.chat.messages import calls_of, normalized
+from tidemill.chat.messages import call_id, calls_of, normalized
 from tidemill.core.errors import InputError, TaskDropped
 from tidemill.core.experience import Message
 from tidemill.core.scores import Completion, Score
@@ -73,7 +73,7 @@ class ConversationWorkflow(EpisodeWorkflow):
     ) -> list[Message]:
         """Returns the messages that follow the model's reply, or none if the episode is over."""
         if reply.call_error:
-            return [_tool_message("c00000000", "", f"Error: {reply.call_error}")]
+            return [_tool_message(call_id(0, 0), "", f"Error: {reply.call_error}")]
         if calls := reply.message["tool_calls"]:  # in order, since a call may depend on the one before
             asked = zip(calls, calls_of(reply.message), strict=True)
             return [_tool_message(each["id"], call.name, await tools.use(copy.deepcopy(call))) for each, call in asked]
@@ -97,8 +97,8 @@ def opening(before: list[Message], observed: list[Message]) -> list[Message]:
     return chat
 
 
-def _tool_message(call_id: str, name: str, content: str) -> Message:
-    return {"role": "tool", "tool_call_id": call_id, "name": name, "content": content}
+def _tool_message(identifier: str, name: str, content: str) -> Message:
+    return {"role": "tool", "tool_call_id": identifier, "name": name, "content": content}
 
 
 def _encodable(message: Message) -> Message:

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter, ValidationError, validate_call
 from pydantic.json_schema import GenerateJsonSchema
 
-from tidemill.chat.messages import JsonText, Schema, ToolCall
+from tidemill.chat.messages import JsonText, Schema, ToolCall, as_json
 from tidemill.core.errors import InputError, first_line, listing, quote
 from tidemill.core.user_code import load_object
 from tidemill.workflows.calling import call
@@ -36,7 +36,7 @@ class Toolbox:
             return f"Error: there is no tool {quote(asked.name)}. There are {listing(self._functions)}."
         try:
             result = await call(self._functions[asked.name], **asked.arguments)
-            return result if isinstance(result, str) else JsonText.of(result)
+            return result if isinstance(result, str) else JsonText(as_json(result))
         except ValidationError as invalid:
             error = invalid.errors()[0]
             return f"Error: {'.'.join(map(str, error['loc']))}: {error['msg']}."

@@ -4,13 +4,12 @@ A reader gets the text between a format's tags. It is strict, so that half a cal
 raises `ValueError` with what is wrong.
 """
 
-import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tidemill.chat.messages import ARGUMENTS_KEYS, ToolCall
+from tidemill.chat.messages import ARGUMENTS_KEYS, ToolCall, as_json
 from tidemill.chat.parsing.literals import from_gemma, from_json, from_python
 
 
@@ -153,10 +152,6 @@ def _read_python(opening: str, text: str) -> list[ToolCall]:
     if not all(isinstance(each, list) and len(each) == 2 for each in calls):
         raise ValueError("it must have the form name(key=value)")
     return [_call(*each) for each in calls]
-
-
-def as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _write_hermes(calls: Sequence[ToolCall]) -> str:

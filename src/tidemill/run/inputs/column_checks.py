@@ -1,12 +1,12 @@
 """Columns of a task file that look as if they were for the prompt, and are not part of it."""
 
-import re
 from collections.abc import Iterator
 
 from tidemill.chat.messages import normalized_tools
 from tidemill.core.errors import quote
 from tidemill.data.completions import column_to_learn
 from tidemill.data.limits import Row
+from tidemill.data.table_rows import CHAT_START
 from tidemill.data.task_file import TaskFile
 from tidemill.rewards.check import columns_of_reward
 from tidemill.run.inputs.sources import Source
@@ -21,7 +21,6 @@ _UNUSED_COLUMNS = {
     **dict.fromkeys(["image", "images", "video", "videos", "audio", "audios"], _TEXT_ONLY),
     "functions": 'Name it "tools".',
 }
-_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 def column_warnings(source: Source, file: TaskFile) -> Iterator[str]:
@@ -41,7 +40,7 @@ def column_warnings(source: Source, file: TaskFile) -> Iterator[str]:
             if fault := checks[name](source, file, row):
                 del checks[name]
                 yield f"{file.place(index)}: the column {quote(name)} is not part of the prompt. {fault}."
-        for name in [name for name in texts if isinstance(row.get(name), str) and _CHAT_AS_TEXT.match(row[name])]:
+        for name in [key for key in texts if isinstance(row.get(key), str) and CHAT_START.match(row[key].lstrip())]:
             texts.remove(name)
             yield f"{file.place(index)}: the {name} is taken as text, but looks like a chat. If so, save it as a list."
 
