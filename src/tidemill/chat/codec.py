@@ -108,11 +108,11 @@ class ChatCodec:
         if stopped_by and reply.error:  # the stop string may be the call's own closing tag
             closed = renderer.parser.parse(opening + text + stopped_by, tools)
             reply = closed if closed.calls else reply
-        given = renderer.parser.parse(opening)
-        reasoning = (reply.reasoning or "").removeprefix(given.reasoning or "").lstrip()
-        content = reply.content.removeprefix(
-            given.content if reply.content == opening + text else given.content.strip()
-        )
+        reasoning, content = reply.reasoning or "", reply.content
+        if opening:
+            given = renderer.parser.parse(opening)
+            reasoning = reasoning.removeprefix(given.reasoning or "").lstrip()
+            content = content.removeprefix(given.content if content == opening + text else given.content.strip())
         return Response(text, assistant_message(content, reasoning, reply.calls, position), reply.error)
 
     def demonstration(

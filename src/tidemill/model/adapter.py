@@ -51,8 +51,10 @@ class Adapter:
         # Left to decide about the embeddings, peft would ask the hub.
         self._wrapped.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
+        if for_server:
+            return
         saved = load_file(folder / ADAPTER_WEIGHTS)
-        if not for_server and (copies := _text_only_copies(self._wrapped.get_base_model(), saved)):
+        if copies := _text_only_copies(self._wrapped.get_base_model(), saved):
             save_file(saved | copies, folder / ADAPTER_WEIGHTS, {"format": "pt"})
 
 

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from tidemill.core.warnings import warnings_among
@@ -26,7 +27,7 @@ def leak_warning(rows: int, of: int, first: str) -> str:
 def signs(config: Config, history: Sequence[Line]) -> dict[str, str]:
     """The warnings that the latest steps call for, by kind."""
     steps = [line for line in history if line["step"]]
-    found = warnings_among(name for line in history for name in line)
+    found = warnings_among(dict.fromkeys(chain.from_iterable(history)))
     if config["train"]["algorithm"] == "sft" or len(steps) < min(_RECENT_STEPS, config["train"]["steps"]):
         return found
     checks = (_no_spread, _collapse, _cut_off, _disagreement)
