@@ -117,7 +117,7 @@ def _check_models(config: RunConfig, folders: ModelFolders) -> "Tokenizer":
 
         choose_device(config.model.device)
     tokenizer = Tokenizer(folders.model.folder, config.model.context_length, folders.model.adapter)
-    check_models(tokenizer, folders.model.folder, config.model, folders.named_others)
+    check_models(tokenizer, folders.model.folder, config.model, folders.others)
     return tokenizer
 
 

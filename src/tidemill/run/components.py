@@ -101,7 +101,7 @@ async def _started(
     config, (model, adapter) = inputs.config, models.model
 
     async def check() -> list[str]:
-        context_length = await learners.check_models(wanted, models.named_others)
+        context_length = await learners.check_models(wanted, models.others)
         return await data_warnings(inputs, learners.measure, context_length, learners.check_chat)
 
     async with AsyncExitStack() as stack:

@@ -24,6 +24,7 @@ from tidemill.model.config import ModelConfig
 from tidemill.model.device import choose_device
 from tidemill.model.language_model import load_model
 from tidemill.model.loading.pretrained import load_module, save_module
+from tidemill.model.source import Pretrained
 from tidemill.model.weights import Buckets
 from tidemill.run.actors.collate import FIELDS, collate
 from tidemill.run.batches.assignment import RankAssignment
@@ -47,7 +48,9 @@ class Learner(EmbeddedModel):
     _rank: Rank | None = None
     _store_address = ""
 
-    async def check_models(self, folder: Path, config: ModelConfig, wanted: str, others: Mapping[str, Path]) -> int:
+    async def check_models(
+        self, folder: Path, config: ModelConfig, wanted: str, others: Mapping[str, Pretrained]
+    ) -> int:
         """`wanted` is the user's `model.device`, which the config's must agree with. Returns the context length."""
 
         def check() -> int:

@@ -14,6 +14,7 @@ import ray
 from ray.exceptions import ActorUnschedulableError, RayTaskError
 
 from tidemill.core.errors import InputError, TrainerLost, first_line
+from tidemill.model.source import Pretrained
 from tidemill.run.batches.assignment import RankAssignment
 from tidemill.run.config import RunConfig
 from tidemill.run.folder import durable
@@ -41,7 +42,7 @@ class LearnerGroup:
         self._locations: dict[int, str] = {}
         self._activities: dict[int, str] = {}
 
-    async def check_models(self, wanted: str, others: Mapping[str, Path]) -> int:
+    async def check_models(self, wanted: str, others: Mapping[str, Pretrained]) -> int:
         """Returns the context length. Like `measure`, it needs no weights."""
         call = self._actors[0].call.remote("check_models", self._model, self._placements[0].model, wanted, others)
         return (await self._gather("checking", [call]))[0]

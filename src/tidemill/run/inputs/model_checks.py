@@ -9,18 +9,16 @@ from pathlib import Path
 from tidemill.core.errors import InputError, quote
 from tidemill.model.config import ModelConfig
 from tidemill.model.loading.architecture import check_loadable
-from tidemill.model.source import errors_in_section, find_adapter, find_model
+from tidemill.model.source import Pretrained, errors_in_section
 from tidemill.model.text import Tokenizer
 
 
-def check_models(tokenizer: Tokenizer, folder: Path, config: ModelConfig, others: Mapping[str, Path]) -> None:
-    """`others` are the folders of the teacher and the auxiliary models, or of their adapters, by section."""
+def check_models(tokenizer: Tokenizer, folder: Path, config: ModelConfig, others: Mapping[str, Pretrained]) -> None:
+    """`others` are the teacher and the auxiliary models, by section."""
     check_loadable(folder)
-    for section, its_folder in others.items():
+    for section, other in others.items():
         with errors_in_section(section):
-            adapter = find_adapter(str(its_folder))
-            base = find_model(str(adapter), weights=False) if adapter else its_folder
-            its_tokenizer = Tokenizer(base, adapter=adapter)
+            its_tokenizer = Tokenizer(other.folder, adapter=other.adapter)
         if section == "teacher":
             _check_teacher(its_tokenizer, tokenizer)
     if config.lora.targets:

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from tidemill.core.errors import InputError
 from tidemill.model.source import Pretrained, errors_in_section, find_pretrained
@@ -14,11 +13,6 @@ class ModelFolders:
     model: Pretrained
     others: dict[str, Pretrained]
     """The folders of the teacher and the auxiliary models, by section."""
-
-    @property
-    def named_others(self) -> dict[str, Path]:
-        """For each of the others, the folder that the config names: an adapter's own, and not its base's."""
-        return {section: each.adapter or each.folder for section, each in self.others.items()}
 
 
 def find_model_folders(config: RunConfig) -> ModelFolders:
