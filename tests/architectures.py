@@ -104,6 +104,7 @@ FAST = {
     "apertus": {},
     "afmoe": {},
     "laguna": {},
+    "gpt_oss": _heads(8, 1, 64),
 }
 PLAIN = {
     "qwen3_next": {},
@@ -113,7 +114,6 @@ PLAIN = {
     "qwen4": {},
     "qwen4_moe": {},
     "llama4": {"floor_scale": 8},
-    "gpt_oss": _heads(8, 1, 64),
     "deepseek_v32": {},
     "deepseek_v4": {},
     "glm_moe_dsa": {},

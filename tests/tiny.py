@@ -32,12 +32,12 @@ FAST = {
     "phi": _SIZES,
     "granite": _SIZES | {"logits_scaling": 2.0},
     "qwen3_moe": _SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "gpt_oss": _SIZES | _WINDOWED | {"num_local_experts": 2, "num_experts_per_tok": 1},
 }
 PLAIN = {
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "lfm2": _SIZES | {"layer_types": ["conv", "full_attention"]},
-    "gpt_oss": _SIZES | _WINDOWED | {"num_local_experts": 2, "num_experts_per_tok": 1},
 }
 
 

@@ -8,11 +8,11 @@ from tests.engine.test_embedded import COMMON, PROMPTS, assert_exact
 from tests.tiny import engine, generate, request
 from tidemill.core.errors import RunError
 from tidemill.engine import bursts, decoders
-from tidemill.model import attention
+from tidemill.model.attention import decoding
 from tidemill.model.language_model import LanguageModel
 
 # GPT-2 and mixtures of experts read tensors on the host.
-CAPTURABLE = [kind for kind in tiny.FAST if kind not in ("gpt2", "qwen3_moe")]
+CAPTURABLE = [kind for kind in tiny.FAST if kind not in ("gpt2", "qwen3_moe", "gpt_oss")]
 SAMPLINGS = [{}, {"temperature": 0}, {"top_k": 3}, {"top_p": 0.6, "temperature": 0.7}, {"top_k": 9, "top_p": 0.8}]
 
 
@@ -81,7 +81,7 @@ def test_bursts_give_the_same_answers_under_any_limit(options):
 
 
 def test_keys_may_be_gathered_a_few_rows_at_a_time(monkeypatch):
-    monkeypatch.setattr(attention, "_MAX_GATHERED", 1000)
+    monkeypatch.setattr(decoding, "_MAX_GATHERED", 1000)
     assert_as_one_by_one(mixed)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from tidemill.engine.prefix_cache import PrefixCache
 from tidemill.engine.request import Request
-from tidemill.model.layout import Span
+from tidemill.model.attention.spans import Span
 
 
 @dataclass

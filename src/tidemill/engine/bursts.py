@@ -17,8 +17,8 @@ from tidemill.engine.batcher import SlotReservation
 from tidemill.engine.kv_cache import KVCache
 from tidemill.engine.request import Request
 from tidemill.engine.sampling import SamplingTensors, draw_noise, sample_on_device, sampling_tensors
+from tidemill.model.attention.layout import PathTable, padded_paths
 from tidemill.model.language_model import LanguageModel
-from tidemill.model.layout import PathTable, padded_paths
 
 # A graph is kept until it has this many times the rows that are needed.
 _MAX_PADDING_FACTOR = 4

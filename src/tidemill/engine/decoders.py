@@ -11,8 +11,9 @@ from tidemill.engine.config import EngineConfig
 from tidemill.engine.kv_cache import KVCache, default_capacity
 from tidemill.engine.request import Request
 from tidemill.engine.sampling import sample
+from tidemill.model.attention.layout import Layout, PathTable, padded_paths
+from tidemill.model.attention.spans import Span
 from tidemill.model.language_model import LanguageModel
-from tidemill.model.layout import Layout, PathTable, Span, padded_paths
 from tidemill.model.loading.probes import Cache, all_logits, last_logits
 
 _BURST_ON_CUDA = 8
@@ -78,8 +79,8 @@ class PackedDecoder:
         if not self._model.has_kernels or any(span.new > 1 for span in spans):
             return Layout(spans, self._model.device)
         lengths = torch.tensor([[len(span.path)] for span in spans])
-        table = padded_paths([span.path for span in spans], int(lengths.max()))
-        return PathTable(table, lengths - 1, self._context_length, uses_kernel=True)
+        table = padded_paths([span.path for span in spans], int(lengths.max())).to(self._model.device)
+        return PathTable(table, lengths.to(table.device) - 1, self._context_length, uses_kernel=True)
 
 
 class PlainDecoder:

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from tidemill.model.attention import ForwardContext
+from tidemill.model.attention.interface import ForwardContext
+from tidemill.model.attention.layout import Layout, PathTable
 from tidemill.model.language_model import LanguageModel
-from tidemill.model.layout import Layout, PathTable
 
 _CACHE_BYTES = 2**31
 _CACHE_SHARE_OF_GPU = 0.15

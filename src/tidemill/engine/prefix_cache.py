@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tidemill.model.layout import Indices
+from tidemill.model.attention.spans import Indices
 
 _ROOT = -1
 

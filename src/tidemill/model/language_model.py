@@ -14,13 +14,15 @@ from torch import Tensor
 
 from tidemill.core.errors import first_line
 from tidemill.model.adapter import Adapter, add_adapter
-from tidemill.model.attention import IMPLEMENTATION, ForwardContext
+from tidemill.model.attention.decoding import why_no_cuda_kernel
+from tidemill.model.attention.interface import IMPLEMENTATION, ForwardContext
+from tidemill.model.attention.layout import Layout
+from tidemill.model.attention.spans import Span
 from tidemill.model.config import ModelConfig
 from tidemill.model.cpu import kernels
 from tidemill.model.cpu.linear import speed_up_linear_layers
 from tidemill.model.cpu.norm import speed_up_norms
 from tidemill.model.device import choose_device, choose_dtype
-from tidemill.model.layout import Layout, Span
 from tidemill.model.loading.pretrained import blank_module, load_module
 from tidemill.model.loading.probes import agree, check_causal, has_exact_cache, probe_tokens
 from tidemill.model.source import find_adapter
@@ -68,6 +70,7 @@ class LanguageModel:
         """The trained weights in float32, if the model computes in another type."""
         self.is_sharded, self.device = sharded_on is not None, sharded_on or self.device
         wants_kernels = self.device.type == "cpu" and module.get_input_embeddings().weight.shape[1] >= _KERNEL_WIDTH
+        wants_kernels |= self.device.type == "cuda" and not (self.plain_reason or self.is_sharded)
         self.kernel_fallback_reason = self._why_no_kernels() if wants_kernels else None
         """Completes "The CPU kernels are not in use, because ...". None if they are in use, or would gain nothing."""
         self.has_kernels = wants_kernels and self.kernel_fallback_reason is None
@@ -113,6 +116,8 @@ class LanguageModel:
         return logits
 
     def _why_no_kernels(self) -> str | None:
+        if self.device.type == "cuda":
+            return why_no_cuda_kernel(self.dtype, *max(self.slot_shapes[:-1], key=lambda shape: shape[1]))
         if self.dtype != torch.float32:
             return f"they compute only in float32, and the model is in {str(self.dtype).removeprefix('torch.')}"
         return kernels.unavailable_reason()

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from tidemill.model.attention import ForwardContext
-from tidemill.model.flex import FlexTree
+from tidemill.model.attention.flex import FlexTree
+from tidemill.model.attention.interface import ForwardContext
+from tidemill.model.attention.layout import Layout
+from tidemill.model.attention.spans import Indices
 from tidemill.model.language_model import LanguageModel
-from tidemill.model.layout import Indices, Layout
 from tidemill.trainer.packing import MicroBatch, TokenSequence, pack
 
 # Logits in a chunk: 128 MiB on a CPU, 1 GiB on CUDA.

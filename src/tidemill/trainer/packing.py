@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tidemill.model.layout import Indices, Span
+from tidemill.model.attention.spans import Indices, Span, common_length
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +62,7 @@ def _sorted(sequences: Sequence[TokenSequence]) -> tuple[list[int], list[Indices
     # Big-endian bytes sort as the numbers do, and far faster than lists.
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].inputs.astype(">u4").tobytes())
     inputs = [sequences[index].inputs for index in order]
-    return order, inputs, [_common_length(inputs[i - 1], inputs[i]) if i else 0 for i in range(len(inputs))]
+    return order, inputs, [common_length(inputs[i - 1], inputs[i]) if i else 0 for i in range(len(inputs))]
 
 
 def _cut(inputs: list[Indices], shared: list[int], start: int, budget: int) -> int:
@@ -81,9 +81,3 @@ def _cut(inputs: list[Indices], shared: list[int], start: int, budget: int) -> i
             return best
         end, rows = end + 1, rows + new
     return end
-
-
-def _common_length(first: Indices, second: Indices) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length

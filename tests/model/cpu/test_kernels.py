@@ -109,10 +109,10 @@ def test_a_norm_that_does_something_else_is_left_alone(compiled):
     assert "forward" not in vars(module.model.norm)
 
 
-def test_there_is_no_fallback_reason_with_the_kernels_or_on_a_gpu(compiled, device):
+def test_there_is_no_fallback_reason_with_the_kernels(compiled, device):
     model = LanguageModel(tiny.module(**WIDE).to(device))
     assert model.kernel_fallback_reason is None
-    assert model.has_kernels == (device == "cpu")
+    assert model.has_kernels
 
 
 def fallback_reason(dtype=torch.float32, **options):

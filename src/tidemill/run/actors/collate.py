@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from tidemill.model.layout import Indices
+from tidemill.model.attention.spans import Indices
 from tidemill.run.batches.batch import TrainingRollout
 from tidemill.trainer.samples import Sample
 

@@ -59,7 +59,7 @@ class Display:
         if info["plain_reason"]:
             self.warn(f"This model takes the plain path, which is much slower, because {info['plain_reason']}.")
         if info["kernel_fallback_reason"]:
-            self.say(f"The CPU kernels are not in use, because {info['kernel_fallback_reason']}.")
+            self.say(f"The {info['device'].upper()} kernels are not in use, because {info['kernel_fallback_reason']}.")
 
     def begin(self, step: int, steps: int) -> None:
         self._first, self._last, self._started = step, steps, time.monotonic()

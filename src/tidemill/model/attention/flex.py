@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from tidemill.model.layout import Span
+from tidemill.model.attention.spans import Span
 
 _BLOCK = 128
 
@@ -32,7 +32,14 @@ class FlexTree:
         self._masks: dict[int | None, BlockMask] = {}
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float, cap: float | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: int | None,
+        scale: float,
+        cap: float | None,
+        sinks: Tensor | None,
     ) -> Tensor:
         """Query, key, value and the result are [1, heads, rows, dim]."""
 
@@ -43,7 +50,11 @@ class FlexTree:
         if window not in self._masks:
             self._masks[window] = self.block_mask(window)
         kernel = _kernel(is_compiled=query.is_cuda)
-        return kernel(query, key, value, capped if cap else None, self._masks[window], scale, enable_gqa=True)
+        arguments = query, key, value, capped if cap else None, self._masks[window], scale
+        if sinks is None:
+            return kernel(*arguments, enable_gqa=True)
+        output, aux = kernel(*arguments, enable_gqa=True, return_aux=AuxRequest(lse=True))
+        return output * (aux.lse - sinks[:, None]).sigmoid()[..., None].to(output.dtype)
 
     def block_mask(self, window: int | None) -> BlockMask:
         ends, positions = self._ends, self._positions

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from tests.trainer.test_trainer import assert_gradient_is_plain, batch, trainer
-from tidemill.model.flex import FlexTree
+from tidemill.model.attention.flex import FlexTree
 from tidemill.model.language_model import LanguageModel
 from tidemill.trainer.logprobs import sequence_logprobs
 from tidemill.trainer.packing import TokenSequence, pack

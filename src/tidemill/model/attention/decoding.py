@@ -1,0 +1,65 @@
+"""Attention of a `PathTable`'s rows: through a kernel that reads the cache in place, or else over copies of it."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tidemill.core.errors import first_line
+from tidemill.model.attention.layout import PathTable
+from tidemill.model.cpu.kernels import path_attention
+
+# The most elements of keys that are gathered at once.
+_MAX_GATHERED = 2**28
+
+
+def decode_attention(
+    layout: PathTable,
+    query: Tensor,  # [rows, heads, dim], as is the result
+    keys: Tensor,  # [slots, kv_heads, dim]
+    values: Tensor,
+    window: int | None,
+    scale: float,
+    cap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    if layout.uses_kernel and query.is_cuda:
+        from tidemill.model.attention.paged import paged_attention
+
+        return paged_attention(query, keys, values, layout.table, layout.columns, window, scale, cap, sinks)
+    # The CPU's takes keys and values of one width, which those of latent attention are not.
+    if layout.uses_kernel and keys.shape == values.shape and sinks is None:
+        return path_attention(query, keys, values, layout.table, layout.columns, window, scale, cap)
+
+    def attend(queries: Tensor, table: Tensor, mask: Tensor) -> Tensor:
+        """`queries` are [rows, kv_heads, group, dim], so heads that share their keys read them once."""
+        own_keys, own_values = keys[table].transpose(1, 2), values[table].transpose(1, 2)
+        if cap is None and sinks is None:
+            return F.scaled_dot_product_attention(queries, own_keys, own_values, attn_mask=mask, scale=scale)
+        scores = (queries @ own_keys.mT).float() * scale
+        scores = (torch.tanh(scores / cap) * cap if cap else scores) + mask
+        lse = scores.logsumexp(-1, keepdim=True)
+        if sinks is not None:
+            lse = lse.logaddexp(sinks.float().view(*queries.shape[1:3], 1))
+        return (scores - lse).exp().to(values.dtype) @ own_values
+
+    rows = max(1, _MAX_GATHERED // (layout.table.shape[1] * keys.shape[1] * keys.shape[2]))
+    whole = query.unflatten(1, (keys.shape[1], -1)), layout.table, layout.mask(window, query.dtype)[:, None, None]
+    chunks = zip(*(each.split(rows) for each in whole), strict=True)
+    return torch.cat([attend(*chunk) for chunk in chunks]).flatten(1, 2)
+
+
+@cache
+def why_no_cuda_kernel(dtype: torch.dtype, kv_heads: int, dim: int) -> str | None:
+    """Why Triton can't run the kernel on this machine, as a clause, or None if it can."""
+    try:
+        from tidemill.model.attention.paged import paged_attention
+
+        states = torch.zeros(1, kv_heads, dim, dtype=dtype, device="cuda")
+        first: Any = torch.zeros(1, 1, dtype=torch.long, device="cuda")
+        paged_attention(states, states, states, first, first, None, 1.0, None, None)
+    except Exception as error:  # it may be missing, or lack a C compiler or Python's headers
+        return f"Triton can't compile them ({first_line(error)})"
+    return None
