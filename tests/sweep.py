@@ -12,7 +12,8 @@ from tests import tiny
 from tidemill.model.adapter import add_adapter
 from tidemill.model.config import LoraConfig, ModelConfig
 from tidemill.model.language_model import LanguageModel, load_model
-from tidemill.model.loading.pretrained import blank_module, load_module, save_module
+from tidemill.model.loading.pretrained import blank_module, load_module
+from tidemill.model.loading.saving import save_merged, save_module
 from tidemill.model.weights import Buckets, write_bucket
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.samples import Sample
@@ -89,7 +90,7 @@ def assert_agree(trainer, samples, tolerance=TOLERANCE):
 
 
 def replica_of(model, folder, lora=None):
-    add_adapter(module := blank_module(folder, torch.device("cpu")), lora or LoraConfig())
+    add_adapter(module := blank_module(folder, torch.device("cpu"), model.dtype), lora or LoraConfig())
     for index in range(len(buckets := Buckets(model.module))):
         write_bucket(module, buckets.read(index))
     return LanguageModel(module.requires_grad_(False), model.dtype)
@@ -105,7 +106,7 @@ def check_full(base, out):
     model, trainer = trained(base, learning_rate=1e-4, activation_checkpointing=True)
     samples = sampled(model)
     assert_agree(trainer, samples)
-    save_module(model.module, out, model.dtype, trainer.gather_weights())
+    save_module(model.module, out, model.dtype, trainer.checkpoint_weights())
     assert_same_model(out, base)
     assert gap(plain(out, base), samples) < TOLERANCE < gap(plain(base), samples) / 10
     assert_gradient_is_plain(trainer, plain(out), samples)
@@ -117,7 +118,7 @@ def check_lora(base, out, targets=()):
     model, trainer = trained(base, lora := LoraConfig(rank=4, targets=list(targets)))
     samples = sampled(model)
     assert_agree(trainer, samples)
-    model.adapter.save(out / "adapter", trainer.gather_weights(), str(base))
+    model.adapter.save(out / "adapter", trainer.adapter_weights(), str(base))
     reference = peft.PeftModel.from_pretrained(plain(base), out / "adapter", is_trainable=True).eval()
     assert gap(reference, samples) < TOLERANCE
     assert gap(plain(base), samples) > 10 * TOLERANCE
@@ -128,7 +129,8 @@ def check_lora(base, out, targets=()):
         assert gap(plain(out / "adapter", base, kind=auto), samples) < TOLERANCE
     assert_gradient_is_plain(trainer, reference, samples, "base_model.model.")
     assert gap(reference, sampled(replica_of(model, base, lora))) < TOLERANCE
-    save_module(load_module(base, out / "adapter"), out / "merged", torch.float32)
+    assert gap(reference, sampled(LanguageModel(load_module(base, out / "adapter")))) < TOLERANCE
+    save_merged(model.module, base, out / "adapter", out / "merged")
     assert gap(plain(out / "merged", base), samples) < TOLERANCE
     return model
 
@@ -136,8 +138,10 @@ def check_lora(base, out, targets=()):
 def check_bfloat16(base, out):
     model, trainer = trained(base, dtype="bfloat16", learning_rate=1e-4)
     samples = sampled(model)
+    assert (model.plain_reason is None) == (LanguageModel(load_module(base)).plain_reason is None)
+    assert model.output_layer and replica_of(model, base).plain_reason == model.plain_reason
     assert model.has_exact_cache and trainer.logprob_gap(samples)["logprob_gap"] < 0.05
-    save_module(model.module, out, model.dtype, trainer.gather_weights())
+    save_module(model.module, out, model.dtype, trainer.checkpoint_weights())
     reloaded = plain(out, base, "auto")
     torch.testing.assert_close(
         dict(reloaded.named_parameters()), dict(model.module.named_parameters()), rtol=0, atol=0, check_dtype=False

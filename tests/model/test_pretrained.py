@@ -14,7 +14,8 @@ from tidemill.model.adapter import add_adapter
 from tidemill.model.config import LoraConfig, ModelConfig
 from tidemill.model.language_model import LanguageModel, load_frozen, load_model
 from tidemill.model.loading.architecture import check_loadable
-from tidemill.model.loading.pretrained import load_module, save_module
+from tidemill.model.loading.pretrained import load_module
+from tidemill.model.loading.saving import save_module
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.optimizer import read_weights
 from tidemill.trainer.trainer import Trainer
@@ -117,7 +118,7 @@ def test_sampling_options_that_transformers_would_not_save_are_kept(tmp_path):
 def assert_trains_dequantised(base, original, out):
     torch.testing.assert_close(logits(load_module(base)), logits(original), atol=1e-4, rtol=0)
     model, trainer = sweep.trained(base)
-    save_module(model.module, out, model.dtype, trainer.gather_weights())
+    save_module(model.module, out, model.dtype, trainer.checkpoint_weights())
     assert "quantization_config" not in (out / "config.json").read_text()
     assert sweep.gap(sweep.plain(out), sweep.sampled(sweep.replica_of(model, base))) < sweep.TOLERANCE
 

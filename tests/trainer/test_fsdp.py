@@ -17,7 +17,8 @@ from tests.trainer.test_trainer import backward, batch
 from tidemill.model.adapter import add_adapter
 from tidemill.model.config import LoraConfig, ModelConfig
 from tidemill.model.language_model import LanguageModel, load_model
-from tidemill.model.loading.pretrained import save_module
+from tidemill.model.loading.placing import Destination, Shard
+from tidemill.model.loading.saving import save_module
 from tidemill.model.weights import Buckets, write_bucket
 from tidemill.trainer import checkpoint
 from tidemill.trainer.config import TrainerConfig
@@ -49,15 +50,20 @@ def on_both(tmp_path_factory):
         process.kill()
 
 
-def pair(kind="llama", rank=0, dtype=torch.float32, tied=False, **options):
+def own_shard():
+    return Shard(torch.distributed.get_rank(), 2)
+
+
+def pair(kind="llama", rank=0, dtype=torch.float32, tied=False, offload=False, **options):
     """A sharded trainer and a whole one. 61 tokens don't divide evenly between the ranks."""
 
-    def make(sharded_on):
+    def make(is_sharded):
         adapter = add_adapter(module := tiny.module(kind, tie_word_embeddings=tied), LoraConfig(rank=rank))
-        model = LanguageModel(module, dtype, adapter, sharded_on)
-        return Trainer(model, TrainerConfig(**options), rank=sharded_on and FsdpRank(model))
+        model = LanguageModel(module, dtype, adapter, Destination(shard=own_shard() if is_sharded else None))
+        config = TrainerConfig(**options, offload=offload and is_sharded)
+        return Trainer(model, config, FsdpRank(model, offloads=offload) if is_sharded else None)
 
-    return make(CPU), make(None)
+    return make(True), make(False)
 
 
 def own_part(trainer, samples):
@@ -139,9 +145,9 @@ def steps(**options):
     assert [ours["kl"], ours["grad_norm"]] == pytest.approx([expected["kl"], expected["grad_norm"]], rel=1e-2)
 
 
-@pytest.mark.parametrize("rank", [0, 3])
-def test_two_ranks_reach_the_weights_of_one_over_clipped_updates_with_a_kl_penalty(on_both, rank):
-    on_both(steps, rank=rank)
+@pytest.mark.parametrize(("rank", "offload"), [(0, False), (3, False), (0, True)])
+def test_two_ranks_reach_the_weights_of_one_over_clipped_updates_with_a_kl_penalty(on_both, rank, offload):
+    on_both(steps, rank=rank, offload=offload)
 
 
 def resumes(folder):
@@ -193,13 +199,14 @@ def test_the_ranks_give_an_engine_the_whole_model(on_both):
 
 def trains_and_saves(base, out, lora, dtype):
     config = ModelConfig(name=str(base), device="cpu", dtype=dtype, lora=lora)
-    model, options = load_model(base, config, to_shard=True), TrainerConfig(algorithm="sft", kl_coefficient=0.1)
+    model, options = load_model(base, config, own_shard()), TrainerConfig(algorithm="sft", kl_coefficient=0.1)
     sharded = Trainer(model, replace(options, activation_checkpointing=True), FsdpRank(model))
     whole = Trainer(load_model(base, config), options)
     samples, tolerance = sweep.sampled(whole._model), 1e-3 if dtype == "float32" else 0.1
     for trainer in (sharded, whole):
         step(trainer, samples, 1e-3 if lora.rank else 1e-4)
-    samples, weights = sweep.sampled(whole._model), sharded.gather_weights()
+    samples = sweep.sampled(whole._model)
+    weights = sharded.adapter_weights() if lora.rank else list(sharded.checkpoint_weights())
     assert sharded.logprob_gap(own_part(sharded, samples)[0])["logprob_gap"] < tolerance
     if sharded.rank.index:
         return

@@ -97,7 +97,7 @@ def test_the_kl_penalty_is_to_the_starting_model_after_a_resume_too(rank, device
     before = weights(with_sgd(resumed))
     assert step(resumed, samples, 0.02)["kl"] > 1e-2
     assert_moved_alike(resumed, before, plain_step(plain, tiny.module(), samples, [range(8)], 0.02, kl=0.5))
-    assert bool(resumed._reference._other_weights) == (not rank)
+    assert bool(resumed._reference.weights) == (not rank)
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tidemill.engine.batcher import Batcher
 from tidemill.engine.bursts import BurstSampler
+from tidemill.engine.cache_size import PLAIN_CACHE_TOKENS
 from tidemill.engine.config import EngineConfig
 from tidemill.engine.kv_cache import KVCache, default_capacity
 from tidemill.engine.request import Request
@@ -17,8 +18,6 @@ from tidemill.model.language_model import LanguageModel
 from tidemill.model.loading.probes import Cache, all_logits, last_logits
 
 _BURST_ON_CUDA = 8
-# The plain path can't tell what a token costs to keep, so it can't size its cache from the memory.
-_PLAIN_CACHE_TOKENS = 32_768
 
 
 class Sampled(NamedTuple):
@@ -36,12 +35,12 @@ class PackedDecoder:
     which is how a whole group starts from one pass over its prompt.
     """
 
-    def __init__(self, model: LanguageModel, config: EngineConfig, context_length: int) -> None:
+    def __init__(self, model: LanguageModel, config: EngineConfig, context_length: int, shares_gpu: bool) -> None:
         on_cuda = model.device.type == "cuda"
         self._model, self._context_length = model, context_length
         self._burst_tokens = config.burst_tokens or (_BURST_ON_CUDA if on_cuda else 1)
         self._as_graph = config.cuda_graphs and on_cuda
-        self.cache_tokens = config.cache_tokens or default_capacity(model)
+        self.cache_tokens = config.cache_tokens or default_capacity(model, shares_gpu)
         self.computed_tokens = 0
         self._batcher = Batcher(self.cache_tokens, config.max_sequences, config.max_step_tokens)
         self.clear_cache()
@@ -86,10 +85,10 @@ class PackedDecoder:
 class PlainDecoder:
     """Each request on its own, through the model's own forward pass and cache. It serves any causal model."""
 
-    def __init__(self, model: LanguageModel, config: EngineConfig) -> None:
+    def __init__(self, model: LanguageModel, config: EngineConfig, context_length: int) -> None:
         self._model = model
         self._max_sequences = config.max_sequences
-        self.cache_tokens = config.cache_tokens or _PLAIN_CACHE_TOKENS
+        self.cache_tokens = config.cache_tokens or max(PLAIN_CACHE_TOKENS, context_length)
         self.computed_tokens = 0
         self._caches: dict[Request, Cache] = {}
 

@@ -16,14 +16,17 @@ from tidemill.model.language_model import LanguageModel
 
 
 class Engine:
-    def __init__(self, model: LanguageModel, vocabulary: Vocabulary, config: EngineConfig) -> None:
+    def __init__(
+        self, model: LanguageModel, vocabulary: Vocabulary, config: EngineConfig, *, shares_gpu: bool = False
+    ) -> None:
+        """By default its cache may fill the GPU, unless it `shares_gpu` with another process."""
         self.version = 0
         self._model = model
         self._vocabulary = vocabulary
         self._decoder = (
-            PlainDecoder(model, config)
+            PlainDecoder(model, config, vocabulary.context_length)
             if model.plain_reason
-            else PackedDecoder(model, config, vocabulary.context_length)
+            else PackedDecoder(model, config, vocabulary.context_length, shares_gpu)
         )
         self._unfinished: set[Request] = set()
 

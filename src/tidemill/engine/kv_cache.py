@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
+from tidemill.engine.cache_size import CACHE_BYTES_ON_CPU, cache_bytes_on_gpu
 from tidemill.model.attention.interface import ForwardContext
 from tidemill.model.attention.layout import Layout, PathTable
 from tidemill.model.language_model import LanguageModel
 
-_CACHE_BYTES = 2**31
-_CACHE_SHARE_OF_GPU = 0.15
+_FIRST_SLOTS = 1024
 
 
 class KVCache:
@@ -24,7 +24,7 @@ class KVCache:
     def grow_to(self, slots: int) -> None:
         if slots <= (old_size := self.size):
             return
-        self.size = min(self._capacity, max(slots, 2 * old_size, 1024))
+        self.size = min(self._capacity, max(slots, 2 * old_size, _FIRST_SLOTS))
         for index, tensor in enumerate(self._tensors):
             self._tensors[index] = tensor.new_empty(self.size, *tensor.shape[1:])
             self._tensors[index][:old_size] = tensor
@@ -44,9 +44,11 @@ class KVCache:
         return self._model.logits(self._tensors[-1].index_select(0, slots))
 
 
-def default_capacity(model: LanguageModel) -> int:
+def default_capacity(model: LanguageModel, shares_gpu: bool) -> int:
     """How many tokens fit in the default memory budget."""
-    budget = _CACHE_BYTES
+    budget = CACHE_BYTES_ON_CPU
     if model.device.type == "cuda":
-        budget = int(torch.cuda.get_device_properties(model.device).total_memory * _CACHE_SHARE_OF_GPU)
-    return budget // (sum(math.prod(shape) for shape in model.slot_shapes) * model.dtype.itemsize)
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(model.device)
+        budget = cache_bytes_on_gpu(total, total - free, is_shared=shares_gpu)
+    return max(_FIRST_SLOTS, budget // (sum(math.prod(shape) for shape in model.slot_shapes) * model.dtype.itemsize))

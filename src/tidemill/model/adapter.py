@@ -21,7 +21,7 @@ from tidemill.model.config import LoraConfig
 from tidemill.model.files import ADAPTER_WEIGHTS
 from tidemill.model.loading.architecture import decoder, has_text_only_class, set_untied, text_only_names
 from tidemill.model.loading.lora_targets import check_targets, peft_targets
-from tidemill.model.loading.probes import agree, all_logits, probe_tokens
+from tidemill.model.loading.probes import agree, all_logits, probe_tokens, stand_in_weights
 
 __all__ = ["Adapter", "add_adapter", "check_targets", "load_adapter", "merged"]
 
@@ -64,9 +64,9 @@ def add_adapter(module: Any, config: LoraConfig) -> Adapter | None:
         return None
     import peft
 
-    targets = peft_targets(module.eval(), config.targets)
-    options = peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, task_type="CAUSAL_LM", **targets)  # type: ignore[arg-type]
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+    with stand_in_weights(module), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        targets = peft_targets(module.eval(), config.targets)
+        options = peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, task_type="CAUSAL_LM", **targets)  # type: ignore[arg-type]
         _ignore_what_is_handled()
         torch.default_generator.manual_seed(0)
         try:
@@ -88,6 +88,9 @@ def load_adapter(module: Any, folder: Path) -> Any:
     with warnings.catch_warnings():
         _ignore_what_is_handled()
         wrapped = peft.PeftModel(host, config)
+    for name, layer in wrapped.named_modules():
+        if module.device.type == "meta" and name.endswith((".lora_A", ".lora_B")):
+            layer.to_empty(device="cpu")
     _fill(wrapped, {name: saved[name] for name in saved.keys() - copies})
     module.set_output_embeddings(host.get_output_embeddings())
     return wrapped.eval()

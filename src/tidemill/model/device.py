@@ -1,5 +1,7 @@
 """Resolving `model.device` and `model.dtype` on this machine."""
 
+import os
+
 import torch
 
 from tidemill.core.errors import DeviceError
@@ -12,6 +14,12 @@ def choose_device(name: str) -> torch.device:
     if not available[name]:
         raise DeviceError(f'model.device: torch finds no {name} device here. Set model.device = "cpu".')
     return torch.device(name)
+
+
+def use_expandable_segments() -> None:
+    """Before CUDA is first used. Tensors of ever new lengths would otherwise leave much of its memory in fragments."""
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:

@@ -4,7 +4,7 @@ The model stays in evaluation mode, also while it trains: dropout would make the
 It takes the fast path only if that path has just reproduced the model's own forward pass.
 """
 
-import re
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,10 @@ from tidemill.model.cpu import kernels
 from tidemill.model.cpu.linear import speed_up_linear_layers
 from tidemill.model.cpu.norm import speed_up_norms
 from tidemill.model.device import choose_device, choose_dtype
+from tidemill.model.loading.placing import Destination, Shard, dtype_of
 from tidemill.model.loading.pretrained import blank_module, load_module
-from tidemill.model.loading.probes import agree, check_causal, has_exact_cache, probe_tokens
+from tidemill.model.loading.probes import agree, check_causal, has_exact_cache, probe_tokens, stand_in_weights
+from tidemill.model.output_layer import find_output_layer
 from tidemill.model.source import find_adapter
 
 __all__ = ["LanguageModel", "blank_module", "load_frozen", "load_model", "load_module"]
@@ -34,10 +36,10 @@ _KERNEL_WIDTH = 256
 
 
 class LanguageModel:
-    """Takes over `module`, which is in float32 and on its device, and has it compute in `dtype`.
+    """Takes over `module`, which is on its device, and has it compute in `dtype`.
 
-    `adapter` is one that has been put into the module. With `sharded_on`, the module stays where and as it is, for FSDP
-    to move and to cast.
+    `adapter` is one that has been put into the module. `loaded` is where the module was loaded to. If that is a shard,
+    its weights are left for FSDP to fill in and to cast.
     """
 
     def __init__(
@@ -45,12 +47,16 @@ class LanguageModel:
         module: Any,
         dtype: torch.dtype = torch.float32,
         adapter: Adapter | None = None,
-        sharded_on: torch.device | None = None,
+        loaded: Destination | None = None,
     ) -> None:
         self.module = module.eval()
         self.adapter = adapter
         self.device: torch.device = module.device
         self.dtype = dtype
+        self.is_sharded = bool(loaded and loaded.shard)
+        beside = loaded.beside if loaded else {}
+        self.shards = beside if self.is_sharded else {}
+        """This rank's rows of the parameters that have no values yet."""
         self._config = module.config.get_text_config()
         self.vocab_size: int = module.get_input_embeddings().weight.shape[0]
         rope = getattr(self._config, "rope_parameters", None) or {}
@@ -63,26 +69,24 @@ class LanguageModel:
 
         self.slot_shapes: list[tuple[int, ...]] = []
         """What a cache holds for one token: each layer's key and value, and then the final hidden state."""
+        with stand_in_weights(module, dtype) if self.is_sharded else nullcontext():
+            self.output_layer = find_output_layer(module)
         self.plain_reason = self._unsupported_feature() or self._try_fast_path()
         """Why the fast path can't serve this model, or None if it does."""
 
         self.full_precision: dict[str, Tensor] = {}
         """The trained weights in float32, if the model computes in another type."""
-        self.is_sharded, self.device = sharded_on is not None, sharded_on or self.device
         wants_kernels = self.device.type == "cpu" and module.get_input_embeddings().weight.shape[1] >= _KERNEL_WIDTH
         wants_kernels |= self.device.type == "cuda" and not (self.plain_reason or self.is_sharded)
         self.kernel_fallback_reason = self._why_no_kernels() if wants_kernels else None
         """Completes "The CPU kernels are not in use, because ...". None if they are in use, or would gain nothing."""
         self.has_kernels = wants_kernels and self.kernel_fallback_reason is None
         if dtype != torch.float32 and not self.is_sharded:
-            # Buffers, such as rotary frequencies, stay in float32.
-            kept = module._keep_in_fp32_modules_strict or []  # and so do these, as in transformers
-            for name, parameter in module.named_parameters():
-                if any(re.search(pattern, name.replace(".base_layer", "")) for pattern in kept):
-                    continue
-                if parameter.requires_grad:
-                    self.full_precision[name] = parameter.data
-                parameter.data = parameter.data.to(dtype)
+            for name, parameter in module.named_parameters():  # buffers, such as rotary frequencies, stay in float32
+                own = dtype_of(module, name, parameter, dtype)
+                if parameter.requires_grad and own != torch.float32:
+                    self.full_precision[name] = beside.get(parameter, parameter.data).float()
+                parameter.data = parameter.data.to(own)
         elif dtype == torch.float32 and self.device.type == "cpu":
             self._speed_up_on_cpu()
 
@@ -104,16 +108,9 @@ class LanguageModel:
         return output.last_hidden_state[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Float32 logits [rows, vocabulary]. Only on the fast path."""
-        head = self.module.get_output_embeddings()
-        logits = head(hidden.to(head.weight.dtype)).float()
-        if scale := getattr(self._config, "logit_scale", None):
-            logits = logits * scale
-        if divisor := getattr(self._config, "logits_scaling", None):
-            logits = logits / divisor
-        if cap := getattr(self._config, "final_logit_softcapping", None):
-            logits = torch.tanh(logits / cap) * cap
-        return logits
+        """Float32 logits [rows, vocabulary]. Only with an `output_layer`, which the fast path has."""
+        assert self.output_layer
+        return self.output_layer.logits(hidden)
 
     def _why_no_kernels(self) -> str | None:
         if self.device.type == "cuda":
@@ -134,6 +131,8 @@ class LanguageModel:
         """A reason for the plain path that the probe is too short to find, or would report only as an error."""
         if not self.module.is_backend_compatible():
             return "its attention can't be replaced"
+        if not self.output_layer:
+            return "its logits can't be made apart from its forward pass"
         if others := set(self._layer_types()) - {"full_attention", "sliding_attention"}:
             return f"it has {min(others)} layers"
         if "longrope" in str(getattr(self._config, "rope_parameters", "")):
@@ -147,7 +146,10 @@ class LanguageModel:
     def _try_fast_path(self) -> str | None:
         original = self.module.config._attn_implementation
         try:
-            reason = self._probe()
+            with stand_in_weights(self.module):
+                reason = self._probe()
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:  # any architecture may come here, and fail in its own way
             reason = f"it fails on a packed batch ({first_line(error)})"
         if reason is not None:
@@ -181,14 +183,14 @@ class LanguageModel:
         return None
 
 
-def load_model(folder: Path, config: ModelConfig, *, to_shard: bool = False) -> LanguageModel:
+def load_model(
+    folder: Path, config: ModelConfig, shard: Shard | None = None, *, offloads: bool = False
+) -> LanguageModel:
+    """With `offloads`, the float32 weights that the optimiser steps stay on the host."""
     device = choose_device(config.device)
-    module = load_module(folder, find_adapter(config.name))
-    adapter = add_adapter(module, config.lora)
-    dtype = choose_dtype(config.dtype, device)
-    return (
-        LanguageModel(module, dtype, adapter, device) if to_shard else LanguageModel(module.to(device), dtype, adapter)
-    )
+    destination = Destination(device, choose_dtype(config.dtype, device), bool(config.lora.rank), shard, offloads)
+    module = load_module(folder, find_adapter(config.name), destination)
+    return LanguageModel(module, destination.dtype, add_adapter(module, config.lora), destination)
 
 
 def load_frozen(folder: Path, config: ModelConfig) -> LanguageModel:
@@ -196,5 +198,5 @@ def load_frozen(folder: Path, config: ModelConfig) -> LanguageModel:
     device, adapter = choose_device(config.device), find_adapter(config.name)
     dtype = choose_dtype(config.dtype, device)
     # Merged into a weight and rounded to bfloat16, much of an adapter would be lost.
-    module = load_module(folder, adapter, merges=dtype == torch.float32)
-    return LanguageModel(module.requires_grad_(False).to(device), dtype)
+    module = load_module(folder, adapter, Destination(device, dtype, is_frozen=True), merges=dtype == torch.float32)
+    return LanguageModel(module.requires_grad_(False), dtype)

@@ -4,21 +4,34 @@ One rank writes `STEM.safetensors`. Several write `STEM-00001-of-00002.safetenso
 pieces in the files' order, joined along the first dimension. A scalar is the same in all of them.
 """
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 WEIGHTS, OPTIMIZER = "weights", "optimizer"
 
 
 def write_shard(folder: Path, stem: str, tensors: Mapping[str, Tensor], rank: int, ranks: int) -> None:
-    save_file({name: each.detach().contiguous() for name, each in tensors.items()}, folder / _name(stem, rank, ranks))
+    """Of float32 tensors, one at a time: safetensors' own writer would first bring them all to the host."""
+    ends = [0, *accumulate(each.nbytes for each in tensors.values())]
+    entries = {
+        name: {"dtype": "F32", "shape": list(each.shape), "data_offsets": ends[index : index + 2]}
+        for index, (name, each) in enumerate(tensors.items())
+    }
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    with (folder / _name(stem, rank, ranks)).open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for each in tensors.values():
+            assert each.dtype == torch.float32
+            file.write(each.detach().cpu().reshape(-1).numpy().data)
 
 
 class ShardReader:

@@ -71,6 +71,12 @@ class TrainerConfig(Options):
         "Recompute each layer in the backward pass, to save memory. By default, on CUDA only.",
         resumable=True,
     )
+    offload: bool = option(
+        False,
+        "Keep the float32 weights, the optimiser's state and the reference model in the host's memory, and step the "
+        "optimiser on its CPU. With several ranks, the shards and their gradients are there too.",
+        resumable=True,
+    )
     flex_attention: bool = option(
         False, "On CUDA, use FlexAttention, which is compiled in the first steps.", resumable=True
     )

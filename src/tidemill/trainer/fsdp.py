@@ -1,12 +1,12 @@
-"""One of several ranks that share a model through FSDP2: each holds some rows of every weight, in float32.
+"""One of several ranks that share a model through FSDP2: each holds some rows of every weight.
 
 Every rank makes the same calls in the same order. Each layer's weights are gathered for every pass, so a rank that
 has fewer micro-batches than another makes up the number with dummy ones.
 Nothing that passes between ranks is pickled.
 """
 
-import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -17,11 +17,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tidemill.model.language_model import LanguageModel
+from tidemill.model.loading.placing import Shard
 from tidemill.trainer.logprobs import token_logprobs
 from tidemill.trainer.packing import MicroBatch, TokenSequence, pack
 from tidemill.trainer.rank import ForwardPass, Rank
@@ -53,16 +54,19 @@ class _Scorer(nn.Module):
 class FsdpRank(Rank):
     """Make it after `join_process_group`, from a model that was loaded to be sharded."""
 
-    def __init__(self, model: LanguageModel) -> None:
+    def __init__(self, model: LanguageModel, *, offloads: bool = False) -> None:
         super().__init__(model)
-        self.index, self.world_size = dist.get_rank(), dist.get_world_size()
+        self.index, self.world_size = self._shard = Shard(dist.get_rank(), dist.get_world_size())
         options: dict[str, Any] = {
             "mesh": init_device_mesh(model.device.type, (self.world_size,)),
             "mp_policy": MixedPrecisionPolicy(model.dtype, torch.float32, cast_forward_inputs=False),
+            "offload_policy": CPUOffloadPolicy(model.device.type == "cuda") if offloads else OffloadPolicy(),
         }
         for layer in [each for each in model.module.modules() if isinstance(each, GradientCheckpointingLayer)][::-1]:
-            fully_shard(layer, **options)
-        self._root = cast(Any, fully_shard(_Scorer(model), reshard_after_forward=False, **options))
+            with self._filled(layer):
+                fully_shard(layer, **options)
+        with self._filled(model.module):
+            self._root = cast(Any, fully_shard(_Scorer(model), reshard_after_forward=False, **options))
         # FSDP notes on its first pass which weights are trained, and the first real one may have the adapter off.
         with torch.no_grad():
             self._root(_DUMMY)
@@ -102,9 +106,26 @@ class FsdpRank(Rank):
         return weight
 
     def first_row(self, parameter: Tensor) -> int:
-        return min(len(parameter), self.index * math.ceil(len(parameter) / self.world_size))
+        return self._shard.rows(parameter).start
 
     def gather(self, parameter: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Every rank must ask."""
         values: Any = parameter.detach()
-        return values.to(dtype or self._model.dtype).full_tensor() if isinstance(parameter, DTensor) else values
+        if not isinstance(parameter, DTensor):
+            return values
+        dtype = (dtype or self._model.dtype) if parameter.is_floating_point() else parameter.dtype
+        return values.to(self._model.device, dtype).full_tensor()
+
+    def local(self, tensor: Tensor) -> Tensor:
+        return cast(Any, tensor.detach()).to_local() if isinstance(tensor, DTensor) else tensor
+
+    @contextmanager
+    def _filled(self, module: nn.Module) -> Iterator[None]:
+        """FSDP takes its rows from whole weights. Within the block, the module's are whole, and have those rows."""
+        waiting = [each for each in module.parameters() if each in self._model.shards]
+        for parameter in waiting:
+            parameter.data = parameter.new_empty(parameter.shape)
+            parameter.data[self._shard.rows(parameter)] = self._model.shards.pop(parameter)
+        yield
+        for parameter in waiting:  # FSDP has put others in their place
+            parameter.data = parameter.new_empty(0)

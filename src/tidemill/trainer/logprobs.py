@@ -43,15 +43,19 @@ def sequence_logprobs(model: LanguageModel, sequences: Sequence[TokenSequence], 
 
 
 def _plain(model: LanguageModel, sequence: TokenSequence) -> tuple[Tensor, Tensor]:
+    output_layer = model.output_layer
+
     def forward(tokens: Indices) -> Tensor:
+        if output_layer:
+            return output_layer.inputs(_tensor(tokens, model))
         return model.module(input_ids=_tensor(tokens, model)[None], use_cache=False).logits[0]
 
     inputs, short = sequence.inputs, model.short_context
-    logits = forward(inputs[:short])
+    states = forward(inputs[:short])
     # Tokens within the short context were sampled with its frequencies. All ranks must make the same number of passes.
     if short and (len(inputs) > short or model.is_sharded):
-        logits = torch.cat([logits, forward(inputs if len(inputs) > short else inputs[:1])[short:]])
-    return _in_chunks(model, Tensor.float, logits, sequence.positions - 1, [sequence])
+        states = torch.cat([states, forward(inputs if len(inputs) > short else inputs[:1])[short:]])
+    return _in_chunks(model, model.logits if output_layer else Tensor.float, states, sequence.positions - 1, [sequence])
 
 
 def _in_chunks(

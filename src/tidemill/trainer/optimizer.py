@@ -5,6 +5,7 @@ float32, and the model gets the rounded result.
 """
 
 import math
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from tidemill.model.language_model import LanguageModel
 from tidemill.model.loading.architecture import text_only_names
+from tidemill.model.loading.placing import CPU, placeholder
 from tidemill.trainer import checkpoint
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.rank import Rank
@@ -23,15 +25,21 @@ class Optimizer:
         self._max_grad_norm = config.max_grad_norm
         self._model, self._rank = model, rank
         self.weights: dict[str, Tensor] = {}
-        """This rank's rows of the master weights, by name. Gradients accumulate on these."""
+        """This rank's rows of the master weights, by name."""
         self._first_rows: dict[str, int] = {}
         self._rounded: list[tuple[Tensor, Tensor]] = []
+        self._accumulators: dict[Tensor, Tensor] = {}
+        """By master weight, the tensor that its gradient accumulates on. It is another only if that is offloaded."""
         for name, parameter in trained_parameters(model).items():
-            self.weights[name] = weight = rank.master_weight(name, parameter)
+            weight = accumulator = rank.master_weight(name, parameter)
+            if config.offload and not model.is_sharded:  # FSDP has its own
+                weight = model.full_precision[name] = weight.detach().to(CPU, copy=weight is parameter)
+                accumulator = placeholder(weight, model.device, torch.float32)
+            self.weights[name], self._accumulators[weight] = weight, accumulator
             self._first_rows[name] = rank.first_row(parameter)
             if name in model.full_precision:
                 self._rounded.append((parameter, weight))
-                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, weight))
+                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, accumulator))
         self._adam = torch.optim.AdamW(
             [
                 {"params": [w for w in self.weights.values() if w.ndim >= 2], "weight_decay": config.weight_decay},
@@ -50,7 +58,7 @@ class Optimizer:
 
     def step(self, learning_rate: float) -> float:
         """Apply and clear the gradient, and return its norm before clipping. One that isn't finite is not applied."""
-        weights = [weight for weight in self.weights.values() if weight.grad is not None]
+        weights = [each for each in self._accumulators.values() if each.grad is not None]
         # On a CPU, torch's own norm is half as fast as a dot product, and wrong in the fourth digit.
         flat = [weight.grad.ravel() for weight in weights if weight.grad is not None]
         own = torch.stack([each @ each for each in flat]).sum() if flat else torch.zeros(())
@@ -62,9 +70,17 @@ class Optimizer:
             for group in self._adam.param_groups:
                 group["lr"] = learning_rate
             self._adam.step()
+            self._step_offloaded()
             self._round()
-        self._adam.zero_grad()
+        for weight in weights:
+            weight.grad = None
         return norm
+
+    def tensors(self) -> Iterator[Tensor]:
+        """All that it holds between two steps."""
+        yield from self.weights.values()
+        for state in self._adam.state.values():
+            yield from state.values()
 
     def save(self, folder: Path) -> None:
         state = {
@@ -89,6 +105,14 @@ class Optimizer:
                 weight = self.weights[name := names[saved_name]]
                 blank = weight.new_empty(() if saved.is_scalar(entry) else weight.shape)
                 self._adam.state[weight][key] = saved.read(entry, blank, self._first_rows[name])
+
+    def _step_offloaded(self) -> None:
+        """A weight at a time, so that the host holds one gradient."""
+        for weight, accumulator in self._accumulators.items():
+            if accumulator is not weight and accumulator.grad is not None:
+                weight.grad = accumulator.grad.to(weight.device)
+                self._adam.step()
+                weight.grad = None
 
     @torch.no_grad()
     def _round(self) -> None:

@@ -50,3 +50,7 @@ class Rank:
     def gather(self, parameter: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """The whole parameter, in the model's dtype. Shards are in float32, so they can be had in another `dtype`."""
         return parameter.detach()
+
+    def local(self, tensor: Tensor) -> Tensor:
+        """What this rank holds of one of the module's tensors."""
+        return tensor

@@ -6,17 +6,20 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 
 from tidemill.model.language_model import LanguageModel
+from tidemill.model.loading.placing import CPU
 from tidemill.trainer.optimizer import trained_parameters
+from tidemill.trainer.rank import Rank
 
 
 class Reference:
     """Make it before a checkpoint is loaded. With an adapter it holds nothing, and otherwise a copy of the weights."""
 
-    def __init__(self, model: LanguageModel) -> None:
+    def __init__(self, model: LanguageModel, rank: Rank, *, offloads: bool) -> None:
         self._adapter = model.adapter
         self._is_sharded = model.is_sharded
-        self._parameters = [] if model.adapter else list(trained_parameters(model).values())
-        self._other_weights = [parameter.data.clone() for parameter in self._parameters]
+        self._parameters = [] if model.adapter else [*map(rank.local, trained_parameters(model).values())]
+        self.weights = [each.data.to(CPU if offloads else each.device, copy=True) for each in self._parameters]
+        """The reference's, or while that is in place, the policy's."""
 
     def in_place(self) -> AbstractContextManager[None]:
         """Within the block, the model computes as the reference."""
@@ -33,9 +36,9 @@ class Reference:
     @torch.no_grad()
     def _swap(self) -> None:
         for index, parameter in enumerate(self._parameters):
-            if self._is_sharded:  # FSDP keeps a view of each shard, so the values must move
-                present = parameter.detach().clone()
-                parameter.copy_(self._other_weights[index])
-                self._other_weights[index] = present
+            other = self.weights[index]
+            if self._is_sharded or other.device != parameter.device:  # FSDP keeps a view of each shard
+                self.weights[index] = parameter.detach().to(other.device, copy=True)
+                parameter.copy_(other)
             else:
-                parameter.data, self._other_weights[index] = self._other_weights[index], parameter.data
+                parameter.data, self.weights[index] = other, parameter.data

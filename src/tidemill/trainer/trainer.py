@@ -5,7 +5,7 @@ With several ranks, each has only its own samples. All call the same methods in 
 
 import math
 import statistics
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,9 +17,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tidemill.model.language_model import LanguageModel
+from tidemill.model.loading.saving import checkpoint_weights
 from tidemill.trainer.choice import choose_algorithm
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.losses import TokenBatch, cross_entropy, importance_weights, kl_estimates
+from tidemill.trainer.offload import Offloaded
 from tidemill.trainer.optimizer import Optimizer, trained_parameters
 from tidemill.trainer.packing import TokenSequence
 from tidemill.trainer.rank import Rank
@@ -37,7 +39,8 @@ class Trainer:
         self._config = config
         self.algorithm = choose_algorithm(config)
         self.optimizer = Optimizer(model, config, self.rank)
-        self._reference = Reference(model) if config.kl_coefficient else None
+        self._reference = Reference(model, self.rank, offloads=config.offload) if config.kl_coefficient else None
+        self._offloaded: Offloaded | None = None
         # Every rank must add up the same metrics, also one that has had no sample to get them from.
         self._metric_names = [
             "loss",
@@ -108,17 +111,30 @@ class Trainer:
         total, count = self.rank.all_reduce(torch.tensor([float(gaps.sum()), len(gaps)])).tolist()
         return {"logprob_gap": total / count} if count else {}
 
-    def gather_weights(self) -> dict[str, Tensor]:
-        """The weights to save: the adapter's if there is one. Every rank must ask, and rank 0 gets them."""
-        model, gathered = self._model, {}
-        if not model.is_sharded:
-            return self.optimizer.weights if model.adapter else model.module.state_dict()
-        state = trained_parameters(model) if model.adapter else model.module.state_dict(keep_vars=True)
-        for tensor in state.values():
-            if tensor not in gathered:  # so that tied weights stay tied
-                whole = self.rank.gather(tensor, torch.float32 if model.adapter else None)
-                gathered[tensor] = whole.new_empty(0) if self.rank.index else whole.cpu()
-        return {name: gathered[tensor] for name, tensor in state.items()}
+    def adapter_weights(self) -> dict[str, Tensor]:
+        """In float32. Every rank must ask."""
+        if not self._model.is_sharded:
+            return self.optimizer.weights
+        parameters = trained_parameters(self._model)
+        return {name: self.rank.gather(parameter, torch.float32).cpu() for name, parameter in parameters.items()}
+
+    def checkpoint_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Of a model with no adapter, whole, and as a saved model has them. Every rank must take them all."""
+        return checkpoint_weights(self._model.module, self.rank.gather)
+
+    def offload(self) -> None:
+        """Move all that is on the GPU to the host, and give its memory back. Call `onload` before anything else."""
+        if self._offloaded or self._model.device.type != "cuda":
+            return
+        own = [*map(self.rank.local, self._model.module.parameters()), *self.optimizer.tensors()]
+        own += self._reference.weights if self._reference else []
+        self._offloaded = Offloaded(tensor for tensor in own if tensor.is_cuda)
+        torch.cuda.empty_cache()
+
+    def onload(self) -> None:
+        if self._offloaded:
+            self._offloaded.restore()
+        self._offloaded = None
 
     def _losses(self, samples: list[Sample], logprobs: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """Each token's loss, and the per-token values that the metrics average."""

@@ -1,1 +1,1 @@
-"""What is decided as a model is loaded: its class, what is refused, and the layers that can take an adapter."""
+"""A model on its way from its files to a device and back: its class, what is refused, and where an adapter can go."""

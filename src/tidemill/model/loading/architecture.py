@@ -54,6 +54,11 @@ def class_name(config: Any) -> str:
     return classes[0]
 
 
+def as_taken_by(kind: Any, config: Any) -> Any:
+    """A text-only class takes the text model's config."""
+    return config.get_text_config() if kind.config_class is config.sub_configs.get("text_config") else config
+
+
 def dequantiser_name(config: Any) -> str | None:
     """For a quantised checkpoint, the class of the config with which transformers unpacks its weights."""
     stated = getattr(config, "quantization_config", getattr(config.get_text_config(), "quantization_config", None))

@@ -96,7 +96,7 @@ def _unfit(module: Any) -> dict[str, str]:
     """Why each layer or weight that can't take an adapter can't."""
     layers = _layers(module)
     weights = {name: f"{name}.weight" for name in layers} | _other_weights(module)
-    bypassed = _read_from_outside(module, weights.values())
+    bypassed = read_from_outside(module, weights.values())
     unfit = {name: "the model reads its weight directly" for name, full in weights.items() if full in bypassed}
     if module.config.model_type in _MAMBA_TYPES:
         unfit |= dict.fromkeys(_ending_in("out_proj", layers), "Mamba's kernels read its weight directly")
@@ -148,7 +148,7 @@ class _Watch(TorchFunctionMode):
         return result
 
 
-def _read_from_outside(module: Any, names: Iterable[str]) -> set[str]:
+def read_from_outside(module: Any, names: Iterable[str]) -> set[str]:
     """Those of these weights that the model computes with while their own layer is not being called."""
     owners: dict[Tensor, dict[nn.Module, str]] = {}  # a tied weight has two
     for name in names:

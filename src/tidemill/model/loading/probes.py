@@ -1,21 +1,49 @@
 """Short passes through a model's own forward method, which find out what its config doesn't say."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tidemill.core.errors import InputError, first_line
+from tidemill.model.attention.own_cache import append_in_place
 
 Cache = dict[str, Any]
 """A model's own cache, under the name that its forward method takes it by. Empty before the first pass."""
+_RANDOM_VALUES = 100_003  # a prime, so that no two rows are alike
+_ALIGNMENT = 64
 
 
 def probe_tokens(module: Any) -> Tensor:
     """Eight tokens from all over the vocabulary."""
     return torch.arange(1, 9, device=module.device) * module.get_input_embeddings().weight.shape[0] // 9
+
+
+@contextmanager
+def stand_in_weights(module: Any, dtype: torch.dtype = torch.float32) -> Iterator[None]:
+    """Within the block, the module computes in `dtype`, though its weights are in another or are sharded.
+
+    Its matrices are then random, and views of one tensor the size of the largest. What a probe finds out is a property
+    of the architecture, so that serves as well.
+    """
+    own = {each: each.data for each in module.parameters() if each.is_floating_point()}
+    others = [each for each in own if each.dtype != dtype or each.untyped_storage().nbytes() < each.nbytes]
+    matrices = [each for each in others if each.ndim >= 2]
+    if matrices:
+        block = torch.randn(_RANDOM_VALUES, generator=torch.Generator().manual_seed(0))
+        block = (block * module.get_input_embeddings().weight.shape[1] ** -0.5).to(module.device, dtype)
+        pool = block.repeat((max(each.numel() for each in matrices) + _ALIGNMENT * len(others)) // len(block) + 1)
+    try:
+        for index, each in enumerate(others):
+            start = _ALIGNMENT * index
+            each.data = pool[start : start + each.numel()].view(each.shape) if each.ndim >= 2 else each.data.to(dtype)
+        yield
+    finally:
+        for each in others:
+            each.data = own[each]
 
 
 @torch.no_grad()
@@ -30,7 +58,10 @@ def last_logits(module: Any, tokens: Tensor, cache: Cache) -> tuple[Tensor, Cach
     options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(module.forward).parameters else {}
     output = module(input_ids=tokens[None], use_cache=True, **cache, **options)
     names = {"cache", "past_key_values", "cache_params", "state"} & set(output.keys())
-    return output.logits[0, -1], {name: output[name] for name in sorted(names)[:1]}
+    cache = {name: output[name] for name in sorted(names)[:1]}
+    for own in cache.values():
+        append_in_place(own)
+    return output.logits[0, -1], cache
 
 
 def agree(logits: Tensor, expected: Tensor, tolerance: float = 1e-3) -> bool:

@@ -6,6 +6,7 @@ With several ranks, most of these methods wait for the other ranks, so all must 
 import os
 import socket
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,7 +24,8 @@ from tidemill.core.errors import DeviceError, InputError, RunError, first_line
 from tidemill.model.config import ModelConfig
 from tidemill.model.device import choose_device
 from tidemill.model.language_model import load_model
-from tidemill.model.loading.pretrained import load_module, save_module
+from tidemill.model.loading.placing import Shard
+from tidemill.model.loading.saving import save_merged, save_module
 from tidemill.model.source import Pretrained
 from tidemill.model.weights import Buckets
 from tidemill.run.actors.collate import FIELDS, collate
@@ -71,7 +73,7 @@ class Learner(EmbeddedModel):
         return await self._device.call(lambda: check_chat(self._tokenizer, use))
 
     async def load_shard(
-        self, folder: Path, config: ModelConfig, rendezvous: Path, rank: int, ranks: int, is_local: bool
+        self, folder: Path, config: ModelConfig, rendezvous: Path, rank: int, ranks: int, is_local: bool, offloads: bool
     ) -> dict[str, Any]:
         """In place of `load`, for one of several ranks. With `is_local`, they are all on this machine."""
 
@@ -86,9 +88,9 @@ class Learner(EmbeddedModel):
                 for library in ("GLOO", "NCCL"):
                     os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface)
             self._configure(folder, config)
-            self._model = load_model(folder, config, to_shard=True)
+            self._model = load_model(folder, config, Shard(rank, ranks), offloads=offloads)
             join_process_group(rendezvous, rank, ranks, self._model.device)
-            self._rank = FsdpRank(self._model)
+            self._rank = FsdpRank(self._model, offloads=offloads)
 
         await self._device.call(load)
         return self._info()
@@ -101,6 +103,9 @@ class Learner(EmbeddedModel):
             if checkpoint:
                 with _reading(checkpoint):
                     self._trainer.optimizer.load(checkpoint)
+            if self._has_engine and self._model.device.type == "cuda":  # its cache takes what the trainer leaves
+                self._trainer.optimizer.reserve()
+                self._start_engine(self._model, self._engine_config)
             self._set_version(version)
 
         await self._device.call(prepare)
@@ -172,18 +177,22 @@ class Learner(EmbeddedModel):
 
     async def save_model(self, folder: Path, merges: bool, for_server: bool = False) -> None:
         def save() -> None:
-            model, weights = self._model, self._trainer.gather_weights()
-            if self._trainer.rank.index:
-                return
+            model, is_writer = self._model, not self._trainer.rank.index
             if model.adapter is None:
-                save_module(model.module, folder, model.dtype, weights)
+                weights = self._trainer.checkpoint_weights()
+                try:
+                    if is_writer:
+                        save_module(model.module, folder, model.dtype, weights)
+                finally:
+                    deque(weights, maxlen=0)  # the ranks gather each weight together, also after a failed write
             else:
-                place = folder / "adapter" if merges else folder
-                model.adapter.save(place, weights, self._config.name, for_server=for_server)
-                # Into the base as it is on disk, and in float32: rounding would lose much of the adapter.
-                if merges:
-                    save_module(load_module(self._folder, place), folder, torch.float32)
-            self._tokenizer.save(folder)
+                own, place = self._trainer.adapter_weights(), folder / "adapter" if merges else folder
+                if is_writer:
+                    model.adapter.save(place, own, self._config.name, for_server=for_server)
+                if is_writer and merges:
+                    save_merged(model.module, self._folder, place, folder)
+            if is_writer:
+                self._tokenizer.save(folder)
 
         with _writing(folder):
             await self._device.call(save)

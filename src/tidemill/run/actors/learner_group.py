@@ -55,14 +55,14 @@ class LearnerGroup:
 
     def load(self, *, is_frozen: bool = False) -> None:
         """Have the ranks begin to load the model. With `is_frozen`, a lone rank will only sample."""
-        model, count = self._placements[0].model, len(self._actors)
+        model, count, offloads = self._placements[0].model, len(self._actors), self._config.train.offload
         if count == 1:
-            self._loading = self._send("load", self._model, model, self._config.engine, is_frozen)
+            self._loading = self._send("load", self._model, model, self._config.engine, is_frozen, offloads)
             return
         assert self._shared
         self._rendezvous = durable.scratch_in(self._shared)
         self._loading = [
-            actor.call.remote("load_shard", self._model, model, self._rendezvous, rank, count, self._is_local)
+            actor.call.remote("load_shard", self._model, model, self._rendezvous, rank, count, self._is_local, offloads)
             for rank, actor in enumerate(self._actors)
         ]
 

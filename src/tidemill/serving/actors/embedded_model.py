@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import ray
 from torch import Tensor
 
 from tidemill.engine.config import EngineConfig
 from tidemill.engine.embedded import Engine
 from tidemill.engine.request import Request
 from tidemill.model.config import ModelConfig
+from tidemill.model.device import use_expandable_segments
 from tidemill.model.language_model import LanguageModel, load_frozen, load_model
 from tidemill.serving.actors.device_thread import DeviceThread
 from tidemill.serving.actors.text_model import TextModel
@@ -22,17 +24,19 @@ class EmbeddedModel(TextModel):
     """Call `load` before anything else."""
 
     def __init__(self) -> None:
+        use_expandable_segments()
         self._device = DeviceThread()
         self._has_engine = False
 
     async def load(
-        self, folder: Path, config: ModelConfig, engine: EngineConfig, is_frozen: bool = False
+        self, folder: Path, config: ModelConfig, engine: EngineConfig, is_frozen: bool = False, offloads: bool = False
     ) -> dict[str, Any]:
         """Returns how the model runs: on which device, in which dtype, and why not on a fast path."""
 
         def load() -> None:
             self._configure(folder, config)
-            self._start_engine((load_frozen if is_frozen else load_model)(folder, config), engine)
+            model = load_frozen(folder, config) if is_frozen else load_model(folder, config, offloads=offloads)
+            self._start_engine(model, engine)
 
         await self._device.call(load)
         return self._info()
@@ -51,7 +55,9 @@ class EmbeddedModel(TextModel):
         return await self._device.call(lambda: sequence_logprobs(self._model, [sequence])[0])
 
     def _start_engine(self, model: LanguageModel, config: EngineConfig) -> None:
-        self._model, self._device.engine = model, Engine(model, self._tokenizer, config)
+        shares_gpu = model.device.type == "cuda" and ray.get_runtime_context().get_assigned_resources()["GPU"] < 1
+        self._model, self._engine_config = model, config
+        self._device.engine = Engine(model, self._tokenizer, config, shares_gpu=shares_gpu)
         self._has_engine = True
 
     def _info(self) -> dict[str, Any]:

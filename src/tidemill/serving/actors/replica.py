@@ -25,7 +25,8 @@ class Replica(EmbeddedModel):
         def build() -> None:
             with unpacked(files) as folder:
                 self._configure(folder, config)
-                self._module = blank_module(folder, choose_device(config.device))
+                self._dtype = choose_dtype(config.dtype, device := choose_device(config.device))
+                self._module = blank_module(folder, device, self._dtype)
             add_adapter(self._module, config.lora)
 
         self._engine_config, self._is_serving = engine, asyncio.Event()
@@ -42,8 +43,7 @@ class Replica(EmbeddedModel):
     async def serve(self, version: int) -> None:
         def serve() -> None:
             if not self._has_engine:
-                dtype = choose_dtype(self._config.dtype, self._module.device)
-                self._start_engine(LanguageModel(self._module.requires_grad_(False), dtype), self._engine_config)
+                self._start_engine(LanguageModel(self._module.requires_grad_(False), self._dtype), self._engine_config)
             self._device.engine.publish(version)
             self._device.is_paused = False
 

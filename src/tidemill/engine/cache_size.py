@@ -1,0 +1,15 @@
+"""How much memory an embedded engine's KV cache may take by default. Imports no torch."""
+
+CACHE_BYTES_ON_CPU = 2**31
+PLAIN_CACHE_TOKENS = 32_768
+"""On the plain path, or the context if that is longer. It decodes each request apart, so more would gain nothing."""
+
+_SHARE_OF_A_SHARED_GPU = 0.15
+# What is left for a forward pass, its logits and the allocator's waste.
+_SPARE_SHARE, _LEAST_SPARE_BYTES = 0.1, 2**31
+
+
+def cache_bytes_on_gpu(total: int, used: int, *, is_shared: bool) -> int:
+    """A GPU is shared if another of the run's processes is on it, which may be yet to load its model."""
+    free = max(0, total - used - max(int(_SPARE_SHARE * total), _LEAST_SPARE_BYTES))
+    return min(free, int(_SHARE_OF_A_SHARED_GPU * total)) if is_shared else free
