@@ -85,7 +85,7 @@ class _Stored:
 
 
 def _stored(folder: Path) -> dict[str, _Stored]:
-    tensors = {}
+    tensors: dict[str, _Stored] = {}
     for path in [folder / WEIGHTS] if (folder / WEIGHTS).is_file() else map(folder.joinpath, shard_names(folder)):
         with safe_open(path, "pt") as file:
             tensors |= {name: _Stored(path, name, file.get_slice(name).get_dtype()) for name in file.offset_keys()}

@@ -105,7 +105,7 @@ class _WeightFiles:
         if (count := len(self._written)) == 1:
             self._part(0).replace(self._folder / WEIGHTS)
             return
-        places = {}
+        places: dict[str, str] = {}
         for number, names in enumerate(self._written):
             file = self._part(number).replace(self._folder / f"model-{number + 1:05d}-of-{count:05d}.safetensors")
             places |= dict.fromkeys(names, file.name)
