@@ -16,6 +16,7 @@ from tidemill.model.config import LoraConfig
 from tidemill.model.language_model import LanguageModel
 from tidemill.trainer.algorithms import ALGORITHMS
 from tidemill.trainer.config import TrainerConfig
+from tidemill.trainer.offload import Offloaded
 from tidemill.trainer.trainer import Trainer
 from tidemill.trainer.updates import mini_batches
 
@@ -146,6 +147,45 @@ def test_under_bfloat16_only_the_adapter_is_kept_in_float32(device):
     assert step(ours, fresh(), 1e-2)["kl"] > 1e-3
     assert model.full_precision.keys() == ours.optimizer.weights.keys()
     assert len(model.full_precision) == 4 and all(".q_proj.lora_" in name for name in model.full_precision)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_offloading_changes_no_result_and_its_checkpoint_resumes_without_it(device, dtype, tmp_path):
+    options = {"kl_coefficient": 0.5, "max_grad_norm": 0.5, "mini_batches": 2}
+    offloaded, usual, resumed = (
+        trainer("llama", device, dtype, offload=each, **options) for each in (True, False, False)
+    )
+    before = weights(usual)
+    for ours in (offloaded, usual):
+        step(ours, fresh(), 1e-3)
+    offloaded.optimizer.save(tmp_path)
+    resumed.optimizer.load(tmp_path)
+    reports = [step(ours, fresh(), 1e-3) for ours in (offloaded, usual, resumed)]
+    assert all(each.is_cpu for each in [*offloaded.optimizer.tensors(), *offloaded._reference.weights])
+    for ours, report in zip((offloaded, resumed), reports[::2], strict=True):
+        assert (weights(ours) - weights(usual)).norm() < 0.05 * (weights(usual) - before).norm()
+        assert report["kl"] == pytest.approx(reports[1]["kl"], rel=0.05) and report["kl"] > 1e-3
+
+
+def test_offloaded_tensors_take_no_memory_and_come_back_in_every_view(device):
+    whole = torch.arange(12.0, device=device)
+    view = whole.view(3, 4)[1]
+    offloaded = Offloaded([whole, view])
+    assert whole.untyped_storage().nbytes() == 0
+    offloaded.restore()
+    assert view.tolist() == [4, 5, 6, 7]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+def test_a_trainer_gives_back_the_gpu_and_goes_on_where_it_was():
+    ours, usual = (trainer("llama", "cuda", torch.bfloat16, kl_coefficient=0.1) for _ in range(2))
+    step(ours, fresh(), 1e-3), step(usual, fresh(), 1e-3)
+    held = torch.cuda.memory_allocated()
+    ours.offload()
+    assert held - torch.cuda.memory_allocated() >= 16 * len(weights(usual))
+    ours.onload()
+    assert step(ours, fresh(), 1e-3)["kl"] == pytest.approx(step(usual, fresh(), 1e-3)["kl"], rel=0.05)
 
 
 def test_a_misspelt_target_is_refused_though_another_is_right():

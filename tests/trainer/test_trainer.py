@@ -8,8 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tests import tiny
 from tidemill.model.language_model import LanguageModel
-from tidemill.trainer import logprobs as logprobs_module
-from tidemill.trainer.config import TrainerConfig
+from tidemill.trainer.config import CHUNK_LOGITS, TrainerConfig
 from tidemill.trainer.samples import Sample
 from tidemill.trainer.trainer import Trainer
 from tidemill.trainer.updates import plan_updates
@@ -119,7 +118,7 @@ def test_gradient_is_the_same_over_many_tiles():
 
 
 def test_logits_are_made_in_chunks_and_only_for_trained_tokens(monkeypatch):
-    monkeypatch.setitem(logprobs_module._CHUNK_LOGITS, "cpu", 3 * 61)
+    monkeypatch.setitem(CHUNK_LOGITS, "cpu", 3 * 61)
     model, rows, samples = LanguageModel(tiny.module()), [], batch()
     model.module.lm_head.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
     assert_gradient_is_plain(Trainer(model, TrainerConfig()), samples)

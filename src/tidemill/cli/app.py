@@ -61,11 +61,20 @@ def init(
 
 
 @app.command()
-def check(config: Config, overrides: Overrides = None) -> None:
-    """Check a config with its files, reward and model, and show the first tasks as the model will see them."""
+def check(
+    config: Config,
+    overrides: Overrides = None,
+    gpus: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=1024, help="Judge this many GPUs, in place of this machine.")
+    ] = None,
+    gpu_memory: Annotated[
+        float | None, typer.Option(metavar="GB", min=1, max=10_000, help="The memory of each of those GPUs.")
+    ] = None,
+) -> None:
+    """Check a config with its files, reward and model, show the first tasks, and estimate the run's memory."""
     from tidemill.cli.check import check_config
 
-    check_config(config, overrides or [])
+    check_config(config, overrides or [], gpus, gpu_memory)
 
 
 @app.command()

@@ -1,27 +1,27 @@
 """`tidemill check`: all that a run checks before it loads the weights, and a look at the first tasks."""
 
 import asyncio
-import contextlib
 import json
-import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tidemill.chat.messages import Schema
 from tidemill.chat.options import ChatOptions
 from tidemill.cli.chat_format import describe_format, show_round_trip
+from tidemill.cli.memory_table import memory_lines
 from tidemill.core.errors import InputError, TidemillError, UserCodeError
 from tidemill.core.experience import Message
-from tidemill.core.imports import without_torch
 from tidemill.core.user_code import user_traceback
 from tidemill.data.task_file import TaskFile
-from tidemill.run.config import RunConfig
 from tidemill.run.config.node_plan import check_fleet, plan_node
 from tidemill.run.inputs.chat_checks import ChatUse, check_chat
-from tidemill.run.inputs.model_folders import ModelFolders, find_model_folders
+from tidemill.run.inputs.model_folders import find_model_folders
 from tidemill.run.inputs.prompt_lengths import Chat, Size, measure
 from tidemill.run.inputs.read import data_warnings, read_inputs
+from tidemill.run.memory.advice import described, why_it_does_not_fit
+from tidemill.run.memory.estimate import GB, estimate
+from tidemill.run.memory.job import Job, Machine, longest_prompt
 from tidemill.run.monitor.display import Display
 from tidemill.workflows.calling import on_one_thread
 from tidemill.workflows.config import WorkflowConfig
@@ -29,17 +29,27 @@ from tidemill.workflows.conversation import opening
 from tidemill.workflows.environment import Environment
 from tidemill.workflows.tools import Toolbox
 
-if TYPE_CHECKING:
-    from tidemill.model.text import Tokenizer
-
 _SHOWN_TASKS = 2
 
 
-def check_config(path: Path, overrides: Sequence[str]) -> None:
+def check_config(
+    path: Path, overrides: Sequence[str], gpus: int | None = None, gpu_memory: float | None = None
+) -> None:
+    """With `gpus` or `gpu_memory`, in GB, it judges that hardware in place of this machine."""
     inputs = read_inputs(path, overrides)
-    config, display = inputs.config, Display()
+    config, display, is_here = inputs.config, Display(), not (gpus or gpu_memory)
     check_fleet(config)
-    tokenizer = _check_models_quickly(config, find_model_folders(config))
+    folders = find_model_folders(config, may_lack_weights=True)
+    # These take seconds, which the faults above needn't wait for.
+    from tidemill.model.text import Tokenizer
+    from tidemill.run.inputs.model_checks import check_models
+    from tidemill.run.memory.measuring import measure_job, this_machine
+
+    machine = this_machine(config.model.device if is_here else "auto")
+    if not (gpu_memory or machine.gpus or is_here):
+        raise InputError("--gpus needs --gpu-memory, since this machine has no GPU to go by.")
+    tokenizer = Tokenizer(folders.model.folder, config.model.context_length, folders.model.adapter)
+    check_models(tokenizer, folders.model.folder, config.model, folders.others)
 
     async def measure_here(chats: Sequence[Chat], limit: int) -> list[Size | InputError]:
         return measure(tokenizer, chats, limit)
@@ -94,31 +104,21 @@ def check_config(path: Path, overrides: Sequence[str]) -> None:
             f"Fleet: up to {fleet.max_blocks} blocks x {fleet.nodes_per_block} nodes from {fleet.provider}, "
             f"each node with {plan.runners} runners and {plan.engines} engines"
         )
+    prompt_text, targets = longest_prompt(inputs), config.model.lora.targets
+    job = Job(config, *measure_job(tokenizer, folders.model.folder, targets, folders.others, prompt_text))
+    if not is_here:
+        machine = Machine(gpus or 1, int(gpu_memory * GB) if gpu_memory else machine.gpu_bytes)
+    if not gpus and machine.gpus and (gpu_memory or config.cluster.address):  # there are as many as it asks for
+        machine = replace(machine, gpus=estimate(job, machine).gpus, host_bytes=None)
+    for line in memory_lines(job, estimate(job, machine)):
+        display.say(line)
     for warning in warnings:
         display.warn(warning)
-    display.say("Ready to train.", "green")
-
-
-def _check_models_quickly(config: RunConfig, folders: ModelFolders) -> "Tokenizer":
-    # An environment is opened below, and may load a model.
-    if not any(source.workflow.environment for source in config.sources.values()):
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-        with contextlib.suppress(Exception), without_torch():  # whatever needs torch, or is at fault, is tried again
-            return _check_models(config, folders)
-    return _check_models(config, folders)
-
-
-def _check_models(config: RunConfig, folders: ModelFolders) -> "Tokenizer":
-    from tidemill.model.text import Tokenizer
-    from tidemill.run.inputs.model_checks import check_models
-
-    if config.model.device not in ("auto", "cpu"):
-        from tidemill.model.device import choose_device
-
-        choose_device(config.model.device)
-    tokenizer = Tokenizer(folders.model.folder, config.model.context_length, folders.model.adapter)
-    check_models(tokenizer, folders.model.folder, config.model, folders.others)
-    return tokenizer
+    if reason := why_it_does_not_fit(job, machine):
+        raise InputError(reason)
+    if is_here:
+        find_model_folders(config)  # which refuses a folder with no weights
+    display.say("Ready to train." if is_here else f"It fits {described(machine)}.", "green")
 
 
 async def _first_turn(workflow: WorkflowConfig, file: TaskFile, row: int) -> tuple[list[Message], list[Schema]] | None:

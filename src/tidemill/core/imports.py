@@ -1,9 +1,7 @@
 """Making large imports cheaper. These change the whole process, so they are only for one that is ours."""
 
 import gc
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from importlib import import_module
 
 # By default it is 700, and the collector then takes a third of the time that importing transformers does.
@@ -21,25 +19,3 @@ def import_frozen(module: str) -> None:
         import_module(module)
     gc.freeze()
     gc.enable()
-
-
-@contextmanager
-def without_torch() -> Iterator[None]:
-    """Hide torch, so that importing transformers for its tokenizers takes a quarter of the time.
-
-    That transformers can never load a model. If the block raises, its import is undone.
-    """
-    if {"torch", "transformers"} & sys.modules.keys():
-        yield
-        return
-    before = set(sys.modules)
-    sys.modules["torch"] = None  # type: ignore[assignment]  # which Python takes for a module that isn't installed
-    try:
-        yield
-    except Exception:
-        for name in sys.modules.keys() - before:
-            if name.partition(".")[0] in ("transformers", "tidemill"):
-                del sys.modules[name]
-        raise
-    finally:
-        del sys.modules["torch"]

@@ -22,6 +22,8 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
 NAMED_TEMPLATES = "additional_chat_templates"
 PROCESSOR_TEMPLATE = "chat_template.json"
+FILE_BYTES = 4 * 10**9
+"""The most weights that are saved in one file, unless one weight has more."""
 
 PROCESSOR_CONFIGS = [
     "processor_config.json",

@@ -29,7 +29,7 @@ from tidemill.model.loading.probes import agree, check_causal, has_exact_cache, 
 from tidemill.model.output_layer import find_output_layer
 from tidemill.model.source import find_adapter
 
-__all__ = ["LanguageModel", "blank_module", "load_frozen", "load_model", "load_module"]
+__all__ = ["LanguageModel", "blank_module", "load_frozen", "load_model", "load_module", "unsupported_feature"]
 
 # A narrower model stays in the processor's cache, and wouldn't repay compiling the kernels.
 _KERNEL_WIDTH = 256
@@ -71,7 +71,7 @@ class LanguageModel:
         """What a cache holds for one token: each layer's key and value, and then the final hidden state."""
         with stand_in_weights(module, dtype) if self.is_sharded else nullcontext():
             self.output_layer = find_output_layer(module)
-        self.plain_reason = self._unsupported_feature() or self._try_fast_path()
+        self.plain_reason = unsupported_feature(module) or self._try_fast_path()
         """Why the fast path can't serve this model, or None if it does."""
 
         self.full_precision: dict[str, Tensor] = {}
@@ -127,23 +127,9 @@ class LanguageModel:
         # A tied embedding's sparse gradient is added to the output layer's, so no second dense one is allocated.
         embedding.sparse = embedding.weight is getattr(head, "weight", None) and not self.is_sharded
 
-    def _unsupported_feature(self) -> str | None:
-        """A reason for the plain path that the probe is too short to find, or would report only as an error."""
-        if not self.module.is_backend_compatible():
-            return "its attention can't be replaced"
+    def _try_fast_path(self) -> str | None:
         if not self.output_layer:
             return "its logits can't be made apart from its forward pass"
-        if others := set(self._layer_types()) - {"full_attention", "sliding_attention"}:
-            return f"it has {min(others)} layers"
-        if "longrope" in str(getattr(self._config, "rope_parameters", "")):
-            return "its rotary embedding depends on the longest sequence in a batch"
-        return None
-
-    def _layer_types(self) -> list[str]:
-        kind = "sliding_attention" if getattr(self._config, "sliding_window", None) else "full_attention"
-        return getattr(self._config, "layer_types", None) or [kind] * self._config.num_hidden_layers
-
-    def _try_fast_path(self) -> str | None:
         original = self.module.config._attn_implementation
         try:
             with stand_in_weights(self.module):
@@ -175,12 +161,29 @@ class LanguageModel:
 
         if forward.ignored:
             return f"its attention takes {min(forward.ignored)}"
-        if [kind == "sliding_attention" for kind in self._layer_types()] != [bool(w) for w in forward.windows]:
+        if [kind == "sliding_attention" for kind in _layer_types(self._config)] != [bool(w) for w in forward.windows]:
             return "its layers don't attend as its config says"
         logits = self.logits(hidden)
         if not agree(torch.stack([logits[first], logits[second]]), expected):
             return "it gives other logits on a packed batch"
         return None
+
+
+def unsupported_feature(module: Any) -> str | None:
+    """A reason for the plain path that the probe is too short to find, or would report only as an error."""
+    config = module.config.get_text_config()
+    if not module.is_backend_compatible():
+        return "its attention can't be replaced"
+    if others := set(_layer_types(config)) - {"full_attention", "sliding_attention"}:
+        return f"it has {min(others)} layers"
+    if "longrope" in str(getattr(config, "rope_parameters", "")):
+        return "its rotary embedding depends on the longest sequence in a batch"
+    return None
+
+
+def _layer_types(config: Any) -> list[str]:
+    kind = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
+    return getattr(config, "layer_types", None) or [kind] * config.num_hidden_layers
 
 
 def load_model(

@@ -17,7 +17,7 @@ class Pretrained(NamedTuple):
     """An adapter that is merged into the model of `folder` on loading."""
 
 
-def find_pretrained(name: str, *, weights: bool) -> Pretrained:
+def find_pretrained(name: str, *, weights: bool, may_lack_weights: bool = False) -> Pretrained:
     """The model's folder has its config and tokenizer. Its weights are downloaded only if asked for."""
     folder = _folder_of(name, weights)
     if (adapter := find_adapter(str(folder))) and not (adapter / ADAPTER_WEIGHTS).is_file():
@@ -33,7 +33,7 @@ def find_pretrained(name: str, *, weights: bool) -> Pretrained:
         inner = folder / "model"
         fix = f"Did you mean {inner}?" if inner.is_dir() else "Name a model saved by transformers."
         raise InputError(f"model.name: {name} has no config.json. {fix}")
-    if (weights or _is_local(name)) and not has_weights(folder):
+    if (weights or (_is_local(name) and not may_lack_weights)) and not has_weights(folder):
         raise InputError(
             f"model.name: {name} lacks its weights in safetensors form. "
             "Load it with transformers and write it to a folder with save_pretrained."

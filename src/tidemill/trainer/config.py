@@ -6,6 +6,9 @@ from typing import Any, Literal
 
 from tidemill.core.options import Options, option
 
+CHUNK_LOGITS = {"cpu": 2**25, "mps": 2**25, "cuda": 2**28}
+"""How many logits are made at once: 128 MiB on a CPU, and 1 GiB on CUDA."""
+
 _DEFAULTS = {"clip_low": 0.2, "clip_high": 0.2, "resample_rounds": 0, "overlong_share": 0.0}
 _PAPER_DEFAULTS: dict[str, dict[str, float]] = {
     "dapo": {"clip_high": 0.28, "resample_rounds": 3, "overlong_share": 0.2},
@@ -85,3 +88,9 @@ class TrainerConfig(Options):
         for name, default in (_DEFAULTS | _PAPER_DEFAULTS.get(self.algorithm, {})).items():
             if getattr(self, name) is None:
                 object.__setattr__(self, name, default)
+
+    def micro_batch_tokens_on(self, device: str) -> int:
+        return self.micro_batch_tokens or (16_384 if device == "cuda" else 1024)
+
+    def checkpoints_on(self, device: str) -> bool:
+        return device == "cuda" if self.activation_checkpointing is None else self.activation_checkpointing

@@ -15,10 +15,8 @@ from tidemill.model.attention.interface import ForwardContext
 from tidemill.model.attention.layout import Layout
 from tidemill.model.attention.spans import Indices
 from tidemill.model.language_model import LanguageModel
+from tidemill.trainer.config import CHUNK_LOGITS
 from tidemill.trainer.packing import MicroBatch, TokenSequence, pack
-
-# Logits in a chunk: 128 MiB on a CPU, 1 GiB on CUDA.
-_CHUNK_LOGITS = {"cpu": 2**25, "mps": 2**25, "cuda": 2**28}
 
 
 def token_logprobs(model: LanguageModel, batch: MicroBatch) -> tuple[Tensor, Tensor]:
@@ -79,7 +77,7 @@ def _in_chunks(
             entropies = -logprobs.exp().mul_(logprobs).nansum(-1)
         return logprobs[sources, tokens], entropies[sources]
 
-    size = max(1, _CHUNK_LOGITS[model.device.type] // model.vocab_size)
+    size = max(1, CHUNK_LOGITS[model.device.type] // model.vocab_size)
     chunks = states[_tensor(distinct[0].astype(np.int64), model)].split(size)
     results = []
     for number, chunk in enumerate(chunks):

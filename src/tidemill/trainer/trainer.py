@@ -48,11 +48,10 @@ class Trainer:
             *([] if self.algorithm.is_supervised else ["clip_fraction", "logprob_gap"]),
         ]
         self._metric_names += ["kl"] if self._reference else []
-        on_cuda = model.device.type == "cuda"
         # The plain path shares nothing, so there a micro-batch is one sequence.
-        self._budget = 1 if model.plain_reason else config.micro_batch_tokens or (16_384 if on_cuda else 1024)
-        model.uses_flex = config.flex_attention and on_cuda
-        if on_cuda if config.activation_checkpointing is None else config.activation_checkpointing:
+        self._budget = 1 if model.plain_reason else config.micro_batch_tokens_on(model.device.type)
+        model.uses_flex = config.flex_attention and model.device.type == "cuda"
+        if config.checkpoints_on(model.device.type):
             _checkpoint_layers(model.module)
 
     def step(self, samples: Sequence[Sample], updates: Sequence[Update], learning_rate: float) -> dict[str, float]:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.pytorch_utils import Conv1D
 
 from tidemill.core.errors import InputError, listing, quote
@@ -66,6 +67,21 @@ def peft_targets(module: Any, targets: list[str]) -> dict[str, Any]:
         "target_parameters": parameters or None,
         "exclude_modules": sorted(name.removeprefix(prefix) for name in excluded) or None,
     }
+
+
+def adapter_shapes(module: Any, targets: list[str]) -> list[torch.Size]:
+    """Of the weights that would get an adapter, with the few that can't take one. It needs no weights."""
+    layers, weights = _layers(module), _other_weights(module)
+    if targets:
+        names = {name for found in check_targets(module, targets).values() for name in found}
+        return [module.get_parameter(weights.get(name, f"{name}.weight")).shape for name in names]
+    head = module.get_output_embeddings()
+    shapes = [each.weight.shape for each in layers.values() if each is not head and not isinstance(each, nn.Embedding)]
+    # peft adds the experts of the families whose checkpoints have a linear layer for each.
+    has_linear_experts = "" in text_model(module) and any(
+        "experts.*." in str(each.source_patterns) for each in get_model_conversion_mapping(module)
+    )
+    return shapes + [module.get_parameter(name).shape for name in weights.values() if has_linear_experts]
 
 
 def _ending_in(suffix: str, names: Iterable[str]) -> list[str]:

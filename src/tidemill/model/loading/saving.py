@@ -12,13 +12,10 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
-from tidemill.model.files import GENERATION_CONFIG, INDEX, WEIGHTS
+from tidemill.model.files import FILE_BYTES, GENERATION_CONFIG, INDEX, WEIGHTS
 from tidemill.model.loading.placing import CPU, placeholder
 from tidemill.model.loading.pretrained import load_module, updates_of
 from tidemill.model.loading.reading import read_module
-
-FILE_BYTES = 4 * 10**9
-"""The most in one file, unless one weight has more."""
 
 NamedWeights = Iterable[tuple[str, Tensor]]
 

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tidemill.core.errors import InputError
 from tidemill.model.source import Pretrained, errors_in_section, find_pretrained
@@ -15,12 +16,12 @@ class ModelFolders:
     """The folders of the teacher and the auxiliary models, by section."""
 
 
-def find_model_folders(config: RunConfig) -> ModelFolders:
-    """The folders have their configs and tokenizers, but perhaps no weights yet."""
+def find_model_folders(config: RunConfig, *, may_lack_weights: bool = False) -> ModelFolders:
+    """The folders have their configs and tokenizers, but perhaps no weights yet. By default, a local one has."""
     for label, model in config.auxiliary.items():
         if model.key_variable and not os.environ.get(model.key_variable):
             raise InputError(f"auxiliary.{label}.key_variable names an environment variable that is not set.")
-    return _find(config, weights=False)
+    return _find(config, weights=False, may_lack_weights=may_lack_weights)
 
 
 def fetch_weights(config: RunConfig, folders: ModelFolders) -> None:
@@ -40,13 +41,14 @@ def with_adapter_folders(config: RunConfig, folders: ModelFolders) -> RunConfig:
     return replace(config, model=model, teacher=teacher, auxiliary=auxiliary)
 
 
-def _find(config: RunConfig, *, weights: bool) -> ModelFolders:
-    own, others = find_pretrained(config.model.name, weights=weights), {}
+def _find(config: RunConfig, *, weights: bool, may_lack_weights: bool = False) -> ModelFolders:
+    find = partial(find_pretrained, may_lack_weights=may_lack_weights)
+    own, others = find(config.model.name, weights=weights), {}
     if config.model.lora.rank and own.adapter:
         fix = "Save that run with model.lora.merge = true, and start from its merged model."
         raise InputError(f"model.name is an adapter, and a new one needs a whole model as its base. {fix}")
     for section, model in config.other_models.items():
         if model.name and (section == "teacher" or not model.url):
             with errors_in_section(section):
-                others[section] = find_pretrained(model.name, weights=weights and not model.url)
+                others[section] = find(model.name, weights=weights and not model.url)
     return ModelFolders(own, others)

@@ -1,0 +1,139 @@
+"""The smallest changes to a config that make a run fit. No torch, and no I/O."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import combinations, product
+from typing import Any
+
+from tidemill.run.config import RunConfig
+from tidemill.run.memory.estimate import GB, Estimate, estimate, gigabytes
+from tidemill.run.memory.job import Job, Machine
+
+Settings = dict[str, Any]
+"""Values by config key."""
+
+_SHORTEST_CONTEXT = 1024
+_MOST_AT_ONCE, _MOST_SHOWN = 3, 5
+_MORE_GPUS = (1, 2, 4, 8, 16, 32, 64)
+# After a run has failed although it was estimated to fit, a change must save at least this share.
+_MARGIN = 0.15
+
+
+def why_it_does_not_fit(job: Job, machine: Machine) -> str | None:
+    """With the changes that would make it fit. None if it does."""
+    if not (shortfall := estimate(job, machine).shortfall):
+        return None
+    reason = f"This run doesn't fit: {shortfall}."
+    if changes := smallest_changes(job, machine):
+        return "\n".join([f"{reason} Each of these would:", *_listed(job, machine, changes)])
+    for other in (Machine(count, machine.gpu_bytes or 80 * GB) for count in _MORE_GPUS if count > machine.gpus):
+        heading = f"{reason} No setting would be enough, but it fits {described(other)}"
+        if not estimate(job, other).shortfall:
+            return f"{heading}."
+        if changes := smallest_changes(job, other):
+            return "\n".join([f"{heading} with each of these:", *_listed(job, other, changes)])
+    return f"{reason} Take a smaller model."
+
+
+def ways_to_save(job: Job, machine: Machine) -> str:
+    """For a run that has run out of memory."""
+    now = estimate(job, machine)
+
+    def is_enough(other: Estimate) -> bool:
+        return not other.shortfall and _need(other) <= (1 - _MARGIN) * _need(now)
+
+    if not (changes := smallest_changes(job, machine, is_enough)):
+        return "Take a smaller model, or more GPUs."
+    heading = f"It is estimated to need {gigabytes(_need(now))}. Each of these would take less:"
+    return "\n".join([heading, *_listed(job, machine, changes)])
+
+
+def smallest_changes(
+    job: Job, machine: Machine, is_enough: Callable[[Estimate], bool] = lambda each: not each.shortfall
+) -> list[Settings]:
+    """Those that touch the fewest things, and each no further than it must."""
+    ways = [way for way in _ways(job, machine) if way]
+    for count in range(1, _MOST_AT_ONCE + 1):
+        found = []
+        for chosen in combinations(ways, count):
+            tried = ({key: value for step in steps for key, value in step.items()} for steps in product(*chosen))
+            if fitting := next((each for each in tried if is_enough(estimate(changed(job, each), machine))), None):
+                found.append(fitting)
+        if found:
+            return found[:_MOST_SHOWN]
+    return []
+
+
+def changed(job: Job, settings: Settings) -> Job:
+    def with_value(section: Any, key: str, value: Any) -> Any:
+        name, _, rest = key.partition(".")
+        return replace(section, **{name: with_value(getattr(section, name), rest, value) if rest else value})
+
+    config = job.config
+    for key, value in settings.items():
+        config = with_value(config, key, value)
+    return replace(job, config=config)
+
+
+def described(machine: Machine) -> str:
+    return f"{machine.gpus} GPU{'s' * (machine.gpus > 1)} of {machine.gpu_bytes / GB:.3g} GB"
+
+
+def _need(found: Estimate) -> int:
+    return found.device_need or found.host_need
+
+
+def _listed(job: Job, machine: Machine, changes: list[Settings]) -> Iterator[str]:
+    for settings in changes:
+        found = estimate(changed(job, settings), machine)
+        needs = [f"{gigabytes(found.device_need)} on a GPU"] * bool(machine.gpus) + [
+            f"{gigabytes(found.host_need)} on the host"
+        ]
+        yield f"  {', '.join(f'{key} = {json.dumps(value)}' for key, value in settings.items())} ({', '.join(needs)})"
+
+
+def _ways(job: Job, machine: Machine) -> Iterator[list[Settings]]:
+    """Each way to take less memory, from its mildest step on. Those that change no result come first."""
+    config, device = job.config, "cuda" if machine.gpus else "cpu"
+    train, budget = config.train, config.train.micro_batch_tokens_on(device)
+    yield [{"train.activation_checkpointing": True}] * (not train.checkpoints_on(device))
+    yield [{"train.micro_batch_tokens": each} for each in _halves(budget) if 2 * each > job.sequence_tokens]
+    yield [{"train.offload": True}] * bool(machine.gpus and not train.offload)
+    yield list(_placements(config, machine))
+    yield [{"model.lora.rank": 16}] * (not config.model.lora.rank)
+    shorter = [each for each in _halves(job.sequence_tokens) if each > job.prompt_tokens or job.has_episodes]
+    yield [
+        {"model.context_length": each} | ({"train.micro_batch_tokens": each} if each < budget else {})
+        for each in shorter
+    ]
+    is_float32 = config.model.dtype == "float32" or not machine.gpus
+    yield [{"model.dtype": "bfloat16"}] * (is_float32 and config.model.dtype != "bfloat16" and machine.has_bfloat16)
+
+
+def _halves(tokens: int) -> Iterator[int]:
+    """The powers of two below it, from the largest down."""
+    return (2**power for power in range((tokens - 1).bit_length() - 1, 0, -1) if 2**power >= _SHORTEST_CONTEXT)
+
+
+def _placements(config: RunConfig, machine: Machine) -> Iterator[Settings]:
+    """Other ways to divide the GPUs between ranks and engines, with the fewest ranks first."""
+    engine = config.engine
+    now: Settings = {"train.ranks": config.train.ranks, "engine.replicas": engine.replicas, "engine.gpus": engine.gpus}
+    now |= {"engine.kind": engine.kind, "engine.colocate": getattr(engine, "colocate", False)}
+    kind = "vllm" if engine.kind == "embedded" else engine.kind
+
+    def options(ranks: int) -> Iterator[Settings]:
+        if engine.urls or config.fleet.provider or (ranks == 1 and engine.kind == "embedded"):
+            yield {"engine.replicas": 0}
+        for each in (count for count in (1, 2, 4, 8) if count >= engine.gpus):
+            own = {"engine.gpus": each, "engine.kind": kind if each > 1 else engine.kind}
+            if replicas := min(engine.replicas or 1, (machine.gpus - ranks) // each):
+                yield own | {"engine.replicas": replicas, "engine.colocate": False}
+            if not (ranks % each or engine.urls or config.fleet.provider or config.train.max_staleness):
+                yield own | {"engine.kind": kind, "engine.replicas": ranks // each, "engine.colocate": True}
+
+    for ranks in range(1, machine.gpus + 1):
+        for option in options(ranks):
+            if changes := {key: value for key, value in ({"train.ranks": ranks} | option).items() if value != now[key]}:
+                yield changes

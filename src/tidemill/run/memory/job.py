@@ -1,0 +1,117 @@
+"""What an estimate starts from. No torch."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tidemill.run.config import RunConfig
+from tidemill.run.inputs.read import Inputs
+
+_SAMPLED_ROWS = 5000
+
+
+class LayerShape(NamedTuple):
+    """A layer's parameters, and the widths of what its forward pass keeps of each token for the backward pass."""
+
+    parameters: int
+    experts: int
+    """Those of its parameters that are in stacks of experts."""
+    kept: int
+    """In the type that the model computes in."""
+    normalized: int
+    recurrent: int
+    widest: int
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """All are counts of elements."""
+
+    parameters: int
+    trainable: int
+    """The text model's parameters."""
+    adapter_per_rank: int
+    adapts_experts: bool
+    largest_weight: int
+    width: int
+    vocabulary: int
+    layers: list[LayerShape]
+    cached: int
+    """For each token."""
+    score_heads: int
+    """The heads of an attention that holds all its scores at once, or 0."""
+    is_plain: bool
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: int
+    """0 for a run on the CPU."""
+    gpu_bytes: int = 0
+    host_bytes: int | None = None
+    has_bfloat16: bool = True
+
+
+@dataclass(frozen=True)
+class Job:
+    config: RunConfig
+    model: ModelShape
+    others: dict[str, ModelShape]
+    """The teacher and the auxiliary models that the run loads itself, by section."""
+    prompt_tokens: int
+    """Of the longest prompt, or under `sft`, of the longest row."""
+    context_length: int
+    """The model's own."""
+
+    @property
+    def context(self) -> int:
+        return self.config.model.context_length or self.context_length
+
+    @property
+    def has_episodes(self) -> bool:
+        return any(each.workflow.may_score or each.workflow.tools for each in self.config.sources.values())
+
+    @property
+    def sampled_tokens(self) -> int:
+        """The most that are trained in one rollout."""
+        config = self.config
+
+        def most() -> Iterator[int]:
+            for workflow in (source.workflow for source in config.sources.values()):
+                turns = workflow.max_turns if workflow.may_score or workflow.tools else 1
+                yield min(turns * config.rollout.max_new_tokens, workflow.max_episode_tokens or self.context)
+
+        return min(self.context, self.prompt_tokens if config.train.algorithm == "sft" else max(most()))
+
+    @property
+    def sequence_tokens(self) -> int:
+        """Of the longest sequence. Episodes fill a context that is set, or else observe as much as they sample."""
+        if self.has_episodes:
+            return self.config.model.context_length or min(self.context, self.prompt_tokens + 2 * self.sampled_tokens)
+        return min(self.context, self.prompt_tokens + (self.config.train.algorithm != "sft") * self.sampled_tokens)
+
+    @property
+    def rollouts(self) -> int:
+        """In a step."""
+        train = self.config.train
+        return train.tasks_per_step * (1 if train.algorithm == "sft" else self.config.rollout.group_size)
+
+    @property
+    def step_tokens(self) -> int:
+        """The most in a step, with each prompt counted once."""
+        prompt = min(self.prompt_tokens, self.sequence_tokens)
+        return self.config.train.tasks_per_step * prompt + self.rollouts * (self.sequence_tokens - prompt)
+
+
+def longest_prompt(inputs: Inputs) -> str:
+    """Among a sample of the rows, as JSON, which adds about as much to a chat as a template does."""
+
+    def texts() -> Iterator[str]:
+        for file in (source.train for source in inputs.sources):
+            for index in range(0, len(file.rows), len(file.rows) // _SAMPLED_ROWS + 1):
+                row = file.rows[index]
+                whole = [file.config.messages, row] if inputs.config.train.algorithm == "sft" else None
+                yield json.dumps(whole or [file.chat(index), row.get("tools")], ensure_ascii=False, default=str)
+
+    return max(texts(), key=len)

@@ -1,0 +1,115 @@
+"""Finding what an estimate starts from: each model is built on the meta device, so no weights are needed."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+from tidemill.model.device import choose_device, choose_dtype
+from tidemill.model.language_model import unsupported_feature
+from tidemill.model.loading.architecture import text_model
+from tidemill.model.loading.lora_targets import adapter_shapes
+from tidemill.model.loading.pretrained import blank_module
+from tidemill.model.source import Pretrained
+from tidemill.model.text import Tokenizer
+from tidemill.run.memory.job import LayerShape, Machine, ModelShape
+
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_RECURRENT = ("DeltaNet", "DeltaAttention", "Mixer")
+# Enough to fill any context, without tokenising a row of many megabytes.
+_CHARACTERS_PER_TOKEN = 8
+
+
+def measure_job(
+    tokenizer: Tokenizer, folder: Path, targets: list[str], others: Mapping[str, Pretrained], prompt: str
+) -> tuple[ModelShape, dict[str, ModelShape], int, int]:
+    """The fields of a `Job` after its config. `targets` are the adapter's, and `prompt` is the longest."""
+    tokens = len(tokenizer.encode_text(prompt[: _CHARACTERS_PER_TOKEN * tokenizer.context_length]))
+    shapes = {section: model_shape(other.folder, []) for section, other in others.items()}
+    return model_shape(folder, targets), shapes, tokens, tokenizer.context_length
+
+
+def this_machine(device_name: str) -> Machine:
+    host = psutil.virtual_memory().total
+    for file in _CGROUP_LIMITS:
+        with suppress(OSError, ValueError):
+            host = min(host, int(Path(file).read_text()))
+    if (device := choose_device(device_name)).type != "cuda":
+        return Machine(0, host_bytes=host)
+    memory = torch.cuda.get_device_properties(device).total_memory
+    return Machine(torch.cuda.device_count(), memory, host, choose_dtype("auto", device) == torch.bfloat16)
+
+
+def model_shape(folder: Path, targets: list[str]) -> ModelShape:
+    module = blank_module(folder, torch.device("meta"))
+    config, parts = module.config.get_text_config(), nn.ModuleList(text_model(module).values())
+    vocabulary, width = module.get_input_embeddings().weight.shape
+    blocks: list[nn.Module] = [each for each in parts.modules() if isinstance(each, GradientCheckpointingLayer)]
+    blocks = blocks or [parts]
+    heads = getattr(config, "num_attention_heads", None) or 0
+    layers = [_layer_shape(block, config, width) for block in blocks]
+    is_plain = unsupported_feature(module) is not None
+    counts = {"parameters": _count(module), "trainable": _count(parts)}
+    largest, cached = max(each.numel() for each in module.parameters()), width + sum(map(_cached, blocks))
+    adapter = adapter_shapes(module, targets)
+    return ModelShape(
+        **counts,
+        adapter_per_rank=sum(shape[:-2].numel() * sum(shape[-2:]) for shape in adapter),
+        adapts_experts=any(len(shape) == 3 for shape in adapter),
+        largest_weight=largest,
+        width=width,
+        vocabulary=vocabulary,
+        layers=layers,
+        cached=cached,
+        score_heads=heads if is_plain and not module._supports_sdpa else 0,
+        is_plain=is_plain,
+    )
+
+
+def _count(module: nn.Module) -> int:
+    return sum(each.numel() for each in module.parameters())
+
+
+def _linear_layers(block: nn.Module) -> dict[str, tuple[int, int]]:
+    """Each one's input and output width, by its path."""
+    layers = {name: each for name, each in block.named_modules() if isinstance(each, nn.Linear | Conv1D)}
+    return {name: tuple(each.weight.shape[:: 1 if type(each) is Conv1D else -1]) for name, each in layers.items()}  # type: ignore[misc]
+
+
+def _output_width(block: nn.Module, *names: str) -> int:
+    return sum(output for name, (_, output) in _linear_layers(block).items() if name.rpartition(".")[2] in names)
+
+
+def _cached(block: nn.Module) -> int:
+    """Where queries, keys and values come from one layer, the keys and values are what is not as wide as the output."""
+    inputs = {name.rpartition(".")[2]: input for name, (input, _) in reversed(_linear_layers(block).items())}
+    if fused := _output_width(block, "qkv_proj", "query_key_value", "c_attn", "Wqkv"):
+        return fused - next((inputs[name] for name in ("o_proj", "dense", "c_proj") if name in inputs), fused // 3)
+    return _output_width(block, "k_proj", "v_proj", "kv_b_proj")
+
+
+def _layer_shape(block: nn.Module, config: Any, width: int) -> LayerShape:
+    linear = _linear_layers(block).values()
+    widest = max((input for input, _ in linear), default=width)
+    # Each one's output, the inputs that are no other's output, and the activation function's.
+    kept = sum(output + (input if input != width else 0) for input, output in linear) + widest
+
+    stacks = [each for name, each in block.named_parameters() if each.ndim == 3 and "expert" in name]
+    if stacks:
+        active = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
+        inner = min(each[0].numel() for each in stacks) // width
+        kept, widest = kept + active * (4 * inner + 3 * width), max(widest, active * max(inner, width // 2))
+
+    normalized = recurrent = 0
+    for name, each in block.named_modules():
+        if type(each).__name__.endswith("Norm"):
+            normalized += _output_width(block, name.rpartition(".")[2].replace("_norm", "_proj")) or width
+        elif type(each).__name__.endswith(_RECURRENT):
+            recurrent += sum(input for path, (input, _) in _linear_layers(each).items() if path.startswith("o"))
+    return LayerShape(_count(block), sum(each.numel() for each in stacks), kept, normalized, recurrent, widest)
