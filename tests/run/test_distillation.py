@@ -1,15 +1,12 @@
 import numpy as np
 import psutil
-import pyarrow.parquet as pq
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 import tidemill
 from tests import project, tiny
 from tests.project import lines
 from tests.run.batches.groups import scored as score_group
-from tests.serving import fake_server
 from tidemill.model.language_model import LanguageModel
 from tidemill.run.actors.auxiliary import AuxiliaryModels
 from tidemill.run.actors.collate import collate
@@ -82,26 +79,6 @@ def test_the_student_nears_its_teacher_though_that_dies(ray_cluster, tmp_path, m
     assert np.mean([line["distill/kl"] for line in run.metrics[-3:]]) < run.metrics[1]["distill/kl"] / 2
     assert run.metrics[-1]["eval/kl"] < run.metrics[0]["eval/kl"]
     assert {entry["outcome"] for entry in lines(run.folder / "ledger.jsonl")} == {"trained", "evaluated"}
-
-
-def test_a_teacher_on_a_server_scores_each_turn_as_plain_transformers_does(
-    ray_cluster, tmp_path, model_folder, teacher
-):
-    fake, asked = fake_server.KINDS["sglang"](teacher), []
-    fake.score = lambda adapter, tokens, score=fake.score: asked.append(tokens) or score(adapter, tokens)
-    options = ["workflow.environment=twice.py:Twice", "workflow.max_turns=2", "train.steps=1", "data.eval="]
-    options += ["rollout.max_new_tokens=1"]
-    with fake_server.serving(fake) as url:
-        run = distil(tmp_path, model_folder, teacher, *options, f"teacher.url={url}", "teacher.kind=sglang")
-
-    models = [AutoModelForCausalLM.from_pretrained(folder) for folder in (model_folder, teacher)]
-    turns = pq.read_table(run.folder / "rollouts").to_pylist()
-    assert len(asked) == len(turns) / 2 == 8
-    gaps = torch.stack([torch.sub(*(tiny.plain_logprobs(model, tokens) for model in models)) for tokens in asked])
-    by_turn = [gaps[:, turns[0]["prompt_tokens"] - 1].mean().item(), gaps[:, -1].mean().item()]
-    (line,) = run.metrics
-    assert [line["distill/kl/turn_1"], line["distill/kl/turn_2"]] == pytest.approx(by_turn, abs=1e-4)
-    assert line["distill/kl"] == pytest.approx(sum(by_turn) / 2, abs=1e-4)
 
 
 @pytest.mark.slow

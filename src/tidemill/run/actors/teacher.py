@@ -77,7 +77,7 @@ class ServerTeacher(Teacher):
 
     async def _connect(self) -> None:
         if not self._is_connected:
-            await self._client.connect(spare_tokens=1)  # vLLM scores only while it samples one more
+            await self._client.connect(to_score=True)
             self._client.open()
             self._is_connected = True
 

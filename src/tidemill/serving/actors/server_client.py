@@ -6,25 +6,27 @@ where it had got to, with what is left of its budget. So the version of every to
 
 import asyncio
 import contextlib
-import math
 import resource
-from collections.abc import AsyncIterator, Iterator, Sequence
+from asyncio import FIRST_COMPLETED
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import httpx2
 
-from tidemill.core.errors import InputError, RunError, first_line
+from tidemill.core.errors import InputError, RunError, TaskDropped, first_line
 from tidemill.core.restarts import RestartBudget
 from tidemill.core.waiting import cancel
 from tidemill.engine.request import Request, Vocabulary
-from tidemill.engine.servers import BACKENDS, Call
-from tidemill.serving.retries import ServerUnavailable
+from tidemill.engine.servers import BACKENDS
+from tidemill.engine.servers.backend import Call
+from tidemill.serving.retries import ServerUnavailable, retry
 
-_CONNECT_S = 10.0
-# How long aborted requests get to return. One that reached the server just after its pause never does.
-_ABORTED_S = 2.0
+# For a connection, and for the answer to a health check. A server with thousands of requests is slow at both.
+_PATIENCE_S = 60.0
+# In a row. Refused ones pass in less time than a server needs to start again, which it would do with other weights.
+_MISSED_CHECKS = 5
 _ATTEMPTS = 3
 _UNAVAILABLE = (502, 503, 504)
 _ADAPTER = "tidemill-"
@@ -48,7 +50,6 @@ class ServerClient:
         self._http = httpx2.AsyncClient(
             base_url=url.rstrip("/").removesuffix("/v1"),
             headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=httpx2.Timeout(None, connect=_CONNECT_S),
             # No connection is kept, so that no request gets one that the server has closed meanwhile.
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=False,
@@ -59,23 +60,34 @@ class ServerClient:
         self._adapter: str | None = None
         self.version = 0
 
-    async def connect(self, spare_tokens: int = 0) -> None:
-        """Learn the server's name for the model, and check that its context is long enough."""
+    async def connect(self, *, to_score: bool = False) -> None:
+        """Learn the server's name for the model, and check that it takes a whole context.
+
+        With `to_score`, it must take that as a prompt.
+        """
         with self._reading():
-            own, *adapters = (await self._send("GET", "/v1/models"))["data"]
-            self._model, room = own["id"], own.get("max_model_len") or math.inf
+            own, *adapters = (await self._get("/v1/models"))["data"]
+            self._model = own["id"]
             self._old_adapters = [each["id"] for each in adapters if each["id"].startswith(_ADAPTER)]
-        if (most := room - spare_tokens) < self._vocabulary.context_length:
+            self._limits = self._backend.limits(await self._get(self._backend.limits_path))
+        if (most := self._limits.prompt if to_score else self._limits.total) < self._vocabulary.context_length:
             raise InputError(
-                f"{self._name} has a context of {room} tokens. Set model.context_length to {most}, or less."
+                f"{self._name} has room for {most} tokens in a sequence, and the run's context is "
+                f"{self._vocabulary.context_length}. Set model.context_length to {most}, or less."
             )
 
+    async def check_ready(self) -> None:
+        """For a server that is starting. SGLang answers other requests before its warm-up, which a pause would end."""
+        await self._get("/health")
+
     async def check(self) -> None:
-        await self._send("GET", "/v1/models")
+        """Raises `ServerUnavailable` if the server misses several checks in a row."""
+        await retry(lambda: self._get("/v1/models"), _MISSED_CHECKS)
 
     async def load(self, folder: Path, version: int, probe: Sequence[int], *, is_adapter: bool) -> list[float]:
         """Returns the log-probabilities of the probe under the new weights. Requests wait until `open`."""
-        async with self._paused():
+        await self._pause()
+        try:
             if is_adapter:
                 # A new name each time, or the server would use what it has cached of the old one.
                 await self._post(self._backend.load_adapter(name := _ADAPTER + folder.name, folder))
@@ -85,10 +97,9 @@ class ServerClient:
             else:
                 for call in self._backend.load_weights(folder):
                     await self._post(call)
-        self.version = version
-        reply = await self._post(self._backend.score(self._model, self._adapter, probe))
-        with self._reading():
-            return self._backend.scores(reply, probe)
+        finally:
+            await self._resume()
+        return await self._probe(version, probe)
 
     def open(self) -> None:
         self._is_open.set()
@@ -97,14 +108,17 @@ class ServerClient:
         if reason := self._backend.unsupported_reason(request.sampling):
             raise InputError(reason)
         limit = request.max_length(self._vocabulary.context_length)
+        if request.prompt_length > (longest := self._limits.prompt):
+            raise TaskDropped(f"the prompt has {request.prompt_length} tokens, and the server takes at most {longest}")
         lost_connections, empty_replies = RestartBudget(_ATTEMPTS), RestartBudget(_ATTEMPTS)
         while not request.finish_reason:
             await self._until_open()
             version, pauses, seed = self.version, self._pauses, int(request.random.integers(2**31))
-            rest = replace(request.sampling, max_new_tokens=limit - len(request.tokens), seed=seed)
+            length = len(request.tokens)
+            rest = replace(request.sampling, max_new_tokens=limit - length, seed=seed)
             try:
                 reply = await self._post_interruptibly(
-                    self._backend.generate(self._model, self._adapter, request.tokens, rest)
+                    self._backend.generate(self._model, self._adapter, request.tokens, rest, self._vocabulary.end_ids)
                 )
             except _Interrupted:
                 continue
@@ -120,8 +134,12 @@ class ServerClient:
                 for token, logprob in zip(tokens, logprobs, strict=True):
                     if not request.finish_reason:
                         request.add(int(token), float(logprob), version, self._vocabulary)
+            if not request.finish_reason and (excess := len(request.tokens) - longest) > 0:
+                # The server wouldn't take them as a prompt, so they are sampled again.
+                del request.tokens[-excess:], request.logprobs[-excess:], request.versions[-excess:]
             # A weight update is a good reason for an empty reply, so it counts as progress.
-            if not tokens and pauses == self._pauses and empty_replies.record_failure(len(request.tokens) + pauses):
+            is_stuck = len(request.tokens) == length and pauses == self._pauses
+            if is_stuck and empty_replies.record_failure(length + pauses):
                 raise RunError(f"{self._name} has {_ATTEMPTS} times returned no token: {reply!r:.300}")
 
     async def score(self, tokens: Sequence[int]) -> list[float]:
@@ -141,18 +159,29 @@ class ServerClient:
         while not self._is_open.is_set():
             await self._is_open.wait()
 
-    @contextlib.asynccontextmanager
-    async def _paused(self) -> AsyncIterator[None]:
+    async def _pause(self) -> None:
         self._is_open.clear()
         self._pauses += 1
         await self._post(self._backend.pause)
-        try:
-            if self._in_flight:
-                await asyncio.wait(self._in_flight, timeout=_ABORTED_S)
-                await cancel(self._in_flight)
-            yield
-        finally:
-            await self._post(self._backend.resume)
+
+    async def _resume(self) -> None:
+        await self._drain()
+        await self._post(self._backend.resume)
+
+    async def _drain(self) -> None:
+        """Wait for the aborted requests for as long as they keep returning. The rest must not see the new weights."""
+        pending = set(self._in_flight)
+        while pending:
+            done, pending = await asyncio.wait(pending, timeout=self._backend.aborted_s, return_when=FIRST_COMPLETED)
+            if not done:
+                break
+        await cancel(pending)
+
+    async def _probe(self, version: int, tokens: Sequence[int]) -> list[float]:
+        self.version = version
+        reply = await self._post(self._backend.score(self._model, self._adapter, tokens))
+        with self._reading():
+            return self._backend.scores(reply, tokens)
 
     async def _post_interruptibly(self, call: Call) -> Any:
         """As `_post`, for a request that an update may end."""
@@ -170,9 +199,13 @@ class ServerClient:
     async def _post(self, call: Call) -> Any:
         return await self._send("POST", call.path, call.body)
 
-    async def _send(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
+    async def _get(self, path: str) -> Any:
+        return await self._send("GET", path, None, _PATIENCE_S)
+
+    async def _send(self, method: str, path: str, body: dict[str, Any] | None, timeout_s: float | None = None) -> Any:
         try:
-            response = await self._http.request(method, path, json=body)
+            timeout = httpx2.Timeout(timeout_s, connect=_PATIENCE_S)
+            response = await self._http.request(method, path, json=body, timeout=timeout)
         except httpx2.TransportError as error:
             raise ServerUnavailable(f"{self._name} can't be reached: {first_line(error)}") from None
         if response.status_code in _UNAVAILABLE:
@@ -181,7 +214,7 @@ class ServerClient:
             )
         if response.is_server_error and path != "/health":
             with contextlib.suppress(_Refused):  # the error is then this request's own
-                await self._send("GET", "/health")
+                await self._get("/health")
         try:
             reply = response.json()
         except ValueError:

@@ -8,7 +8,6 @@ import contextlib
 import os
 import secrets
 import socket
-import subprocess
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
@@ -16,24 +15,27 @@ import torch
 from torch import Tensor
 
 from tidemill.cluster.runtime import reaper
-from tidemill.core.errors import InputError, ServerFailed
+from tidemill.cluster.runtime.private import LOOPBACK
+from tidemill.core.errors import InputError
 from tidemill.core.waiting import cancel
 from tidemill.engine.config import EngineConfig
 from tidemill.engine.request import Request
-from tidemill.engine.servers import BACKENDS, Launch
+from tidemill.engine.servers.backend import Launch
 from tidemill.model.config import ModelConfig
 from tidemill.model.device import choose_device, choose_dtype
 from tidemill.model.files import unpacked
 from tidemill.serving.actors.server_client import ServerClient
+from tidemill.serving.actors.server_process import ServerProcess, free_port
 from tidemill.serving.actors.text_model import TextModel
 from tidemill.serving.retries import ServerUnavailable, retry
 
 _HEALTH_CHECK_S = 1.0
-_LOG_LINES = 15
 
 
 class ServerModel(TextModel):
     """Call `start` or `attach`, and then `load` and `serve` for each version."""
+
+    _process: ServerProcess | None = None
 
     async def start(self, folder: Path, config: ModelConfig, engine: EngineConfig, log: Path) -> None:
         if not (folder.is_dir() and log.parent.is_dir()):
@@ -42,37 +44,18 @@ class ServerModel(TextModel):
         (scratch := reaper.kill_children_on_exit()).mkdir(0o700)
         launch = Launch(
             model=folder,
-            port=_free_port(),
+            port=free_port(),
             dtype=str(choose_dtype(config.dtype, choose_device(config.device))).removeprefix("torch."),
             context_length=self._tokenizer.context_length,
             gpus=engine.gpus,
             lora_rank=config.lora.rank,
             key=f"k{secrets.token_hex(32)}",
-            key_file=scratch / "key.yaml",
+            scratch=scratch,
         )
-        launch.key_file.write_text(f"api-key: {launch.key}\n")
-        backend = BACKENDS[engine.kind]
-        command = [*(engine.command or [engine.kind, "serve"]), *map(str, backend.flags(launch))]
-        with log.open("w") as output:
-            try:
-                environment = os.environ | backend.environment(launch)
-                server = subprocess.Popen(
-                    command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
-                )
-            except OSError as error:
-                fix = f"Install {engine.kind}, or give its path in engine.command."
-                raise InputError(f"{command[0]} can't be run: {error.strerror}. {fix}") from None
-        self._client = ServerClient(engine.kind, f"http://127.0.0.1:{launch.port}", launch.key, self._tokenizer)
-
-        async def connect() -> None:
-            if server.poll() is not None:
-                last = "\n".join(log.read_text(errors="replace").splitlines()[-_LOG_LINES:])
-                raise ServerFailed(
-                    f"{command[0]} has exited with {server.returncode} while starting. From {log}:\n{last}"
-                )
-            await self._client.connect()
-
-        await retry(connect)
+        self._process = ServerProcess(engine, launch, LOOPBACK, log)
+        self._client = ServerClient(engine.kind, f"http://{LOOPBACK}:{launch.port}", launch.key, self._tokenizer)
+        await self._process.until_ready(self._client.check_ready)
+        await self._client.connect()
 
     async def attach(
         self, files: Mapping[str, bytes], config: ModelConfig, kind: str, url: str, key: str | None, waits: bool
@@ -95,9 +78,10 @@ class ServerModel(TextModel):
 
     async def watch(self) -> None:
         async with self._exit_if_unavailable():
-            while True:
-                await asyncio.sleep(_HEALTH_CHECK_S)
+            while not (self._process and self._process.has_exited):
                 await self._client.check()
+                await asyncio.sleep(_HEALTH_CHECK_S)
+        os._exit(1)
 
     async def get_model_version(self) -> int:
         return self._client.version
@@ -125,8 +109,3 @@ class ServerModel(TextModel):
             yield
         except ServerUnavailable:
             os._exit(1)
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]

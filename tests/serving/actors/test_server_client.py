@@ -1,32 +1,27 @@
-"""The client of vLLM and SGLang, against stand-ins, and against a real server if one is named."""
+"""The client of vLLM and SGLang, against a stand-in that makes faults on demand."""
 
 import asyncio
-import os
+import threading
 from contextlib import asynccontextmanager
-from functools import cache
 
 import pytest
-import torch
 from transformers import AutoModelForCausalLM
 
 from tests import tiny
-from tests.serving.fake_server import KINDS, Refused, serving
+from tests.servers.exactness import PROMPT, assert_exact, update
+from tests.serving.fake_server import Fake, Refused, serving
 from tests.waiting import until_async
 from tidemill import TidemillError
-from tidemill.model.source import find_model
+from tidemill.engine.servers import BACKENDS
 from tidemill.model.text import Tokenizer
 from tidemill.serving.actors.server_client import ServerClient
 from tidemill.serving.probe import Probe
 from tidemill.serving.retries import ServerUnavailable
 
-PROMPT = [1, 40, 41, 42]
 
-
-@pytest.fixture(params=KINDS)
-def fake(request, model_folder):
-    made = KINDS[request.param](model_folder, "key", "key")
-    made.kind = request.param
-    return made
+@pytest.fixture
+def fake(model_folder):
+    return Fake(model_folder)
 
 
 @pytest.fixture(scope="module")
@@ -34,33 +29,19 @@ def other_folder(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("other"), initializer_range=0.1)
 
 
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr("tidemill.serving.retries._FIRST_WAIT_S", 0.001)
+
+
 @asynccontextmanager
-async def client_of(fake, folder, key="key", context=None):
+async def client_of(fake, folder, context=None):
     with serving(fake) as url:
-        client = ServerClient(fake.kind, f"{url}/v1/", key, Tokenizer(folder, context))
+        client = ServerClient("sglang", f"{url}/v1/", None, Tokenizer(folder, context))
         await client.connect()
         await update(client, folder, 0)
         yield client
         await client.close()
-
-
-async def update(client, folder, version):
-    probe = await client.load(folder, version, PROMPT, is_adapter=False)
-    client.open()
-    return probe
-
-
-@cache
-def plain_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-
-
-def assert_exact(request, folders, tolerance=1e-4):
-    """Each token has the log-probability that the weights of its version give it."""
-    models = map(plain_model, folders)
-    plain = [tiny.plain_logprobs(model, request.tokens, request.sampling.temperature) for model in models]
-    expected = [plain[version][request.prompt_length - 1 + place] for place, version in enumerate(request.versions)]
-    assert (torch.tensor(request.logprobs) - torch.stack(expected)).abs().mean() < tolerance
 
 
 async def test_an_answer_that_is_interrupted_at_60_of_100_goes_on_for_40(fake, model_folder, other_folder):
@@ -87,10 +68,47 @@ async def test_tokens_that_an_abort_returns_without_log_probabilities_are_sample
     assert (fake.budgets, request.versions) == ([8, 8], [1] * 8)
 
 
+async def test_an_answer_that_is_interrupted_too_late_to_be_a_prompt_goes_on_from_where_it_can(fake, model_folder):
+    fake.context = 20
+    async with client_of(fake, model_folder, context=20) as client:
+        fake.stalls_at, client._vocabulary.end_ids = 13, frozenset()
+        answering = asyncio.create_task(client.complete(request := tiny.request(PROMPT, max_new_tokens=100)))
+        await until_async(lambda: fake.stalled)
+        await update(client, model_folder, 1)
+        await answering
+    assert (fake.budgets, request.versions, request.finish_reason) == ([16, 6], [0] * 10 + [1] * 6, "length")
+    assert_exact(request, [model_folder] * 2)
+
+
+async def test_aborted_replies_are_waited_for_as_long_as_they_keep_coming(fake, model_folder, monkeypatch):
+    """Each comes only once the client has begun a new wait, so one wait for them all would lose all but the first."""
+    turns, answer, wait = threading.Semaphore(0), fake.answer, asyncio.wait
+
+    def answer_in_turn(path, body, *more):
+        reply = answer(path, body, *more)
+        if reply.get("meta_info", {}).get("finish_reason") == {"type": "abort"}:
+            turns.acquire()
+        return reply
+
+    def wait_and_release(tasks, **options):
+        if "timeout" in options:
+            turns.release()
+        return wait(tasks, **options)
+
+    async with client_of(fake, model_folder) as client:
+        fake.stalls_at, fake.answer, requests = 5, answer_in_turn, [tiny.request(PROMPT, seed=n) for n in range(3)]
+        answering = asyncio.gather(*map(client.complete, requests))
+        await until_async(lambda: fake.stalled == 3)
+        monkeypatch.setattr(asyncio, "wait", wait_and_release)
+        await update(client, model_folder, 1)
+        await answering
+    assert [request.versions for request in requests] == [[0] * 5 + [1] * 3] * 3
+
+
 async def test_requests_that_race_with_updates_all_finish_with_the_right_versions(
     fake, model_folder, other_folder, monkeypatch
 ):
-    monkeypatch.setattr("tidemill.serving.actors.server_client._ABORTED_S", 0.2)
+    monkeypatch.setattr(BACKENDS["sglang"], "aborted_s", 0.2)
     folders, requests = [model_folder, other_folder] * 3, [tiny.request(PROMPT, seed=n) for n in range(15)]
     async with client_of(fake, model_folder) as client:
         answering = []
@@ -120,38 +138,54 @@ async def test_a_stop_string_ends_the_answer_though_an_update_splits_it(fake, mo
     assert (request.completion, request.finish_reason) == (whole.completion[: at + 1], "stop")
 
 
-async def test_cancelling_hangs_up_and_an_answer_ends_with_the_context(fake, model_folder):
-    async with client_of(fake, model_folder, context=10) as client:
+async def test_cancelling_hangs_up(fake, model_folder):
+    async with client_of(fake, model_folder) as client:
         fake.stalls_at = 1
         answering = asyncio.create_task(client.complete(tiny.request(PROMPT)))
         await until_async(lambda: fake.stalled)
         answering.cancel()
         await until_async(lambda: not fake.running)
-        fake.stalls_at = None
-        await client.complete(request := tiny.request(PROMPT, max_new_tokens=500))
-        assert (len(request.tokens), request.finish_reason) == (10, "length")
-        assert (await client.score(request.tokens))[3:] == pytest.approx(request.logprobs, abs=1e-5)
+        assert fake.budgets == [8]
 
 
 async def test_a_server_that_wont_do_says_why(fake, model_folder):
-    with pytest.raises(TidemillError, match=r"401.*TIDEMILL_SERVER_KEY"):
-        async with client_of(fake, model_folder, key="wrong"):
-            pass
     async with client_of(fake, model_folder) as client:
-        fake.route = lambda *_: {"choices": "none"}
+        fake.answer = lambda *_: {"choices": "none"}
         with pytest.raises(TidemillError, match="in another form"):
             await client.complete(tiny.request(PROMPT))
-        fake.route = lambda *_: {"success": False}
+        fake.answer = lambda *_: {"success": False}
         with pytest.raises(TidemillError, match="has refused"):
             await update(client, model_folder, 1)
-    fake.context = 64
-    with pytest.raises(TidemillError, match=r"context of 64 tokens\. Set model\.context_length"):
-        async with client_of(fake, model_folder):
-            pass
     with serving(fake) as url:
-        client = ServerClient(fake.kind, url, "key", None)
+        client = ServerClient("sglang", url, None, None)
     with pytest.raises(ServerUnavailable):
         await client.check()
+
+
+async def test_a_server_is_gone_only_once_it_has_missed_five_checks_in_a_row(fake, model_folder):
+    def answer(*arguments):
+        if next(misses, None) is not None:
+            raise Refused(503, "Busy")
+        return working(*arguments)
+
+    async with client_of(fake, model_folder) as client:
+        working, fake.answer = fake.answer, answer
+        for _ in range(2):
+            misses = iter(range(4))
+            await client.check()
+        misses = iter(range(5))
+        with pytest.raises(ServerUnavailable):
+            await client.check()
+
+
+async def test_a_server_that_has_frozen_misses_its_checks(fake, model_folder, monkeypatch):
+    async with client_of(fake, model_folder) as client:
+        monkeypatch.setattr("tidemill.serving.actors.server_client._PATIENCE_S", 0.01)
+        thawed = threading.Event()
+        fake.answer = lambda *_: thawed.wait()
+        with pytest.raises(ServerUnavailable, match="Timeout"):
+            await client.check()
+        thawed.set()
 
 
 async def test_a_server_error_is_a_death_only_if_the_server_is_down(fake, model_folder):
@@ -185,34 +219,3 @@ def test_the_probe_notices_other_weights_and_ones_that_never_move():
     assert [bool(stale.fault([-1.02], [each], "bfloat16")) for each in trainer] == [False, False, False, True]
     assert not any(following.fault([each + 0.05], [each], "bfloat16") for each in trainer)
     assert not any(idle.fault([-1.02], [-1.0], "bfloat16") for _ in trainer)
-
-
-@pytest.mark.server
-async def test_a_real_server_samples_exactly_and_takes_new_weights(tmp_path):
-    """It changes the server's weights, and then puts them back. See docs/how-to/use-vllm-or-sglang.md."""
-    kind, url, name = (os.environ.get(f"TIDEMILL_TEST_{each}") for each in ("KIND", "URL", "MODEL"))
-    if not (kind and url and name):
-        pytest.skip("needs TIDEMILL_TEST_KIND, TIDEMILL_TEST_URL and TIDEMILL_TEST_MODEL")
-    folder = find_model(name, weights=True)
-    changed, tokenizer = AutoModelForCausalLM.from_pretrained(folder), Tokenizer(folder, 128)
-    with torch.no_grad():
-        changed.get_output_embeddings().weight.mul_(0.5)
-    changed.save_pretrained(tmp_path)
-    tokenizer.save(tmp_path)
-    prompt, client = (
-        tokenizer.encode_text("One, two,"),
-        ServerClient(kind, url, os.getenv("TIDEMILL_SERVER_KEY"), tokenizer),
-    )
-    await client.connect()
-    requests = [tiny.request(prompt, max_new_tokens=100, temperature=0.8, seed=seed) for seed in range(16)]
-    try:
-        await update(client, folder, 0)
-        answering = [asyncio.create_task(client.complete(each)) for each in requests[:8]]
-        await asyncio.wait(answering, return_when=asyncio.FIRST_COMPLETED)
-        await update(client, tmp_path, 1)
-        await asyncio.gather(*answering, *map(client.complete, requests[8:]))
-    finally:
-        await update(client, folder, 2)
-    assert {version for request in requests for version in request.versions} == {0, 1}
-    for request in requests:
-        assert_exact(request, [folder, tmp_path], tolerance=0.1)

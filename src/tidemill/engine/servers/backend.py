@@ -1,0 +1,90 @@
+"""What Tidemill needs to know of a kind of server. No I/O."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from tidemill.engine.request import Sampling
+
+
+class Call(NamedTuple):
+    """An HTTP POST request."""
+
+    path: str
+    body: dict[str, Any]
+
+
+class PartialCompletion(NamedTuple):
+    """The tokens that one HTTP request has sampled. A completion takes several if a weight update aborts one."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    was_aborted: bool
+
+
+class Limits(NamedTuple):
+    """The most tokens that a server takes in one request."""
+
+    prompt: int
+    total: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """The settings that a server is started with."""
+
+    model: Path
+    port: int
+    dtype: str
+    context_length: int
+    gpus: int
+    lora_rank: int
+    key: str = field(repr=False)
+    scratch: Path
+    """A private folder, for this server alone."""
+
+    @property
+    def key_file(self) -> Path:
+        """A YAML file with the key as `api-key`, since any user can read a command line."""
+        return self.scratch / "key.yaml"
+
+
+class Backend(Protocol):
+    limits_path: str
+    """Answers a GET request with what `limits` reads."""
+    pause: Call
+    """Aborts the requests in progress, which return their tokens so far."""
+    resume: Call
+    aborted_s: float
+    """After a pause, how long it may take for the next of the aborted requests to return."""
+
+    def flags(self, launch: Launch) -> list[object]: ...
+
+    def environment(self, launch: Launch) -> dict[str, str]: ...
+
+    def context_that_fits(self, log: str) -> int | None:
+        """From the log of a server that has exited, if that was because its cache can't hold one whole context."""
+
+    def limits(self, reply: Any) -> Limits: ...
+
+    def generate(
+        self, model: str, adapter: str | None, tokens: Sequence[int], sampling: Sampling, end_ids: Collection[int]
+    ) -> Call: ...
+
+    def sampled(self, reply: Any) -> PartialCompletion: ...
+
+    def score(self, model: str, adapter: str | None, tokens: Sequence[int]) -> Call: ...
+
+    def scores(self, reply: Any, tokens: Sequence[int]) -> list[float]:
+        """The log-probability of every token but the first, at temperature 1."""
+
+    def load_weights(self, folder: Path) -> list[Call]:
+        """The calls that load the weights and flush the prefix cache."""
+
+    def load_adapter(self, name: str, folder: Path) -> Call: ...
+
+    def unload_adapter(self, name: str) -> Call: ...
+
+    def unsupported_reason(self, sampling: Sampling) -> str | None:
+        """Why the server's log-probabilities would be wrong with these options, or None if they are right."""
