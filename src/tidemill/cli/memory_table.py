@@ -30,7 +30,7 @@ def memory_lines(job: Job, found: Estimate) -> Iterator[str]:
     trainer = found.processes[0]
     if CACHE in trainer.device | trainer.host:
         yield "The trainer's KV cache takes turns with its gradients, activations and buffers."
-    if any(process.spare_cache for process in found.processes):
+    if any(process.device.get(CACHE, 0) > process.least_cache > 0 for process in found.processes):
         yield "A KV cache on a GPU takes what is free, and can do with less."
     if job.has_episodes and not job.config.model.context_length:
         yield "If episodes can be longer than that, set model.context_length to the longest."

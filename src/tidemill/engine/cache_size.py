@@ -5,11 +5,14 @@ PLAIN_CACHE_TOKENS = 32_768
 """On the plain path, or the context if that is longer. It decodes each request apart, so more would gain nothing."""
 
 _SHARE_OF_A_SHARED_GPU = 0.15
-# What is left for a forward pass, its logits and the allocator's waste.
-_SPARE_SHARE, _LEAST_SPARE_BYTES = 0.1, 2**31
+
+
+def headroom(total: int) -> int:
+    """What the cache leaves free on a GPU, for a forward pass, its logits and the allocator's waste."""
+    return max(total // 10, 2**31)
 
 
 def cache_bytes_on_gpu(total: int, used: int, *, is_shared: bool) -> int:
     """A GPU is shared if another of the run's processes is on it, which may be yet to load its model."""
-    free = max(0, total - used - max(int(_SPARE_SHARE * total), _LEAST_SPARE_BYTES))
+    free = max(0, total - used - headroom(total))
     return min(free, int(_SHARE_OF_A_SHARED_GPU * total)) if is_shared else free

@@ -120,7 +120,7 @@ def _placements(config: RunConfig, machine: Machine) -> Iterator[Settings]:
     """Other ways to divide the GPUs between ranks and engines, with the fewest ranks first."""
     engine = config.engine
     now: Settings = {"train.ranks": config.train.ranks, "engine.replicas": engine.replicas, "engine.gpus": engine.gpus}
-    now |= {"engine.kind": engine.kind, "engine.colocate": getattr(engine, "colocate", False)}
+    now |= {"engine.kind": engine.kind, "engine.colocate": engine.colocate}
     kind = "vllm" if engine.kind == "embedded" else engine.kind
 
     def options(ranks: int) -> Iterator[Settings]:

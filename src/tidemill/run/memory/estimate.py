@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tidemill.engine.cache_size import CACHE_BYTES_ON_CPU, PLAIN_CACHE_TOKENS, cache_bytes_on_gpu
+from tidemill.engine.cache_size import CACHE_BYTES_ON_CPU, PLAIN_CACHE_TOKENS, cache_bytes_on_gpu, headroom
 from tidemill.model.files import FILE_BYTES
 from tidemill.run.memory.job import Job, Machine, ModelShape
 from tidemill.run.memory.training import Parts, pass_peak, trainer_state
@@ -28,19 +28,18 @@ class Process:
     device: Parts
     """On each of its GPUs. Empty for a process on the CPU."""
     host: Parts
-    spare_cache: int = 0
-    """How much of the cache on the GPU is there only because the memory is free."""
+    least_cache: int = 0
+    """The room that the cache needs on a GPU, where it takes more if that is free."""
     in_turns: Parts = field(default_factory=dict)
     """Those parts that are freed while the cache is in use."""
 
-    def peak(self, parts: Parts, spare: int = 0) -> int:
+    def peak(self, parts: Parts) -> int:
         """Of `device` or `host`."""
-        cache = parts.get(CACHE, 0) - spare
-        return sum(parts.values()) - spare - min(cache, sum(self.in_turns.values()))
+        return sum(parts.values()) - min(parts.get(CACHE, 0), sum(self.in_turns.values()))
 
     @property
     def device_need(self) -> int:
-        return self.peak(self.device, self.spare_cache)
+        return self.peak(self.device | ({CACHE: self.least_cache} if self.least_cache else {}))
 
 
 @dataclass
@@ -73,7 +72,7 @@ def estimate(job: Job, machine: Machine) -> Estimate:
     config, engine = job.config, job.config.engine
     models = {section: each for section, each in config.other_models.items() if section in job.others and not each.url}
     on_gpu = [section for section, each in models.items() if machine.gpus and each.device != "cpu"]
-    is_colocated = getattr(engine, "colocate", False)
+    is_colocated = engine.colocate
     ranks, engine_gpus = config.train.ranks, engine.replicas * engine.gpus
     gpus = (max(ranks, engine_gpus) if is_colocated else ranks + engine_gpus) if machine.gpus else 0
     sharing = on_gpu[max(0, machine.gpus - gpus) :]  # these are on the first rank's GPU
@@ -82,7 +81,7 @@ def estimate(job: Job, machine: Machine) -> Estimate:
     if engine.replicas and engine.kind == "embedded":
         engines.append(_engine("engine", engine.replicas, job, job.model, config.model.dtype, machine, False))
     elif engine.replicas:
-        engines.append(_server(job, machine, is_colocated))
+        engines.append(_server(job, machine))
     others = {
         section: _engine(section, 1, job, job.others[section], each.dtype, place, section in sharing)
         for section, each in models.items()
@@ -160,12 +159,10 @@ def _add_cache(
     tokens = max(job.sequence_tokens, min(wanted, config.engine.cache_tokens or usual))
     (process.device if machine.gpus else process.host)[CACHE] = each * tokens
     if machine.gpus and not (config.engine.cache_tokens or model.is_plain):
-        # By default it leaves part of the GPU free, so that part is needed too.
-        least = each * job.sequence_tokens + max(0, machine.gpu_bytes - used - room) * (room > 0 and not shares_gpu)
-        process.spare_cache = max(0, each * tokens - least)
+        process.least_cache = each * job.sequence_tokens + headroom(machine.gpu_bytes)
 
 
-def _server(job: Job, machine: Machine, is_colocated: bool) -> Process:
+def _server(job: Job, machine: Machine) -> Process:
     config, size = job.config, _size(job.config.model.dtype, machine)
     weights = size * job.model.parameters // config.engine.gpus
     least = size * job.model.cached * job.context // config.engine.gpus  # it won't start with less
@@ -175,4 +172,4 @@ def _server(job: Job, machine: Machine, is_colocated: bool) -> Process:
     own = {"weights": weights, "activations": _SERVER_WORKSPACE, "runtime": unused}
     cache = max(least, machine.gpu_bytes - sum(own.values()))
     host = {"runtime": int(2 * _RUNTIME["cuda"] * config.engine.gpus)}
-    return Process("server", config.engine.replicas, own | {CACHE: cache}, host, spare_cache=cache - least)
+    return Process("server", config.engine.replicas, own | {CACHE: cache}, host, least_cache=least)
