@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests import tiny
-from tests.waiting import unavailable
+from tests.waiting import is_gone, unavailable, until
 from tidemill.cluster.runtime import reaper
 from tidemill.engine.config import EngineConfig
 from tidemill.engine.servers.backend import Launch
@@ -22,6 +22,7 @@ KEY = "sesame"
 # Only vLLM is in the short tier.
 SGLANG = pytest.param("sglang", marks=pytest.mark.slow)
 KINDS = ["vllm", SGLANG]
+AS_ON_A_GPU = {"vllm": ["--worker-extension-cls", "as_on_a_gpu.Extension"], "sglang": []}
 
 
 def save_model(folder, context=1024, **options):
@@ -32,7 +33,7 @@ def save_model(folder, context=1024, **options):
 def command(kind, *flags):
     if not (program := ROOT / f".venv-{kind}/bin/{kind}-cpu").exists():
         unavailable(f"needs the real server, which `make {kind}` builds")
-    return [str(program), "serve", *flags]
+    return ["env", f"PYTHONPATH={Path(__file__).with_name('extension')}", str(program), "serve", *flags]
 
 
 def overrides(kind, *flags, replicas=1):
@@ -48,6 +49,11 @@ def processes_of(model):
             if {str(model), "--port"} <= set(process.cmdline()):
                 found.append(process)
     return found
+
+
+def kill(process):
+    process.kill()
+    until(lambda: is_gone(process.pid))
 
 
 def url_of(process):

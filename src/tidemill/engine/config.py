@@ -23,6 +23,9 @@ class EngineConfig(Options):
         resumable=True,
     )
     gpus: int = option(1, "GPUs of each server that the run starts, in tensor parallel.", resumable=True, ge=1)
+    colocate: bool = option(
+        False, "The servers share the GPUs of the trainer's ranks, and sleep while it works.", resumable=True
+    )
     start_timeout_s: float = option(1800.0, "How long a server may take to start.", resumable=True, gt=0)
     max_sequences: int = option(256, "The most completions in one batch of an embedded engine.", resumable=True, ge=1)
     max_step_tokens: int = option(

@@ -28,8 +28,9 @@ from tidemill.run.inputs.model_folders import ModelFolders, with_adapter_folders
 from tidemill.run.inputs.read import Inputs, data_warnings
 from tidemill.run.monitor.display import Display
 from tidemill.run.monitor.stalls import report_stalls
+from tidemill.serving.colocation import ColocatedPool, ColocatedSync
 from tidemill.serving.engine_pool import EnginePool
-from tidemill.serving.weight_sync import ReplicaSync, ServerSync, WeightSync
+from tidemill.serving.weight_sync import ReplicaSync, ServerSync
 
 
 @dataclass(frozen=True)
@@ -122,10 +123,17 @@ async def _started(
         store.open()
         stack.push_async_callback(store.close)
 
-        sync: WeightSync = ReplicaSync(learners, model, adapter, config.engine)
-        if folder and config.engine.kind != "embedded":
-            stack.callback((sync := ServerSync(learners, model, adapter, config.engine, folder.servers)).remove_weights)
-        engines = EnginePool(sync, scheduler.use_engines, display.warn, scheduler.fail)
+        hooks = scheduler.use_engines, display.warn, scheduler.fail
+        if not folder or config.engine.kind == "embedded":
+            engines = EnginePool(ReplicaSync(learners, model, adapter, config.engine), *hooks)
+        elif config.engine.colocate:
+            colocated = ColocatedSync(learners, model, adapter, config.engine, folder.servers)
+            stack.callback(colocated.remove_weights)
+            engines = ColocatedPool(colocated, *hooks, learners, auxiliary.until_loaded)
+        else:
+            sync = ServerSync(learners, model, adapter, config.engine, folder.servers)
+            stack.callback(sync.remove_weights)
+            engines = EnginePool(sync, *hooks)
         engines_ready = await stack.enter_async_context(engines.running(placements.engines))
 
         stack.push_async_callback(scheduler.stop)

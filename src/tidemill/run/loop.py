@@ -91,9 +91,11 @@ class Loop:
             await self._loader.cancel()
         if not self._folder.has_model(progress.step, merges := self._config.model.lora.merge):
             self._display.doing("saving the model")
+            await self._engines.sleep()
             await _save(self._folder.new_model(progress.step, merges, self._display.say), self._learners.save_model)
 
     async def _train_step(self) -> None:
+        await self._engines.wake_up()
         timer, work_before = Timer(), await self._work_done()
         with timer.phase("rollout"):
             batch = await self._collect("sampling", self._loader.next())
@@ -181,6 +183,7 @@ class Loop:
         if progress.step == self._saved_step:
             return
         self._display.doing("saving a checkpoint")
+        await self._engines.sleep()
         progress.ledger_bytes, self._may_save = self._folder.ledger.size, False
         checkpoint = self._folder.new_checkpoint(progress, self._config.train.keep_checkpoints)
         await _save(checkpoint, self._learners.save_checkpoint)

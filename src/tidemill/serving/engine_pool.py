@@ -23,7 +23,7 @@ from tidemill.core.restarts import RestartBudget
 from tidemill.core.waiting import cancel
 from tidemill.serving.actor_errors import own_errors
 from tidemill.serving.actors.shell import Placement, start_model
-from tidemill.serving.weight_sync import EngineHandle, WeightSync, WrongWeights
+from tidemill.serving.weight_sync import EngineHandle, Replaceable, WeightSync, WrongWeights
 
 # For one call of a weight sync. An engine that takes longer has frozen.
 _TIMEOUT_S = 1200.0
@@ -71,6 +71,12 @@ class EnginePool:
             with self._pause():
                 await self._send(list(self._serving), is_first=False)
             self._has_weights.set()
+
+    async def sleep(self) -> None:
+        """Before the trainer is used outside `weights_changing`. Engines with GPUs of their own stay awake."""
+
+    async def wake_up(self) -> None:
+        """After `sleep`, before anything is sampled."""
 
     async def suspend(self) -> None:
         """The trainer is gone. Once this has returned, nothing asks for its weights before the next `publish`."""
@@ -129,7 +135,7 @@ class EnginePool:
         try:
             while not (lease and lease.notice.given.is_set()):
                 name = f"engine-{next(self._numbers)}"
-                cause = await self._run_engine(name, placement, served)
+                cause = await self._run_engine(name, await self._admit(name, placement), served)
                 if budget.record_failure(self._version):
                     raise FleetError(f"Engines keep dying in the place of {name}, with no step between. {cause}")
                 if not lease:  # on a leased node, it is more often the block that has ended than the engine
@@ -141,6 +147,10 @@ class EnginePool:
                 lease.report_fault(f"an engine of it has failed: {first_line(error)}")
             else:
                 self._fail(FleetError(str(error)))
+
+    async def _admit(self, name: str, placement: Placement) -> Placement:
+        """Returns, once the engine may start, where it does."""
+        return placement
 
     async def _run_engine(self, name: str, placement: Placement, served: asyncio.Future[None]) -> str:
         """Start an engine. Returns the cause once it has died."""
@@ -161,7 +171,8 @@ class EnginePool:
                 raise
             return str(error)
         except RayError as error:
-            if engine.fault and (isinstance(engine.fault, WrongWeights) or not served.done()):
+            is_final = isinstance(engine.fault, WrongWeights) or not served.done()
+            if engine.fault and is_final and not isinstance(engine.fault, Replaceable):
                 raise engine.fault from None
             return str(engine.fault or f"Ray says: {first_line(getattr(error, 'cause', None) or error)}")
         finally:
@@ -171,7 +182,8 @@ class EnginePool:
     async def _join(self, engine: EngineHandle) -> None:
         """Wait for the first weights. Whichever new engine gets the lock sends them to all that wait."""
         self._states[engine] = "waiting for the trainer's weights"
-        self._joining.add(engine)
+        if not engine.fault:  # or it was dropped while it started
+            self._joining.add(engine)
         while engine in self._joining:
             await self._has_weights.wait()
             async with self._weights_lock:
@@ -192,7 +204,7 @@ class EnginePool:
 
     async def _broadcast(self, engines: list[EngineHandle], method: str, *arguments: Any) -> dict[EngineHandle, Any]:
         async def call(engine: EngineHandle) -> None:
-            self._states[engine] = "taking new weights"
+            self._states[engine] = "going to sleep" if method == "sleep" else "taking new weights"
             try:
                 if engine.fault:
                     return self._drop(engine)
@@ -203,7 +215,8 @@ class EnginePool:
                 await self._sync.source.check_alive()  # a bucket is lost with the rank that made it
                 if not isinstance(cause := getattr(error, "cause", None) or error, RayError):
                     why = str(cause) or f"it has not answered in {_TIMEOUT_S:g} s"
-                    engine.fault = RunError(f"{engine.name.capitalize()} can't take the weights: {why}")
+                    what = "sleep" if method == "sleep" else "take the weights"
+                    engine.fault = RunError(f"{engine.name.capitalize()} can't {what}: {why}")
                 self._drop(engine)
             finally:
                 if engine in self._states:

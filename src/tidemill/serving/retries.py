@@ -20,8 +20,13 @@ class ServerUnavailable(RunError):
     """From its `Retry-After` header."""
 
 
-async def retry(call: Callable[[], Awaitable[Result]], attempts: int | None = None, max_wait_s: float = 1) -> Result:
-    """The result of the first call that doesn't raise `ServerUnavailable`. With no `attempts`, it never gives up."""
+async def retry(
+    call: Callable[[], Awaitable[Result]],
+    attempts: int | None = None,
+    max_wait_s: float = 1,
+    on: type[Exception] = ServerUnavailable,
+) -> Result:
+    """The result of the first call that doesn't raise `on`. With no `attempts`, it never gives up."""
     backoff = tenacity.wait_exponential(_FIRST_WAIT_S, max_wait_s)
 
     def wait(state: tenacity.RetryCallState) -> float:
@@ -32,5 +37,5 @@ async def retry(call: Callable[[], Awaitable[Result]], attempts: int | None = No
         return await call()
 
     stop = tenacity.stop_after_attempt(attempts) if attempts else tenacity.stop_never
-    condition = tenacity.retry_if_exception_type(ServerUnavailable)
+    condition = tenacity.retry_if_exception_type(on)
     return await tenacity.AsyncRetrying(retry=condition, stop=stop, wait=wait, reraise=True)(attempt)

@@ -51,6 +51,10 @@ class WrongWeights(RunError):
     """A server computes with other weights than it was given. A replacement would too, so none is started."""
 
 
+class Replaceable(RunError):
+    """An engine was ended for a cause that won't affect its replacement."""
+
+
 Broadcast = Callable[..., Awaitable[dict[EngineHandle, Any]]]
 """Calls a method of the engines that are being updated. Returns the answers of those that are still alive."""
 
@@ -108,21 +112,33 @@ class ServerSync(WeightSync):
         if placement.url:
             await call("attach", self._model_files, model, self._config.kind, placement.url, key, is_replacement)
         else:
-            await call("start", self._model, model, self._config, self._folder / f"{engine.name}.log")
+            log = self._folder / f"{engine.name}.log"
+            await call("start", self._model, model, self._config, log, self._gpu_ids(placement))
 
     async def send(self, broadcast: Broadcast, version: int, *, is_first: bool) -> None:
-        folder = self._folder / f"weights-{version}-{secrets.token_hex(4)}"
-        expected = await self.source.export(folder)
-        for engine, logprobs in (await broadcast("load", folder, version, expected.tokens)).items():
-            if fault := engine.probe.fault(logprobs, expected.logprobs, expected.dtype):
-                engine.fault = WrongWeights(
-                    f"The server of {engine.name} doesn't have the weights of step {version}, though it has taken "
-                    f"them: {fault}. See that it serves this model in this dtype, and reads the same {self._folder}."
-                )
-        await broadcast("serve")
+        folder, expected = await self._export(version)
+        await self._serve_if_right(broadcast, version, expected, "load", folder)
         if not is_first:  # otherwise other servers still use an older folder, and may read its adapter again
             await asyncio.to_thread(self.remove_weights, but=folder)
 
     def remove_weights(self, but: Path | None = None) -> None:
         for folder in set(self._folder.glob("weights-[0-9]*-" + "[0-9a-f]" * 8)) - {but}:
             shutil.rmtree(folder, ignore_errors=True)
+
+    def _gpu_ids(self, placement: Placement) -> str | None:
+        return None
+
+    async def _export(self, version: int) -> tuple[Path, ProbeScores]:
+        self._folder.mkdir(exist_ok=True)
+        folder = self._folder / f"weights-{version}-{secrets.token_hex(4)}"
+        return folder, await self.source.export(folder)
+
+    async def _serve_if_right(self, broadcast: Broadcast, version: int, expected: ProbeScores, *update: Any) -> None:
+        """`update` is the method that completes the servers' weights and scores the probe, and its first arguments."""
+        for engine, logprobs in (await broadcast(*update, version, expected.tokens)).items():
+            if fault := engine.probe.fault(logprobs, expected.logprobs, expected.dtype):
+                engine.fault = WrongWeights(
+                    f"The server of {engine.name} doesn't have the weights of step {version}, though it has taken "
+                    f"them: {fault}. See that it serves this model in this dtype, and reads the same {self._folder}."
+                )
+        await broadcast("serve")

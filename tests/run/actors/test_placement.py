@@ -25,6 +25,17 @@ def test_ranks_fill_the_first_node_and_a_server_s_gpus_are_on_one():
         places(*options, "engine.replicas=3", gpus=[4, 4])
 
 
+def test_colocated_servers_take_no_gpu_and_each_has_ranks_of_one_node():
+    options = ["train.ranks=4", "engine.kind=vllm", "engine.colocate=true", "engine.gpus=2", "engine.replicas=2"]
+    nodes = [SimpleNamespace(id=each, available={"GPU": 2}, total={"GPU": 2}) for each in IDS]
+    layout = place_actors(load_config(CONFIG, options), "cuda", 8, nodes[0], nodes)
+    assert [(each.gpus, list(each.ranks)) for each in layout.engines] == [(0, [0, 1]), (0, [2, 3])]
+    with pytest.raises(TidemillError, match="ranks 2 to 3, which are on several nodes"):
+        places(*options, gpus=[3, 1])
+    with pytest.raises(TidemillError, match="4 needs as many GPUs"):
+        places(*options, gpus=[3])
+
+
 def test_a_teacher_has_a_free_gpu_or_else_shares_the_trainer_s():
     options = ["train.algorithm=distill", "teacher.name=big", "auxiliary.judge.name=other", "workflow.name=own"]
     assert places(*options, gpus=[2]) == [[(0, 0.5)], [], [(0, 1), (0, 0.5)]]

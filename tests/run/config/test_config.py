@@ -9,6 +9,7 @@ from tidemill.run.config.reference import reference
 from tidemill.run.inputs.read import read_inputs
 
 SMALLEST = '[model]\nname = "owner/model"\n[data]\ntrain = "t.jsonl"\n[reward]\nname = "exact_match"\n'
+COLOCATED = "[engine]\nkind = 'vllm'\ncolocate = true\n"
 
 
 def load(tmp_path, text, *overrides):
@@ -58,6 +59,11 @@ def load(tmp_path, text, *overrides):
             'auxiliary.j.url is "host".',
         ),
         ("[engine]\nkind = 'vllm'", "Set engine.replicas to start servers"),
+        ("[engine]\nreplicas = 1\ncolocate = true", "engine.colocate is for servers"),
+        (f"{COLOCATED}replicas = 1\n[train]\nmax_staleness = 1", "Set train.max_staleness to 0"),
+        (f"{COLOCATED}urls = ['http://localhost:1']", "Leave out engine.urls"),
+        (f"{COLOCATED}replicas = 2\ngpus = 2\n[train]\nranks = 2", "is 4. It must be from 1 to train.ranks"),
+        (f"{COLOCATED}replicas = 1\n[fleet]\nprovider = 'local'\ngpus = 1", "Set fleet.engines_per_node to 0"),
         ("[engine]\nkind = 'vllm'\nreplicas = 1\n[rollout]\ntop_k = 5", "after top_k and top_p"),
         ("[train]\nmax_staleness = 1\n[scheduler.over_rollout]\nratio = 0.1", "set one of them to 0"),
         ("[workflow]\nargs = " + "[" * 5000, "nested"),

@@ -40,6 +40,8 @@ class Launch:
     context_length: int
     gpus: int
     lora_rank: int
+    sleeps: bool = False
+    """It shares its GPUs with the trainer, and must be able to give their memory back."""
     key: str = field(repr=False)
     scratch: Path
     """A private folder, for this server alone."""
@@ -51,11 +53,16 @@ class Launch:
 
 
 class Backend(Protocol):
+    shared_memory_flag: tuple[str, float]
+    """Bounds the share of a GPU that it takes. The rest is for what the trainer's process keeps while offloaded."""
     limits_path: str
     """Answers a GET request with what `limits` reads."""
     pause: Call
     """Aborts the requests in progress, which return their tokens so far."""
     resume: Call
+    wake_weights: Call
+    """After `sleep`: takes back the memory for the weights, which can then be loaded."""
+    wake_rest: Call
     aborted_s: float
     """After a pause, how long it may take for the next of the aborted requests to return."""
 
@@ -78,6 +85,9 @@ class Backend(Protocol):
 
     def scores(self, reply: Any, tokens: Sequence[int]) -> list[float]:
         """The log-probability of every token but the first, at temperature 1."""
+
+    def sleep(self, keeps_weights: bool) -> Call:
+        """Frees the GPU's memory. With `keeps_weights` they move to the host, and otherwise they are lost."""
 
     def load_weights(self, folder: Path) -> list[Call]:
         """The calls that load the weights and flush the prefix cache."""

@@ -13,8 +13,11 @@ _STOP_STRINGS = 32
 
 
 class Sglang:
+    shared_memory_flag = ("--mem-fraction-static", 0.75)  # which leaves out its activations
     limits_path = "/server_info"
     pause, resume = Call("/pause_generation", {"mode": "abort"}), Call("/continue_generation", {})
+    wake_weights = Call("/resume_memory_occupation", {"tags": ["weights"]})
+    wake_rest = Call("/resume_memory_occupation", {})
     # The pause returns once the aborted requests have ended. One that comes during the pause is held, unanswered.
     aborted_s = 10.0
 
@@ -24,6 +27,8 @@ class Sglang:
         flags += ["--config", launch.key_file]
         if launch.lora_rank:
             flags += ["--enable-lora", "--max-lora-rank", launch.lora_rank, "--lora-target-modules", "all"]
+        if launch.sleeps:
+            flags += ["--enable-memory-saver", *(["--enable-weights-cpu-backup"] if launch.lora_rank else [])]
         return flags
 
     def environment(self, launch: Launch) -> dict[str, str]:
@@ -62,6 +67,9 @@ class Sglang:
 
     def scores(self, reply: Any, tokens: Sequence[int]) -> list[float]:
         return [entry[0] for entry, _ in zip(reply["meta_info"]["input_token_logprobs"][1:], tokens[1:], strict=True)]
+
+    def sleep(self, keeps_weights: bool) -> Call:
+        return Call("/release_memory_occupation", {})  # it was started with the flag that keeps them, or without
 
     def load_weights(self, folder: Path) -> list[Call]:
         return [Call("/update_weights_from_disk", {"model_path": str(folder), "flush_cache": True})]

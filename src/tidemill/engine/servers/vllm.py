@@ -15,8 +15,10 @@ _STOP_STRINGS, _STOP_IDS = 4, 128
 
 
 class Vllm:
+    shared_memory_flag = ("--gpu-memory-utilization", 0.8)
     limits_path = "/v1/models"
     pause, resume = Call("/pause?mode=abort", {}), Call("/resume", {})
+    wake_weights, wake_rest = Call("/wake_up?tags=weights", {}), Call("/wake_up", {})
     aborted_s = 120.0  # it answers every request, also one that comes during the pause
 
     def flags(self, launch: Launch) -> list[object]:
@@ -26,6 +28,8 @@ class Vllm:
         if launch.lora_rank:
             rank = next((each for each in _LORA_RANKS if each >= launch.lora_rank), launch.lora_rank)
             flags += ["--enable-lora", "--max-lora-rank", rank]
+        if launch.sleeps:
+            flags += ["--enable-sleep-mode"]
         return flags
 
     def environment(self, launch: Launch) -> dict[str, str]:
@@ -62,6 +66,9 @@ class Vllm:
     def scores(self, reply: Any, tokens: Sequence[int]) -> list[float]:
         entries = reply["choices"][0]["prompt_logprobs"][1:]
         return [entry[str(token)]["logprob"] for entry, token in zip(entries, tokens[1:], strict=True)]
+
+    def sleep(self, keeps_weights: bool) -> Call:
+        return Call(f"/sleep?level={1 if keeps_weights else 2}", {})
 
     def load_weights(self, folder: Path) -> list[Call]:
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}

@@ -17,7 +17,6 @@ import ray
 import torch
 from safetensors import SafetensorError
 
-from tidemill.cluster.runtime.connection import interface_of
 from tidemill.cluster.runtime.private import LOOPBACK
 from tidemill.cluster.state import own_node
 from tidemill.core.errors import DeviceError, InputError, RunError, first_line
@@ -34,7 +33,10 @@ from tidemill.run.inputs.chat_checks import ChatUse, check_chat
 from tidemill.run.inputs.model_checks import check_models
 from tidemill.run.inputs.prompt_lengths import Chat, Size, measure
 from tidemill.serving.actors.embedded_model import EmbeddedModel
+from tidemill.serving.actors.server_process import socket_variables
+from tidemill.serving.colocation import RankDevice
 from tidemill.serving.probe import ProbeScores
+from tidemill.serving.retries import retry
 from tidemill.store.client import connect
 from tidemill.store.meta import BatchMeta
 from tidemill.trainer.config import TrainerConfig
@@ -44,11 +46,13 @@ from tidemill.trainer.rank import Rank
 from tidemill.trainer.trainer import Trainer
 
 _PROBE = "Seven ships left the harbour at dawn, and 3 of them came back before the tide had turned."
+_ONLOAD_ATTEMPTS = 30
 
 
 class Learner(EmbeddedModel):
     _rank: Rank | None = None
     _store_address = ""
+    _is_offloaded = False
 
     async def check_models(
         self, folder: Path, config: ModelConfig, wanted: str, others: Mapping[str, Pretrained]
@@ -84,9 +88,7 @@ class Learner(EmbeddedModel):
                 if not needed.is_dir():
                     fix = "Put the model and the run's folder on a file system that the trainer's nodes share."
                     raise InputError(f"{socket.gethostname()} can't see {needed}. {fix}")
-            if interface := interface_of(LOOPBACK if is_local else own_node().ip):
-                for library in ("GLOO", "NCCL"):
-                    os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface)
+            _listen_on(LOOPBACK if is_local else own_node().ip)
             self._configure(folder, config)
             self._model = load_model(folder, config, Shard(rank, ranks), offloads=offloads)
             join_process_group(rendezvous, rank, ranks, self._model.device)
@@ -171,6 +173,22 @@ class Learner(EmbeddedModel):
         await self.save_model(folder, merges=False, for_server=True)
         return ProbeScores(tokens, logprobs.tolist(), self._info()["dtype"])
 
+    async def offload(self) -> RankDevice:
+        """Give the GPU's memory to a server, until `onload`."""
+        await self._device.call(self._trainer.offload)
+        self._is_offloaded, context = True, ray.get_runtime_context()
+        return RankDevice(context.get_node_id(), context.get_accelerator_ids()["GPU"], self._info()["dtype"])
+
+    async def onload(self) -> None:
+        if not self._is_offloaded:
+            return
+        try:  # a server that has just died takes a moment to free its memory
+            await retry(lambda: self._device.call(self._trainer.onload), _ONLOAD_ATTEMPTS, on=torch.OutOfMemoryError)
+        except torch.OutOfMemoryError as error:
+            cause = "The trainer no longer fits its GPU, though the server there sleeps"
+            raise RunError(f"{cause}. See that nothing else uses that GPU. {first_line(error)}") from None
+        self._is_offloaded = False
+
     async def save_checkpoint(self, folder: Path) -> None:
         with _writing(folder):
             await self._device.call(lambda: self._trainer.optimizer.save(folder))
@@ -200,6 +218,11 @@ class Learner(EmbeddedModel):
     def _set_version(self, version: int) -> None:
         if self._has_engine:
             self._device.engine.publish(version)
+
+
+def _listen_on(address: str) -> None:
+    for name, value in socket_variables(address).items():
+        os.environ.setdefault(name, value)
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from tidemill.run.inputs.chat_checks import ChatUse
 from tidemill.run.inputs.prompt_lengths import Chat, Size
 from tidemill.serving.actor_errors import DEATHS, own_errors
 from tidemill.serving.actors.shell import Placement, start_model
+from tidemill.serving.colocation import RankDevice
 from tidemill.serving.probe import ProbeScores
 from tidemill.trainer.config import TrainerConfig
 
@@ -127,6 +128,12 @@ class LearnerGroup:
 
     async def export(self, folder: Path) -> ProbeScores:
         return (await self._call("writing weights", "export", folder))[0]
+
+    async def offload(self) -> list[RankDevice]:
+        return await self._call("offloading", "offload")
+
+    async def onload(self) -> None:
+        await self._call("taking back its GPU", "onload")
 
     async def save_checkpoint(self, folder: Path) -> None:
         await self._call("saving", "save_checkpoint", folder)

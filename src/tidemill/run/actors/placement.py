@@ -1,8 +1,9 @@
 """Where a run's ranks and engines go, and with how many threads. No I/O.
 
 Rank 0 is on the driver's node, like the store: that node has the model and the run's folder, and doesn't leave. On
-CPUs everything is there. With GPUs the ranks fill one node after another, and the engines take what is left. A
-teacher or a judge has a GPU that is then free on the driver's node, or else shares that of rank 0.
+CPUs everything is there. With GPUs the ranks fill one node after another, and the engines take what is left, or
+share those of the ranks. A teacher or a judge has a GPU that is then free on the driver's node, or else shares that of
+rank 0.
 """
 
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from tidemill.core.errors import DeviceError
 from tidemill.model.config import ModelConfig
 from tidemill.run.config import RunConfig
 from tidemill.serving.actors.shell import Placement
+from tidemill.serving.colocation import ColocatedPlacement
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ def place_actors(config: RunConfig, device: str, cores: int, own: Node, nodes: S
         if device != "cuda":
             return Placement(model, 0, on_node(own.id))
         if (node := next((node for node, count in free.items() if count >= gpus), None)) is None:
+            if engine.colocate:
+                raise DeviceError(f"train.ranks = {ranks} needs as many GPUs. Ray has {total_free} free.")
             together = f", {engine.gpus} of them on one node for each engine" if engine.gpus > 1 else ""
             raise DeviceError(
                 f"train.ranks = {ranks} and engine.replicas = {engine.replicas} need "
@@ -54,7 +58,11 @@ def place_actors(config: RunConfig, device: str, cores: int, own: Node, nodes: S
         return Placement(model, gpus, NodeAffinitySchedulingStrategy(node, soft=node != own.id))
 
     trainer = [place(1, ranks) for _ in range(ranks)]
-    replicas = [place(engine.gpus, engine.replicas) for _ in range(engine.replicas)]
+    if engine.colocate:
+        threads = config.model.threads or max(1, cores // max(1, engine.replicas))
+        replicas = [_beside(trainer, number, engine.gpus, threads) for number in range(engine.replicas)]
+    else:
+        replicas = [place(engine.gpus, engine.replicas) for _ in range(engine.replicas)]
     attached = [Placement(replace(config.model, threads=1), 0, on_node(own.id), url=url) for url in engine.urls]
     others, sharing = {}, []
     for section, other in config.other_models.items():
@@ -68,3 +76,13 @@ def place_actors(config: RunConfig, device: str, cores: int, own: Node, nodes: S
         trainer[0] = replace(trainer[0], gpus=share)
         others |= {section: replace(others[section], gpus=share) for section in sharing}
     return Placements(trainer, replicas + attached, others, all(each.strategy.node_id == own.id for each in trainer))
+
+
+def _beside(trainer: Sequence[Placement], number: int, gpus: int, threads: int) -> Placement:
+    ranks = range(number * gpus, (number + 1) * gpus)
+    if len({trainer[rank].strategy.node_id for rank in ranks}) > 1:
+        raise DeviceError(
+            f"engine.gpus is {gpus}, and a server would share the GPUs of ranks {ranks[0]} to {ranks[-1]}, which are "
+            "on several nodes. Choose a number that divides each node's free GPUs."
+        )
+    return ColocatedPlacement(replace(trainer[0].model, threads=threads), ranks=ranks)

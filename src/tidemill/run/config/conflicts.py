@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from tidemill.chat.options import normalized_kwargs
 from tidemill.core.errors import quote
 from tidemill.data.task_file import prompt_error
+from tidemill.engine.config import EngineConfig
 from tidemill.engine.request import Sampling
 from tidemill.engine.servers import BACKENDS
 from tidemill.rewards.config import RewardConfig
 from tidemill.run.config import LABELLED, RunConfig, SourceConfig
+from tidemill.run.config.node_plan import plan_node
 from tidemill.workflows.config import WorkflowConfig
 
 _ONLY_WITH_REWARDS = ("advantage", "resample_rounds", "overlong_share")
@@ -21,6 +23,7 @@ _OF_EPISODES = (
     "error_reward",
     "curriculum",
 )
+_OF_SERVERS = ("urls", "command", "gpus", "colocate", "start_timeout_s")
 _URL = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:([1-5]?\d{1,4}|6[0-5]\d{3}))?(/[\w./-]*)?", re.ASCII)
 
 
@@ -118,8 +121,8 @@ def _of_other_models(config: RunConfig) -> Iterator[tuple[str, str]]:
 def _of_engines(config: RunConfig) -> Iterator[tuple[str, str]]:
     engine, rollout = config.engine, config.rollout
     if engine.kind == "embedded":
-        for name, is_set in (("urls", engine.urls), ("command", engine.command), ("gpus", engine.gpus > 1)):
-            if is_set:
+        for name in _OF_SERVERS:
+            if getattr(engine, name) != getattr(EngineConfig(), name):
                 yield f"engine.{name}", f'engine.{name} is for servers. Set engine.kind to "vllm" or "sglang".'
         return
     if not (engine.separate_engines or config.fleet.provider):
@@ -130,7 +133,25 @@ def _of_engines(config: RunConfig) -> Iterator[tuple[str, str]]:
             yield "engine.urls", f"engine.urls has {quote(url.rpartition('@')[2])}. {form}"
     if len({url.rstrip("/").removesuffix("/v1") for url in engine.urls}) < len(engine.urls):
         yield "engine.urls", "engine.urls has the same server twice."
+    if engine.colocate and (fault := _of_colocation(config)):
+        yield "engine.colocate", f"engine.colocate is set, {fault}"
 
     sampling = Sampling(temperature=rollout.temperature, top_p=rollout.top_p, top_k=rollout.top_k)
     if reason := BACKENDS[engine.kind].unsupported_reason(sampling):
         yield "engine.kind", f"[rollout]: {reason}"
+
+
+def _of_colocation(config: RunConfig) -> str | None:
+    engine, train, fleet = config.engine, config.train, config.fleet
+    if train.max_staleness:
+        return "so nothing samples while the trainer works. Set train.max_staleness to 0."
+    if engine.urls:
+        return "which is for the servers that the run starts. Leave out engine.urls, and set engine.replicas."
+    if fleet.provider and plan_node(config).engines:
+        return "so the servers are on the trainer's GPUs, and not on a fleet's. Set fleet.engines_per_node to 0."
+    if not 1 <= (needed := engine.replicas * engine.gpus) <= train.ranks:
+        return (
+            f"and engine.replicas times engine.gpus is {needed}. It must be from 1 to train.ranks, which is "
+            f"{train.ranks}: each rank has one GPU to share."
+        )
+    return None

@@ -55,6 +55,7 @@ class ServerClient:
             trust_env=False,
         )
         self._is_open = asyncio.Event()
+        self._is_asleep = False
         self._pauses = 0
         self._in_flight: set[asyncio.Task[Any]] = set()
         self._adapter: str | None = None
@@ -85,21 +86,39 @@ class ServerClient:
         await retry(lambda: self._get("/v1/models"), _MISSED_CHECKS)
 
     async def load(self, folder: Path, version: int, probe: Sequence[int], *, is_adapter: bool) -> list[float]:
-        """Returns the log-probabilities of the probe under the new weights. Requests wait until `open`."""
-        await self._pause()
+        """Returns the log-probabilities of the probe under the new weights. Requests wait until `open`.
+
+        It wakes a server that sleeps.
+        """
+        await (self._post(self._backend.wake_weights) if self._is_asleep else self.pause())
         try:
-            if is_adapter:
-                # A new name each time, or the server would use what it has cached of the old one.
-                await self._post(self._backend.load_adapter(name := _ADAPTER + folder.name, folder))
+            if not is_adapter:
+                for call in self._backend.load_weights(folder):
+                    await self._post(call)
+            # A new name for each version, or the server would use what it has cached of the old one.
+            elif (name := _ADAPTER + folder.name) != self._adapter:
+                await self._post(self._backend.load_adapter(name, folder))
                 for old in self._old_adapters:
                     await self._post(self._backend.unload_adapter(old))
                 self._adapter, self._old_adapters = name, [name]
-            else:
-                for call in self._backend.load_weights(folder):
-                    await self._post(call)
         finally:
             await self._resume()
         return await self._probe(version, probe)
+
+    async def pause(self) -> None:
+        """End the requests in progress. They wait until `open`."""
+        self._is_open.clear()
+        self._pauses += 1
+        await self._post(self._backend.pause)
+
+    async def sleep(self, *, keeps_weights: bool) -> None:
+        """Have the server free its GPU's memory, until the next `load`."""
+        if not self._is_asleep:
+            await self.pause()
+            await self._drain()
+            # SGLang refuses until its scheduler has let go of the aborted requests.
+            await retry(lambda: self._post(self._backend.sleep(keeps_weights)), _MISSED_CHECKS, on=_Refused)
+            self._is_asleep = True
 
     def open(self) -> None:
         self._is_open.set()
@@ -159,13 +178,11 @@ class ServerClient:
         while not self._is_open.is_set():
             await self._is_open.wait()
 
-    async def _pause(self) -> None:
-        self._is_open.clear()
-        self._pauses += 1
-        await self._post(self._backend.pause)
-
     async def _resume(self) -> None:
         await self._drain()
+        if self._is_asleep:
+            await self._post(self._backend.wake_rest)
+            self._is_asleep = False
         await self._post(self._backend.resume)
 
     async def _drain(self) -> None:

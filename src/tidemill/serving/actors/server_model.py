@@ -37,18 +37,25 @@ class ServerModel(TextModel):
 
     _process: ServerProcess | None = None
 
-    async def start(self, folder: Path, config: ModelConfig, engine: EngineConfig, log: Path) -> None:
+    async def start(
+        self, folder: Path, config: ModelConfig, engine: EngineConfig, log: Path, gpu_ids: str | None
+    ) -> None:
+        """`gpu_ids` are those that it shares with the trainer. With none, it has those of this actor."""
         if not (folder.is_dir() and log.parent.is_dir()):
             raise InputError(f"A server needs {folder} and {log.parent}, which {socket.gethostname()} can't see.")
         self._configure(folder, config)
         (scratch := reaper.kill_children_on_exit()).mkdir(0o700)
+        if gpu_ids:
+            os.environ["CUDA_VISIBLE_DEVICES"] = gpu_ids
+        device = torch.device("cuda") if gpu_ids else choose_device(config.device)
         launch = Launch(
             model=folder,
             port=free_port(),
-            dtype=str(choose_dtype(config.dtype, choose_device(config.device))).removeprefix("torch."),
+            dtype=str(choose_dtype(config.dtype, device)).removeprefix("torch."),
             context_length=self._tokenizer.context_length,
             gpus=engine.gpus,
             lora_rank=config.lora.rank,
+            sleeps=bool(gpu_ids),  # on a CPU it takes the same calls, and frees nothing
             key=f"k{secrets.token_hex(32)}",
             scratch=scratch,
         )
@@ -72,6 +79,11 @@ class ServerModel(TextModel):
     async def load(self, folder: Path, version: int, probe: Sequence[int]) -> list[float]:
         async with self._exit_if_unavailable():
             return await self._client.load(folder, version, probe, is_adapter=bool(self._config.lora.rank))
+
+    async def sleep(self) -> None:
+        """Until the next `load`, which brings all the weights anew unless it brings only an adapter."""
+        async with self._exit_if_unavailable():
+            await self._client.sleep(keeps_weights=bool(self._config.lora.rank))
 
     async def serve(self) -> None:
         self._client.open()

@@ -27,7 +27,7 @@ class ServerProcess:
         """`address` is where its collectives listen."""
         self._backend, self._timeout_s, self._log = BACKENDS[config.kind], config.start_timeout_s, log
         self._context_length = launch.context_length
-        command = [*(config.command or [config.kind, "serve"]), *map(str, self._backend.flags(launch))]
+        command = command_line(config, launch)
         self._name = command[0]
         variables = {**socket_variables(address), **os.environ, **self._backend.environment(launch)}
         launch.key_file.write_text(f"api-key: {launch.key}\n")
@@ -71,6 +71,14 @@ class ServerProcess:
         # A server has several processes. The cause is mostly in one that has failed before the one that ends the log.
         errors = [each for each in dict.fromkeys(_ERROR.findall(log)) if each not in last][-_EARLIER_ERRORS:]
         return ServerFailed("\n".join([f"{self._name} {what} From {self._log}:", *(f"{e}\n..." for e in errors), last]))
+
+
+def command_line(config: EngineConfig, launch: Launch) -> list[str]:
+    backend, own = BACKENDS[config.kind], config.command or [config.kind, "serve"]
+    flags, (flag, share) = backend.flags(launch), backend.shared_memory_flag
+    if launch.sleeps and not any(word.replace("_", "-").startswith(flag) for word in own):
+        flags += [flag, share]
+    return [*own, *map(str, flags)]
 
 
 def socket_variables(address: str) -> dict[str, str]:
