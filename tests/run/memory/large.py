@@ -8,7 +8,7 @@ from transformers import AutoConfig
 
 from tests import tiny
 from tidemill.model.loading.pretrained import blank_module
-from tidemill.run.config import DataConfig, ModelConfig, RunConfig
+from tidemill.run.config import DataConfig, EngineConfig, ModelConfig, RewardConfig, RunConfig
 from tidemill.run.memory.advice import changed
 from tidemill.run.memory.job import Job
 from tidemill.run.memory.measuring import model_shape
@@ -70,6 +70,10 @@ def add_zero_weights(folder):
 
 def job(folder, tokens, settings):
     """A trainer whose micro-batches have this many tokens, and whose engine is elsewhere."""
-    config = RunConfig(model=ModelConfig(name=str(folder), context_length=tokens), data=DataConfig())
-    usual = {"rollout.max_new_tokens": tokens, "train.micro_batch_tokens": tokens, "engine.urls": ["http://engine"]}
+    model, engine = (
+        ModelConfig(name=str(folder), context_length=tokens),
+        EngineConfig(kind="vllm", urls=["http://engine"]),
+    )
+    config = RunConfig(model=model, data=DataConfig(train="tasks"), reward=RewardConfig(name="number"), engine=engine)
+    usual = {"rollout.max_new_tokens": tokens, "train.micro_batch_tokens": tokens}
     return changed(Job(config, model_shape(folder, []), {}, 1, tokens), usual | settings)

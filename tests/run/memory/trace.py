@@ -42,7 +42,7 @@ class LiveBytes(TorchDispatchMode):
             return NotImplemented  # it comes again, with the local tensors
         result = operation(*args, **kwargs or {})
         for each in tree_leaves(result):
-            if isinstance(each, torch.Tensor):
+            if isinstance(each, torch.Tensor) and not (each.is_sparse or each.device.type == "meta"):
                 self.note(each.untyped_storage())
         return result
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
-_SPARE_TOKENS = 512
+_GROWTH = 8  # it grows by an eighth
 
 
 class _AppendingLayer(DynamicLayer):
@@ -17,7 +17,9 @@ class _AppendingLayer(DynamicLayer):
         held: Any = self.keys, self.values
         start, end = held[0].shape[-2], held[0].shape[-2] + key_states.shape[-2]
         if not self._whole or self._whole[0].shape[-2] < end:
-            self._whole = tuple(each.new_empty(*each.shape[:-2], end + _SPARE_TOKENS, each.shape[-1]) for each in held)
+            self._whole = tuple(
+                each.new_empty(*each.shape[:-2], end + end // _GROWTH + _GROWTH, each.shape[-1]) for each in held
+            )
             for whole, old in zip(self._whole, held, strict=True):
                 whole[..., :start, :] = old
         for whole, new in zip(self._whole, (key_states, value_states), strict=True):

@@ -81,7 +81,8 @@ def adapter_shapes(module: Any, targets: list[str]) -> list[torch.Size]:
     has_linear_experts = "" in text_model(module) and any(
         "experts.*." in str(each.source_patterns) for each in get_model_conversion_mapping(module)
     )
-    return shapes + [module.get_parameter(name).shape for name in weights.values() if has_linear_experts]
+    added = [*weights.values(), *_ending_in("gate_up_proj", weights.values())]  # which is two layers in one
+    return shapes + [module.get_parameter(name).shape for name in added if has_linear_experts]
 
 
 def _ending_in(suffix: str, names: Iterable[str]) -> list[str]:

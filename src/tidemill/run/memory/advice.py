@@ -3,10 +3,13 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import reduce
 from itertools import combinations, product
+from operator import or_
 from typing import Any
 
 from tidemill.run.config import RunConfig
+from tidemill.run.config.conflicts import conflicts
 from tidemill.run.memory.estimate import GB, Estimate, estimate, gigabytes
 from tidemill.run.memory.job import Job, Machine
 
@@ -15,6 +18,9 @@ Settings = dict[str, Any]
 
 _SHORTEST_CONTEXT = 1024
 _MOST_AT_ONCE, _MOST_SHOWN = 3, 5
+_EXCLUSIVE = [frozenset(["separate", "colocated"]), frozenset(["micro-batch", "context"])]
+# Advice leaves some of a GPU free, since a card has a little less than it is sold with.
+_FULLEST = 0.98
 _MORE_GPUS = (1, 2, 4, 8, 16, 32, 64)
 # After a run has failed although it was estimated to fit, a change must save at least this share.
 _MARGIN = 0.15
@@ -36,12 +42,14 @@ def why_it_does_not_fit(job: Job, machine: Machine) -> str | None:
     return f"{reason} Take a smaller model."
 
 
-def ways_to_save(job: Job, machine: Machine) -> str:
-    """For a run that has run out of memory."""
+def ways_to_save(job: Job, machine: Machine, tokens: int = 0) -> str:
+    """For a run that has run out of memory. `tokens` are those of its longest sequence, if that is known."""
+    if tokens > job.sequence_tokens:
+        job = changed(job, {"model.context_length": tokens, "rollout.max_new_tokens": tokens})
     now = estimate(job, machine)
 
     def is_enough(other: Estimate) -> bool:
-        return not other.shortfall and _need(other) <= (1 - _MARGIN) * _need(now)
+        return _need(other) <= (1 - _MARGIN) * _need(now)
 
     if not (changes := smallest_changes(job, machine, is_enough)):
         return "Take a smaller model, or more GPUs."
@@ -49,20 +57,26 @@ def ways_to_save(job: Job, machine: Machine) -> str:
     return "\n".join([heading, *_listed(job, machine, changes)])
 
 
-def smallest_changes(
-    job: Job, machine: Machine, is_enough: Callable[[Estimate], bool] = lambda each: not each.shortfall
-) -> list[Settings]:
-    """Those that touch the fewest things, and each no further than it must."""
-    ways = [way for way in _ways(job, machine) if way]
+def smallest_changes(job: Job, machine: Machine, is_enough: Callable[[Estimate], bool] | None = None) -> list[Settings]:
+    """Sets of changes of which no part would do, with the fewest first, and each taken no further than it must."""
+
+    def will_do(settings: Settings) -> bool:
+        found = estimate(other := changed(job, settings), roomy)
+        return not found.shortfall and (not is_enough or is_enough(found)) and not any(conflicts(other.config))
+
+    roomy = replace(machine, gpu_bytes=int(_FULLEST * machine.gpu_bytes))
+    ways, found = (
+        {name: steps for name, steps in _ways(job, machine).items() if steps},
+        dict[frozenset[str], Settings](),
+    )
     for count in range(1, _MOST_AT_ONCE + 1):
-        found = []
-        for chosen in combinations(ways, count):
-            tried = ({key: value for step in steps for key, value in step.items()} for steps in product(*chosen))
-            if fitting := next((each for each in tried if is_enough(estimate(changed(job, each), machine))), None):
-                found.append(fitting)
-        if found:
-            return found[:_MOST_SHOWN]
-    return []
+        for names in combinations(ways, count):
+            if len(found) == _MOST_SHOWN or any(each <= {*names} for each in [*found, *_EXCLUSIVE]):
+                continue
+            tried = (reduce(or_, steps) for steps in product(*map(ways.__getitem__, names)))
+            if settings := next(filter(will_do, tried), None):
+                found[frozenset(names)] = settings
+    return list(found.values())
 
 
 def changed(job: Job, settings: Settings) -> Job:
@@ -93,22 +107,28 @@ def _listed(job: Job, machine: Machine, changes: list[Settings]) -> Iterator[str
         yield f"  {', '.join(f'{key} = {json.dumps(value)}' for key, value in settings.items())} ({', '.join(needs)})"
 
 
-def _ways(job: Job, machine: Machine) -> Iterator[list[Settings]]:
+def _ways(job: Job, machine: Machine) -> dict[str, list[Settings]]:
     """Each way to take less memory, from its mildest step on. Those that change no result come first."""
     config, device = job.config, "cuda" if machine.gpus else "cpu"
     train, budget = config.train, config.train.micro_batch_tokens_on(device)
-    yield [{"train.activation_checkpointing": True}] * (not train.checkpoints_on(device))
-    yield [{"train.micro_batch_tokens": each} for each in _halves(budget) if 2 * each > job.sequence_tokens]
-    yield [{"train.offload": True}] * bool(machine.gpus and not train.offload)
-    yield list(_placements(config, machine))
-    yield [{"model.lora.rank": 16}] * (not config.model.lora.rank)
+    placements = list(_placements(config, machine))
     shorter = [each for each in _halves(job.sequence_tokens) if each > job.prompt_tokens or job.has_episodes]
-    yield [
-        {"model.context_length": each} | ({"train.micro_batch_tokens": each} if each < budget else {})
-        for each in shorter
-    ]
-    is_float32 = config.model.dtype == "float32" or not machine.gpus
-    yield [{"model.dtype": "bfloat16"}] * (is_float32 and config.model.dtype != "bfloat16" and machine.has_bfloat16)
+    is_float32 = config.model.dtype == "float32" or (config.model.dtype == "auto" and not machine.gpus)
+    return {
+        "checkpointing": [{"train.activation_checkpointing": True}] * (not train.checkpoints_on(device)),
+        "micro-batch": [
+            {"train.micro_batch_tokens": each} for each in _halves(budget) if 2 * each > job.sequence_tokens
+        ],
+        "offload": [{"train.offload": True}] * bool(machine.gpus and not train.offload),
+        "separate": [each for each in placements if not each.get("engine.colocate", config.engine.colocate)],
+        "colocated": [each for each in placements if each.get("engine.colocate", config.engine.colocate)],
+        "lora": [{"model.lora.rank": 16}] * (not config.model.lora.rank),
+        "context": [
+            {"model.context_length": each} | ({"train.micro_batch_tokens": each} if each < budget else {})
+            for each in shorter
+        ],
+        "bfloat16": [{"model.dtype": "bfloat16"}] * (is_float32 and machine.has_bfloat16),
+    }
 
 
 def _halves(tokens: int) -> Iterator[int]:
@@ -130,7 +150,7 @@ def _placements(config: RunConfig, machine: Machine) -> Iterator[Settings]:
             own = {"engine.gpus": each, "engine.kind": kind if each > 1 else engine.kind}
             if replicas := min(engine.replicas or 1, (machine.gpus - ranks) // each):
                 yield own | {"engine.replicas": replicas, "engine.colocate": False}
-            if not (ranks % each or engine.urls or config.fleet.provider or config.train.max_staleness):
+            if not ranks % each:
                 yield own | {"engine.kind": kind, "engine.replicas": ranks // each, "engine.colocate": True}
 
     for ranks in range(1, machine.gpus + 1):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from tidemill.engine.cache_size import CACHE_BYTES_ON_CPU, PLAIN_CACHE_TOKENS, cache_bytes_on_gpu, headroom
+from tidemill.engine.servers import BACKENDS
 from tidemill.model.files import FILE_BYTES
 from tidemill.run.memory.job import Job, Machine, ModelShape
 from tidemill.run.memory.training import Parts, pass_peak, trainer_state
@@ -89,11 +90,9 @@ def estimate(job: Job, machine: Machine) -> Estimate:
     }
     first = trainer.device_need
     if is_colocated and machine.gpus and engines:
-        trainer.host["while the server samples"] = sum(
-            trainer_state(job, _size(config.model.dtype, machine))[0].values()
-        )
-        trainer.host["while the server samples"] -= trainer.device.get("gradients", 0)
-        first = max(first + _SLEEPING_SERVER, engines[0].device_need + trainer.device["runtime"])
+        held = trainer_state(job, _size(config.model.dtype, machine))[0]
+        trainer.host["while the server samples"] = sum(held.values()) - held.get("gradients", 0)
+        first = max(first + _SLEEPING_SERVER, engines[0].device_need)
     first += sum(others[section].device_need for section in sharing)
 
     runners = 0 if config.fleet.provider else config.scheduler.runner_per_model * max(1, engine.separate_engines)
@@ -168,8 +167,11 @@ def _server(job: Job, machine: Machine) -> Process:
     least = size * job.model.cached * job.context // config.engine.gpus  # it won't start with less
     if not machine.gpus:
         return Process("server", config.engine.replicas, {}, {"weights": weights, CACHE: least, "runtime": 2 * GB})
-    unused = int((1 - _SERVER_SHARE) * machine.gpu_bytes)
-    own = {"weights": weights, "activations": _SERVER_WORKSPACE, "runtime": unused}
+    share = BACKENDS[config.engine.kind].shared_memory_flag[1] if config.engine.colocate else _SERVER_SHARE
+    unused = int((1 - share) * machine.gpu_bytes)
+    own = {"weights": weights, "activations": _SERVER_WORKSPACE, "left free": unused}
     cache = max(least, machine.gpu_bytes - sum(own.values()))
     host = {"runtime": int(2 * _RUNTIME["cuda"] * config.engine.gpus)}
+    if config.engine.colocate and config.model.lora.rank:
+        host["weights"] = size * job.model.parameters  # while it sleeps
     return Process("server", config.engine.replicas, own | {CACHE: cache}, host, least_cache=least)

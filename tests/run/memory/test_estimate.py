@@ -1,0 +1,78 @@
+"""The estimate against traces of real steps, and against the weights of real modules."""
+
+import pytest
+import torch
+
+from tests import architectures
+from tests.run.memory import large
+from tests.run.memory.large import LORA, TARGETS
+from tests.run.memory.trace import traced_peak
+from tidemill.model.adapter import add_adapter
+from tidemill.model.config import LoraConfig
+from tidemill.model.language_model import LanguageModel, load_module
+from tidemill.run.memory.estimate import GB, estimate
+from tidemill.run.memory.job import Machine
+from tidemill.run.memory.measuring import model_shape
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+EIGHT = {"train.ranks": 8}
+# Of the runtime and the allocator's waste, which a trace doesn't see.
+UNTRACED = 4 * GB
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def trace_and_estimate(folder, tokens, settings):
+    job = large.job(folder, tokens, {"train.activation_checkpointing": True} | settings)
+    trainer = estimate(job, Machine(job.config.train.ranks, 80 * GB)).processes[0]
+    return traced_peak(folder, job.config, tokens), trainer.peak(trainer.device) - trainer.device["runtime"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_target_fits_80_gb_by_trace_and_by_estimate(target, tmp_path):
+    name, tokens, settings = TARGETS[target]
+    traced, estimated = trace_and_estimate(large.save(tmp_path, name), tokens, settings)
+    assert traced + UNTRACED < 80 * GB and estimated == pytest.approx(traced, rel=0.1)
+    assert not estimate(
+        large.job(tmp_path, tokens, settings), Machine(settings.get("train.ranks", 1), 80 * GB)
+    ).shortfall
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "settings"),
+    [
+        ("qwen3-8b", 32_768, {"train.kl_coefficient": 0.1}),
+        slow("qwen3-8b", 2048, EIGHT | {"train.kl_coefficient": 0.1}),
+        slow("qwen3-4b", 8192, {"train.activation_checkpointing": False}),
+        slow("llama-8b", 16_384, LORA | EIGHT),
+        slow("gemma3-12b", 16_384, EIGHT),
+        slow("qwen3-30b-a3b", 16_384, LORA),
+        slow("qwen3-30b-a3b", 16_384, EIGHT),
+        slow("gpt-oss-20b", 16_384, LORA),
+        slow("qwen3.5-9b", 2048, LORA),
+    ],
+    ids=str,
+)
+def test_the_estimate_is_within_15_percent_of_a_trace_of_four_layers(name, tokens, settings, tmp_path):
+    traced, estimated = trace_and_estimate(large.save(tmp_path, name, num_hidden_layers=4), tokens, settings)
+    assert estimated == pytest.approx(traced, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3_moe", *map(slow, ["phi3", "gpt_oss", "deepseek_v3", "gemma3", "qwen3_5", "mixtral"])]
+)
+def test_a_shape_counts_what_the_real_model_holds(name, tmp_path):
+    shape, module = model_shape(architectures.save(tmp_path, name), []), load_module(tmp_path)
+
+    def trained():
+        return sum(each.numel() for each in module.parameters() if each.requires_grad)
+
+    assert shape.trainable == trained() <= shape.parameters == sum(each.numel() for each in module.parameters())
+    model = LanguageModel(module, adapter=add_adapter(module, LoraConfig(rank=2)))
+    assert 2 * shape.adapter_per_rank == trained() and shape.is_plain == bool(model.plain_reason)
+    if not shape.is_plain:
+        assert shape.cached == pytest.approx(sum(torch.Size(each).numel() for each in model.slot_shapes), rel=0.2)
