@@ -1,4 +1,4 @@
-"""A real Slurm on this machine, with two nodes that each declare 8 CPUs."""
+"""A real Slurm on this machine, whose nodes each declare 8 CPUs."""
 
 import os
 import secrets
@@ -9,11 +9,12 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from tests.cluster.hosts import Host
 from tests.waiting import unavailable, until
 
 CONFIG = """
 ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
+SlurmctldHost={host}({controller})
 SlurmUser=root
 AuthInfo=socket={folder}/munge.socket
 StateSaveLocation={folder}/state
@@ -29,10 +30,11 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 MessageTimeout=2
 MinJobAge=3600
-NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port=17001 CPUs=8
-NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port=17002 CPUs=8
+{nodes}
 PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 """
+NODE = "NodeName=n{number} NodeHostname={host} NodeAddr={address} Port={port} CPUs=8"
+TWO_ON_LOOPBACK = [Host("127.0.0.1", [])] * 2
 
 
 def ask(*command):
@@ -60,8 +62,8 @@ class Slurm:
 
 
 @contextmanager
-def real_slurm(monkeypatch):
-    """Only inside a network namespace."""
+def real_slurm(monkeypatch, hosts=TWO_ON_LOOPBACK):
+    """Only inside a network namespace. It has a node on each host, and its controller on the first."""
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}:/usr/sbin")
     if not all(map(shutil.which, ["munged", "slurmctld", "slurmd", "sbatch"])):
         unavailable("needs Debian's slurmctld, slurmd, slurm-client and munge")
@@ -71,13 +73,17 @@ def real_slurm(monkeypatch):
         folder, slurm = Path(name), Slurm(stack)
         (folder / "munge.key").write_bytes(secrets.token_bytes(128))
         (folder / "munge.key").chmod(0o600)
-        (folder / "slurm.conf").write_text(CONFIG.format(host=socket.gethostname().partition(".")[0], folder=folder))
+        own, numbered = socket.gethostname().partition(".")[0], list(enumerate(hosts, 1))
+        nodes = "\n".join(NODE.format(number=n, host=own, address=each.address, port=17000 + n) for n, each in numbered)
+        (folder / "slurm.conf").write_text(
+            CONFIG.format(host=own, controller=hosts[0].address, folder=folder, nodes=nodes)
+        )
         monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
         files = [f"--{each}-file={folder}/munge.{each}" for each in ("key", "log", "pid", "seed")]
         slurm.start("munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files)
         until((folder / "munge.socket").exists)
         slurm.start_controller()
-        for node in ("n1", "n2"):
-            slurm.start("slurmd", "-D", "-N", node)
-        until(lambda: ask("sinfo", "--noheader", "--format=%D %T").split() == ["2", "idle"])
+        for number, host in numbered:
+            slurm.start(*host.prefix, "slurmd", "-D", "-N", f"n{number}")
+        until(lambda: ask("sinfo", "--noheader", "--format=%D %T").split() == [str(len(hosts)), "idle"])
         yield slurm

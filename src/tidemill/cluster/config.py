@@ -17,11 +17,14 @@ class ClusterConfig(Options):
     """The Ray cluster that the run uses. By default the run starts a private one, and stops it at the end."""
 
     address: str | None = option(
-        None, "A Ray cluster to join, as `host:port` or `auto`. This machine must be a node of it.", resumable=True
+        None,
+        "A Ray cluster to join, as `host:port` or `auto`. This machine must be a node of it. "
+        "With `slurm`, the run starts its own on all the nodes of the Slurm job that it runs in.",
+        resumable=True,
     )
     host: str | None = option(
         None,
-        "Where the private Ray listens, if blocks come from other machines. By default, this machine's name.",
+        "Where the private Ray listens, if nodes join from other machines. By default, this machine's name.",
         resumable=True,
     )
     files: list[str] = option(

@@ -28,7 +28,7 @@ ACCEPTED = b"welcome\n"
 _HANDSHAKE_TIMEOUT_S = 120.0
 
 
-def main(block: str, head: str, resources: dict[str, float], drain_s: float) -> None:
+def main(block: str, head: str, resources: dict[str, float | None], drain_s: float) -> None:
     with _connect(block) as connection:
         os.environ.update(
             environment.LOW_OVERHEAD | environment.START_TIMEOUTS | dict(os.environ) | environment.NO_OUTSIDE_REQUESTS

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import psutil
 
 from tidemill.cluster.config import ClusterConfig
-from tidemill.cluster.runtime import ray_internals
+from tidemill.cluster.runtime import ray_internals, slurm_job
 from tidemill.cluster.runtime.private import LOOPBACK, is_connected, starting_ray
 from tidemill.core.errors import InputError, first_line, quote
 
@@ -22,6 +22,9 @@ def connecting(config: ClusterConfig, *, expects_other_machines: bool) -> Iterat
     """Yields a function that returns once this process is connected. A private Ray starts in the background."""
     if config.address is None:
         with starting_ray(own_address(config.host) if expects_other_machines else LOOPBACK) as connect:
+            yield connect
+    elif config.address == slurm_job.ADDRESS:
+        with slurm_job.starting_on_job(own_address(config.host)) as connect:
             yield connect
     else:
         with joined(config.address, "cluster.address"):

@@ -5,8 +5,10 @@ import contextlib
 import hmac
 import secrets
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from typing import Any
 
 from tidemill.core.waiting import cancel
 
@@ -63,6 +65,26 @@ async def listening(host: str, handle: Handler) -> AsyncIterator[DriverAddress]:
     finally:
         server.close()
         await cancel(tasks)
+
+
+@contextlib.contextmanager
+def listening_on_thread(host: str, handle: Handler) -> Iterator[DriverAddress]:
+    """`listening`, for a caller with no event loop."""
+    address, closing = Future[DriverAddress](), Future[None]()
+
+    async def serve() -> None:
+        async with listening(host, handle) as found:
+            address.set_result(found)
+            await asyncio.wrap_future(closing)
+
+    with ThreadPoolExecutor(1, "port") as thread:
+        try:
+            serving: Future[Any] = thread.submit(asyncio.run, serve())
+            if serving in wait([address, serving], return_when=FIRST_COMPLETED).done:
+                serving.result()
+            yield address.result()
+        finally:
+            closing.set_result(None)
 
 
 def _close(writer: asyncio.StreamWriter) -> None:

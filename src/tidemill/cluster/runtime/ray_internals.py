@@ -67,15 +67,17 @@ def start_head(ip: str, folder: str, object_store_bytes: int) -> str:
 class JoinedNode:
     """A node like that of `ray start --address`, without its public route lookup. It dies with this process."""
 
-    def __init__(self, head: str, ip: str, name: str, folder: str, resources: Mapping[str, float]) -> None:
+    def __init__(self, head: str, ip: str, name: str, folder: str, resources: Mapping[str, float | None]) -> None:
+        """Where `CPU` or `GPU` is None, Ray counts the machine's."""
         custom = dict(resources)
+        cpus, gpus = (None if each is None else int(each) for each in (custom.pop("CPU"), custom.pop("GPU", 0)))
         self._node = _start_node(
             ip,
             gcs_address=head,
             node_name=name,
             temp_dir=folder,
-            num_cpus=int(custom.pop("CPU")),
-            num_gpus=int(custom.pop("GPU", 0)),
+            num_cpus=cpus,
+            num_gpus=gpus,
             memory=custom.pop("memory", None),
             object_store_memory=custom.pop("object_store_memory"),
             resources=custom,
