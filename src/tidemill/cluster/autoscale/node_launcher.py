@@ -79,7 +79,10 @@ def _supervise(node: JoinedNode, connection: socket.socket, signals: int, drain_
         if signal.SIGTERM in numbers and not is_draining:
             is_draining = True
             _log(f"SIGTERM: draining for up to {drain_s:g} s.")
-            node.drain(time.time() + drain_s)
+            try:
+                node.drain(time.time() + drain_s)
+            except Exception as error:  # Ray raises several kinds
+                raise RunError(f"Ray's head does not answer, so this node leaves now: {first_line(error)}") from None
             connection.sendall(b"\n")
     return _log("The run has let this node go.")
 
