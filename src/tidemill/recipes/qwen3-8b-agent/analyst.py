@@ -1,6 +1,7 @@
 """The environment: a tool that reads the task's database, and the scoring of the final answer.
 
-The model's SQL runs on the episode's own copy, in memory. It can only read, and is stopped if it runs long.
+The model's SQL runs on the episode's own copy, in memory. It can only read, and is stopped if it runs long. Until then,
+a large sort may spill into a temporary file.
 """
 
 import re
@@ -11,10 +12,10 @@ from typing import Any
 
 from shop import make_shop
 
-MAX_STEPS, MAX_CPU_S = 10_000_000, 2.0  # of one query. The second is for steps that are slow, as on long texts.
+MAX_STEPS, MAX_CPU_S = 10_000_000, 1.0  # of one query. The second is for steps that are slow, as on long texts.
 MAX_ROWS, MAX_CHARACTERS = 50, 4000  # of one result
 LIMITS = {
-    sqlite3.SQLITE_LIMIT_LENGTH: 10_000,
+    sqlite3.SQLITE_LIMIT_LENGTH: 4000,
     sqlite3.SQLITE_LIMIT_SQL_LENGTH: 10_000,
     sqlite3.SQLITE_LIMIT_LIKE_PATTERN_LENGTH: 100,
     sqlite3.SQLITE_LIMIT_ATTACHED: 0,
