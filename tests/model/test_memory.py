@@ -108,5 +108,6 @@ def test_the_plain_path_decodes_without_copying_its_cache():
     places = set()
     for _ in range(6):
         serving.step()
-        places.add(serving._decoder._caches[request]["past_key_values"].layers[1].keys.data_ptr())
+        (cache,) = serving._decoder._caches[request].values()
+        places.add(cache.layers[1].keys.data_ptr())
     assert len(places) == 2  # the prompt's, and one with room for the rest

@@ -1,7 +1,6 @@
 """Attention of a `PathTable`'s rows: through a kernel that reads the cache in place, or else over copies of it."""
 
 from functools import cache
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +12,7 @@ from tidemill.model.cpu.kernels import path_attention
 
 # The most elements of keys that are gathered at once.
 _MAX_GATHERED = 2**28
+_PROBE_KEYS = 1100
 
 
 def decode_attention(
@@ -53,13 +53,17 @@ def decode_attention(
 
 @cache
 def why_no_cuda_kernel(dtype: torch.dtype, kv_heads: int, dim: int) -> str | None:
-    """Why Triton can't run the kernel on this machine, as a clause, or None if it can."""
-    try:
-        from tidemill.model.attention.paged import paged_attention
+    """Why the kernel can't serve on this machine, as a clause, or None if it has just given the right result."""
+    keys = torch.arange(_PROBE_KEYS * kv_heads * dim, device="cuda").sin().view(_PROBE_KEYS, kv_heads, dim).to(dtype)
+    table = torch.arange(_PROBE_KEYS, device="cuda").flip(0).expand(2, -1)
+    columns = torch.tensor([[2], [_PROBE_KEYS - 1]], device="cuda")
 
-        states = torch.zeros(1, kv_heads, dim, dtype=dtype, device="cuda")
-        first: Any = torch.zeros(1, 1, dtype=torch.long, device="cuda")
-        paged_attention(states, states, states, first, first, None, 1.0, None, None)
-    except Exception as error:  # it may be missing, or lack a C compiler or Python's headers
-        return f"Triton can't compile them ({first_line(error)})"
-    return None
+    def attend(uses_kernel: bool) -> Tensor:
+        layout = PathTable(table, columns, _PROBE_KEYS, uses_kernel)
+        return decode_attention(layout, keys[:2], keys, keys.flip(2), None, dim**-0.5, None, None)
+
+    try:
+        found = attend(uses_kernel=True)
+    except Exception as error:  # Triton may be missing, or lack a C compiler or Python's headers
+        return f"Triton can't run them ({first_line(error)})"
+    return None if torch.allclose(found, attend(uses_kernel=False), atol=0.03) else "they give a wrong result here"

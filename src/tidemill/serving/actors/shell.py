@@ -16,10 +16,10 @@ from tidemill.core.imports import collect_garbage_seldom, import_frozen
 from tidemill.model.config import ModelConfig
 
 # By default glibc gives each large tensor's pages back to the kernel, and every step faults them in again.
-# It also asks for huge pages only when told to.
-MALLOC_TUNABLES = ":".join(
-    f"glibc.malloc.{each}" for each in ("arena_max=1", "mmap_max=0", f"trim_threshold={2**40}", "hugetlb=1")
-)
+# It also asks for huge pages only when told to. And the small blocks that it caches lie between freed tensors, whose
+# memory then can't be used again: that doubles the peak of a long sequence.
+_KEEP_PAGES = ("arena_max=1", "mmap_max=0", f"trim_threshold={2**40}", "hugetlb=1")
+MALLOC_TUNABLES = ":".join(f"glibc.malloc.{each}" for each in (*_KEEP_PAGES, "tcache_count=0", "mxfast=0"))
 # How long an OpenMP thread spins for the others before it sleeps. By default it is so long that, beside one busy
 # process, a thread spins away the time that the other needs. This still bridges the gap between most operators.
 _SPIN_COUNT = "2000"
