@@ -19,7 +19,8 @@ TIDEMILL = [sys.executable, "-m", "tidemill"]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The GLIBC_TUNABLES that Tidemill gives its model processes. Peers get them too, where that helps them.
 KEEP_PAGES = ":".join(
-    f"glibc.malloc.{each}" for each in ("arena_max=1", "mmap_max=0", f"trim_threshold={2**40}", "hugetlb=1")
+    f"glibc.malloc.{each}"
+    for each in ("arena_max=1", "mmap_max=0", f"trim_threshold={2**40}", "hugetlb=1", "tcache_count=0", "mxfast=0")
 )
 _RESULT = "The result as JSON: "
 

@@ -92,7 +92,7 @@ def test_memory_is_linear_in_the_tokens(kind):
     module.set_attn_implementation("sdpa" if kind == "lfm2" else "eager")
     model = LanguageModel(module)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tidemill.model.attention.kernels.HELD_SCORES", 2**18)
+        patch.setattr("tidemill.model.attention.kernels.HELD_SCORES", {"cpu": 2**18})
         assert training_peak(model, 4096) < 4.4 * training_peak(model, 1024)
 
 

@@ -31,7 +31,7 @@ def small_limits(monkeypatch):
     monkeypatch.setattr(tiling, "_MASKED_ROWS", 8)
     monkeypatch.setattr(tiling, "_UNMASKED_KEYS", 4)
     monkeypatch.setattr(tiling, "GATHERED_KEYS", 40)
-    monkeypatch.setattr(kernels, "HELD_SCORES", 300)
+    monkeypatch.setattr(kernels, "HELD_SCORES", {"cpu": 300, "cuda": 300})
 
 
 def spans_of(sequences, is_cached=False):
@@ -113,6 +113,16 @@ class SequenceBySequence(kernels.VarlenFlash):
 def test_variable_length_blocks_give_dense_attention(small_limits, monkeypatch, sequences, is_cached, **options):
     monkeypatch.setattr(tiled, "choose_kernel", lambda _, scale, cap, window: SequenceBySequence(scale, cap, window))
     assert_dense(spans_of(sequences, is_cached), "cpu", torch.float32, **options)
+
+
+def test_a_variable_length_kernel_is_refused_if_it_ignores_the_window():
+    class Unwindowed(SequenceBySequence):
+        def parts(self, block):
+            return SequenceBySequence(self.scale).parts(block)
+
+    place = torch.device("cpu"), torch.bfloat16, 16
+    assert kernels.is_right(SequenceBySequence(SCALE, window=5), *place)
+    assert not kernels.is_right(Unwindowed(SCALE, window=5), *place)
 
 
 @pytest.mark.parametrize("window", [None, 1300])

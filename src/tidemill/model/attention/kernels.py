@@ -15,11 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tidemill.model.attention.tiling import Block
+from tidemill.core.errors import RunError
+from tidemill.model.attention.tiling import Block, Boundaries, additive_mask
 
 _ATEN: Any = torch.ops.aten
 _WIDEST_FLASH_HEAD = 256
-HELD_SCORES = 2**24
+HELD_SCORES = {"cpu": 2**22, "mps": 2**24, "cuda": 2**26}
 """The most scores that `Kernel` holds at once."""
 
 Gradients = tuple[Tensor, Tensor, Tensor]
@@ -58,7 +59,7 @@ class Kernel:
 
     def _scores(self, query: Tensor, keys: Tensor, block: Block) -> Iterator[tuple[slice, slice, Tensor, Any]]:
         """Some rows, the keys that they see, their scores, and each score's derivative by its product."""
-        count = max(1, HELD_SCORES // (query.shape[1] * len(keys)))
+        count = max(1, HELD_SCORES[query.device.type] // (query.shape[1] * len(keys)))
         for start in range(0, len(query), count):
             rows = slice(start, min(len(query), start + count))
             seen = slice(rows.stop if block.is_causal else None)
@@ -143,7 +144,30 @@ def has_varlen_flash(device: torch.device, dtype: torch.dtype, dim: int) -> bool
     sample = torch.empty(1, 1, 8, dim, device=device, dtype=dtype, requires_grad=True)
     with torch.enable_grad():  # on some GPUs, only the forward pass takes wide heads
         cuda: Any = torch.backends.cuda
-        return cuda.can_use_flash_attention(cuda.SDPAParams(sample, sample, sample, None, 0.0, True, False))
+        is_offered = cuda.can_use_flash_attention(cuda.SDPAParams(sample, sample, sample, None, 0.0, True, False))
+    if is_offered and not is_right(VarlenFlash(dim**-0.5, window=5), device, dtype, dim):
+        raise RunError(
+            'This torch\'s FlashAttention gives wrong results here. Set model.dtype = "float32", and report it.'
+        )
+    return is_offered
+
+
+def is_right(kernel: VarlenFlash, device: torch.device, dtype: torch.dtype, dim: int) -> bool:
+    """Whether it agrees with plain products, forward and backward, on the last 3 of 9 tokens and 7 of 7."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = (10, 4, dim), (10, 4, dim), (16, 2, dim), (16, 2, dim)
+    gradient, query, key, value = (torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
+    rows, keys = torch.arange(6, 16, device=device)[:, None], torch.arange(16, device=device)
+    masked = (keys > rows) | (keys <= rows - (kernel.window or 16)) | ((keys < 9) & (rows >= 9))
+    starts = torch.tensor([[0, 3, 10], [0, 9, 16]], dtype=torch.int32, device=device)
+
+    def results(kernel: Kernel, block: Block) -> list[Tensor]:
+        output, lse = kernel.forward(query, key, value, block)
+        return [output, lse, *kernel.backward(gradient, query, key, value, output, lse, block)]
+
+    found = results(kernel, Block(slice(None), is_causal=True, boundaries=Boundaries(starts[0], starts[1], 7, 9)))
+    expected = results(Kernel(kernel.scale), Block(slice(None), additive_mask(masked, dtype)))
+    return all((a.float() - b).norm() <= 0.05 * b.float().norm() for a, b in zip(found, expected, strict=True))
 
 
 def _grouped(query: Tensor, keys: Tensor, values: Tensor) -> list[Tensor]:
