@@ -35,7 +35,7 @@ from tidemill.cli.app import app
 pytestmark = pytest.mark.isolated
 
 # These need a GPU, go on until they are stopped, change the user's shell, or are patterns. Their flags are checked.
-ONLY_PARSED = re.compile(r"train maths/|dashboard|--watch|--install-completion|\bDIR\b")
+ONLY_PARSED = re.compile(r"train maths/|check puzzles/|dashboard|--watch|--install-completion|\bDIR\b")
 
 
 @pytest.fixture(scope="module")

@@ -37,12 +37,25 @@ class TrainerLost(RunError):
     """A rank of the trainer has died, and with it the weights since the last checkpoint."""
 
 
+class OutOfMemory(RunError):
+    """A model's process has been refused memory. `tokens` are those of its longest sequence, if that is known."""
+
+    def __init__(self, message: str, tokens: int = 0) -> None:
+        super().__init__(message)
+        self.tokens = tokens
+
+
 class UserCodeError(TidemillError):
     """The user's own code failed. The message holds that code's traceback."""
 
 
 class TaskDropped(TidemillError):
     """A task can never be run, so it is left out with this reason and not tried again."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch, which is not imported here, has a class for it only on GPUs."""
+    return type(error).__name__ in ("OutOfMemoryError", "MemoryError") or "DefaultCPUAllocator" in str(error)
 
 
 def quote(value: object, limit: int = 80) -> str:

@@ -5,8 +5,10 @@ import re
 import pytest
 
 from tests import project
+from tests.chat import families
 from tests.run.memory import large
 from tidemill.cli.check import check_config
+from tidemill.cli.init import write_recipe
 from tidemill.core.errors import InputError
 from tidemill.run.memory.advice import ways_to_save
 from tidemill.run.memory.estimate import GB
@@ -69,6 +71,17 @@ def test_every_change_that_is_advised_makes_the_run_fit(check, tmp_path, name, g
     assert expected <= {each for changes in advised(message) for each in changes}
     for changes in advised(message):
         assert "It fits" in check(name, LONG + settings + changes, gpus, memory)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "model", "gpus"),
+    [("qwen3-4b-lora", "qwen3-4b", 1), pytest.param("qwen3-8b-agent", "qwen3-8b", 8, marks=pytest.mark.slow)],
+)
+def test_a_recipe_fits_its_hardware_as_it_is(recipe, model, gpus, tmp_path, capsys):
+    write_recipe(recipe, tmp_path)
+    families.tokenizer("qwen3").save_pretrained(folder := large.save(tmp_path / "model", model))
+    check_config(tmp_path / "config.toml", [f"model.name={folder}"], gpus, 80)
+    assert f"It fits {gpus} GPU" in capsys.readouterr().out
 
 
 def test_a_model_that_no_setting_fits_is_told_its_gpus(check):

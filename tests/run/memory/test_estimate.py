@@ -1,12 +1,14 @@
-"""The estimate against traces of real steps, and against the weights of real modules."""
+"""The estimate against traces of real steps, the memory of whole runs, and the weights of real modules."""
+
+import sys
 
 import pytest
 import torch
 
 from tests import architectures
-from tests.run.memory import large
+from tests.run.memory import large, resident
 from tests.run.memory.large import LORA, TARGETS
-from tests.run.memory.trace import traced_peak
+from tests.run.memory.trace import trace_and_estimate
 from tidemill.model.adapter import add_adapter
 from tidemill.model.config import LoraConfig
 from tidemill.model.language_model import LanguageModel, load_module
@@ -23,12 +25,6 @@ UNTRACED = 4 * GB
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
-
-
-def trace_and_estimate(folder, tokens, settings):
-    job = large.job(folder, tokens, {"train.activation_checkpointing": True} | settings)
-    trainer = estimate(job, Machine(job.config.train.ranks, 80 * GB)).processes[0]
-    return traced_peak(folder, job.config, tokens), trainer.peak(trainer.device) - trainer.device["runtime"]
 
 
 @pytest.mark.slow
@@ -60,6 +56,14 @@ def test_a_target_fits_80_gb_by_trace_and_by_estimate(target, tmp_path):
 def test_the_estimate_is_within_15_percent_of_a_trace_of_four_layers(name, tokens, settings, tmp_path):
     traced, estimated = trace_and_estimate(large.save(tmp_path, name, num_hidden_layers=4), tokens, settings)
     assert estimated == pytest.approx(traced, rel=0.15)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("case", resident.CASES)
+def test_the_estimate_is_within_15_percent_of_each_process_s_peak(case, tmp_path):
+    measured, estimated = resident.measured_and_estimated(tmp_path, *resident.CASES[case])
+    assert estimated == pytest.approx(measured, rel=0.15)
 
 
 @pytest.mark.parametrize(

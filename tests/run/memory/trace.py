@@ -16,6 +16,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tests.run.memory import large
 from tidemill.model import adapter, language_model
 from tidemill.model.attention import kernels
 from tidemill.model.attention.interface import IMPLEMENTATION
@@ -23,6 +24,8 @@ from tidemill.model.language_model import LanguageModel, blank_module
 from tidemill.model.loading import lora_targets
 from tidemill.model.loading.placing import CPU, Destination, Shard
 from tidemill.model.output_layer import OutputLayer
+from tidemill.run.memory.estimate import GB, estimate
+from tidemill.run.memory.job import Machine
 from tidemill.trainer import config as trainer_config
 from tidemill.trainer.fsdp import FsdpRank
 from tidemill.trainer.packing import TokenSequence
@@ -109,6 +112,13 @@ def traced_peak(folder, config, tokens):
         for _, _, logprobs, _ in trainer.rank.forward(sequences, 1):
             logprobs.sum().backward()
         return live.peak - (_offloaded_bytes(trainer) if train.offload else 0)
+
+
+def trace_and_estimate(folder, tokens, settings):
+    """The estimate leaves out the runtime, which no trace sees."""
+    job = large.job(folder, tokens, {"train.activation_checkpointing": True} | settings)
+    trainer = estimate(job, Machine(job.config.train.ranks, 80 * GB)).processes[0]
+    return traced_peak(folder, job.config, tokens), trainer.peak(trainer.device) - trainer.device["runtime"]
 
 
 def _offloaded_bytes(trainer):

@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from tidemill.core.errors import InputError, first_line
+from tidemill.core.errors import InputError, first_line, is_out_of_memory
 from tidemill.model.adapter import load_adapter, merged
 from tidemill.model.files import adapter_vocab_size
 from tidemill.model.loading.architecture import as_taken_by, class_name, read_config
@@ -79,7 +79,7 @@ def blank_module(folder: Path, device: torch.device, dtype: torch.dtype = torch.
 def _loading(place: Path) -> Iterator[None]:
     try:
         yield
-    except (InputError, torch.OutOfMemoryError):
-        raise
     except Exception as error:  # transformers and safetensors raise many kinds for damaged files
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
         raise InputError(f"model.name: the weights in {place} can't be loaded: {first_line(error)}") from None

@@ -80,5 +80,5 @@ def spare_gpus(config: RunConfig) -> list[str]:
 
     named, count = os.environ.get("CUDA_VISIBLE_DEVICES"), torch.cuda.device_count()
     gpus = named.split(",")[:count] if named else [*map(str, range(count))]
-    taken = config.train.ranks + config.engine.replicas * config.engine.gpus
+    taken = config.train.ranks + (0 if config.engine.colocate else config.engine.replicas * config.engine.gpus)
     return gpus[taken:] if choose_device(config.model.device).type == "cuda" else gpus

@@ -15,8 +15,8 @@ CACHE = "KV cache"
 # A process with its libraries loaded: on the host, by its device, and CUDA's context with NCCL's buffers.
 _RUNTIME = {"cpu": 0.5 * GB, "cuda": 2.0 * GB}
 _CUDA_CONTEXT, _NCCL = 0.75 * GB, 0.75 * GB
-# What the allocator holds beyond the tensors of a pass.
-_WASTE = {"cpu": 0.25, "cuda": 0.05}
+# What the allocator holds beyond the tensors of a pass: a share of them, and on the host as much again, up to a limit.
+_WASTE, _HEAP_FRAGMENTS = {"cpu": 0.1, "cuda": 0.05}, GB // 10
 _RAY_AND_DRIVER, _RUNNER = 0.9 * GB, 0.2 * GB
 # A server's activations and graphs, its share of a GPU, and what stays there while it sleeps.
 _SERVER_WORKSPACE, _SERVER_SHARE, _SLEEPING_SERVER = 3 * GB, 0.9, 2 * GB
@@ -112,7 +112,8 @@ def _size(dtype: str, machine: Machine) -> int:
 def _trainer(job: Job, machine: Machine, shares_gpu: bool) -> Process:
     config, device, size = job.config, "cuda" if machine.gpus else "cpu", _size(job.config.model.dtype, machine)
     (held, offloaded), passing = trainer_state(job, size), pass_peak(job, device, size)
-    passing["buffers"] += int(_WASTE[device] * sum(passing.values()))
+    tensors = sum(passing.values())
+    passing["buffers"] += int(_WASTE[device] * tensors) + min(tensors, _HEAP_FRAGMENTS) * (device == "cpu")
     in_turns, host = passing | {"gradients": held.get("gradients", 0)}, {"runtime": int(_RUNTIME[device])}
     if device == "cpu":
         parts = {part: held.get(part, 0) + offloaded.get(part, 0) for part in held | offloaded}

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from tidemill.core.errors import RunError, first_line, is_out_of_memory
 from tidemill.engine.embedded import Engine
 from tidemill.engine.request import Request
 
@@ -89,6 +90,9 @@ class DeviceThread:
             if isinstance(error, torch.AcceleratorError):  # every later call would fail too, until a new process
                 traceback.print_exc()
                 os._exit(1)
+            if is_out_of_memory(error):
+                fix = "Lower engine.cache_tokens, engine.max_sequences or engine.max_step_tokens"
+                error = RunError(f"Sampling has run out of memory. {fix}. {first_line(error)}")
             # The pass may have written half of its cache. Everything in it fails, and the engine starts afresh.
             for request, future in self._unfinished.items():
                 self.engine.cancel(request)

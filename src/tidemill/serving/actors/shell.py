@@ -12,6 +12,7 @@ from typing import Any
 
 import ray
 
+from tidemill.core.errors import OutOfMemory, TidemillError, first_line, is_out_of_memory
 from tidemill.core.imports import collect_garbage_seldom, import_frozen
 from tidemill.model.config import ModelConfig
 
@@ -56,7 +57,12 @@ class ModelActor:
         return resolve_name(self._reference)(*self._arguments)
 
     async def call(self, method: str, *arguments: Any) -> Any:
-        return await getattr(self.model, method)(*arguments)
+        try:
+            return await getattr(self.model, method)(*arguments)
+        except Exception as error:
+            if is_out_of_memory(error) and not isinstance(error, TidemillError):
+                raise OutOfMemory(first_line(error)) from None
+            raise
 
     async def chat(self, *arguments: Any, **options: Any) -> Any:
         return await self.model.chat(*arguments, **options)

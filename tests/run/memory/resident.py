@@ -1,14 +1,12 @@
-"""The estimate against the resident memory of whole runs on the CPU."""
+"""The resident memory of whole runs of a small model on the CPU, and its estimate. It needs Linux."""
 
 import contextlib
 import re
 import subprocess
-import sys
 import time
 from pathlib import Path
 
 import psutil
-import pytest
 
 from tests import project, tiny
 from tidemill.model.text import Tokenizer
@@ -17,10 +15,14 @@ from tidemill.run.memory.estimate import estimate
 from tidemill.run.memory.job import Job, Machine, longest_prompt
 from tidemill.run.memory.measuring import measure_job
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")]
-
 SMALL = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 12, "head_dim": 64}
 SMALL |= {"num_attention_heads": 8, "max_position_embeddings": 4096, "initializer_range": 0.02}
+CASES = {
+    "all weights, with a KL penalty": (900, ["train.kl_coefficient=0.1"]),
+    "LoRA, with activation checkpointing": (900, ["model.lora.rank=8", "train.activation_checkpointing=true"]),
+    "two ranks and an engine": (400, ["train.ranks=2", "engine.replicas=1"]),
+}
+"""The tokens of a prompt, and settings."""
 ACTORS = {"ray::Learner": "trainer", "ray::Replica": "engine"}
 
 
@@ -51,16 +53,7 @@ def project_with(folder, model, prompt_tokens):
     return config
 
 
-@pytest.mark.parametrize(
-    ("prompt_tokens", "settings"),
-    [
-        (900, ["train.kl_coefficient=0.1"]),
-        (900, ["model.lora.rank=8", "train.activation_checkpointing=true"]),
-        (400, ["train.ranks=2", "engine.replicas=1"]),
-    ],
-    ids=str,
-)
-def test_the_estimate_is_within_15_percent_of_each_process_s_peak(prompt_tokens, settings, tmp_path):
-    config = project_with(tmp_path, model := tiny.save(tmp_path / "model", "qwen3", **SMALL), prompt_tokens)
+def measured_and_estimated(folder, prompt_tokens, settings):
+    config = project_with(folder, model := tiny.save(folder / "model", "qwen3", **SMALL), prompt_tokens)
     settings = [*settings, "train.steps=2"]
-    assert estimated_peaks(config, settings, model) == pytest.approx(measured_peaks(config, settings), rel=0.15)
+    return measured_peaks(config, settings), estimated_peaks(config, settings, model)
