@@ -50,7 +50,7 @@ def test_full_fine_tuning(name, tmp_path):
     sweep.check_bfloat16(base, tmp_path / "bfloat16")
 
 
-@pytest.mark.parametrize("name", cases("qwen3_5", "nemotron_h"))
+@pytest.mark.parametrize("name", cases("qwen3_5", "nemotron_h", "qwen3_moe"))
 def test_lora_on_the_default_layers(name, tmp_path):
     base = architectures.save(tmp_path / "base", name)
     sweep.check_lora(base, tmp_path)

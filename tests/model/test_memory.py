@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests import sweep, tiny
+from tests.engine.test_embedded import assert_exact
 from tests.model.test_pretrained import peft_adapter
 from tests.run.memory.trace import LiveBytes
 from tidemill.model.config import LoraConfig, ModelConfig
@@ -64,6 +65,7 @@ def test_an_adapter_is_merged_and_saved_without_the_whole_model_in_float32(deep,
 
 def test_a_model_is_saved_in_files_of_bounded_size_under_its_checkpoint_s_names(deep, tmp_path, monkeypatch):
     monkeypatch.setattr(saving, "FILE_BYTES", 2**21)
+    tiny.module().save_pretrained(tmp_path)  # an earlier model, of which nothing may stay
     save_module(load_module(deep[0]), tmp_path, torch.float32)
     saved, original = (
         {k: v for file in each.glob("*.safetensors") for k, v in load_file(file).items()}
@@ -100,6 +102,16 @@ def test_memory_is_linear_in_the_tokens(kind):
 def test_no_sequence_s_logits_are_held_whole(kind, monkeypatch):
     monkeypatch.setitem(CHUNK_LOGITS, "cpu", 16 * 20_000)
     assert training_peak(LanguageModel(tiny.module(kind, vocab_size=20_000)), 512) < 4 * 512 * 20_000
+
+
+def test_a_default_cache_grows_to_hold_one_long_request(monkeypatch):
+    monkeypatch.setattr("tidemill.engine.decoders.default_capacity", lambda *_: 16)
+    serving, requests = tiny.engine(), [tiny.request([5] * 4), tiny.request([6] * 30)]
+    serving.add(requests[0])
+    serving.step()
+    tiny.generate(serving, requests[1:])
+    for each in requests:
+        assert_exact(each, tiny.module())
 
 
 def test_the_plain_path_decodes_without_copying_its_cache():

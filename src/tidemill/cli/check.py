@@ -110,6 +110,12 @@ def check_config(
         machine = Machine(gpus or 1, int(gpu_memory * GB) if gpu_memory else machine.gpu_bytes)
     if not gpus and machine.gpus and (gpu_memory or config.cluster.address):  # there are as many as it asks for
         machine = replace(machine, gpus=estimate(job, machine).gpus, host_bytes=None)
+    if job.model.heads % config.engine.gpus:
+        raise InputError(f"engine.gpus is {config.engine.gpus}, and must divide the model's {job.model.heads} heads.")
+    if not is_here and config.model.device in ("cpu", "mps"):
+        warnings.append(f'model.device is "{config.model.device}". To train on these GPUs, set it to "auto".')
+    if (cache := config.engine.cache_tokens) and cache < job.sequence_tokens - 1:
+        warnings.append(f"engine.cache_tokens is {cache}, so a request for a longer sequence will be refused.")
     for line in memory_lines(job, estimate(job, machine)):
         display.say(line)
     for warning in warnings:

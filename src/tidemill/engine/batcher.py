@@ -56,6 +56,9 @@ class Batcher:
             self._preempt_newest()
         self._cache = PrefixCache(self._cache.capacity)
 
+    def enlarge_cache(self, tokens: int) -> None:
+        self._cache.capacity = tokens
+
     def schedule(self) -> ScheduledBatch:
         batch = ScheduledBatch()
         index = 0

@@ -1,8 +1,8 @@
-"""How much memory an embedded engine's KV cache may take by default. Imports no torch."""
+"""How much memory an embedded engine's KV cache may take by default, unless one request needs more. No torch."""
 
 CACHE_BYTES_ON_CPU = 2**31
 PLAIN_CACHE_TOKENS = 32_768
-"""On the plain path, or the context if that is longer. It decodes each request apart, so more would gain nothing."""
+"""On the plain path, which decodes each request apart, so more would gain nothing."""
 
 _SHARE_OF_A_SHARED_GPU = 0.15
 

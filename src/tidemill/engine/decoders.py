@@ -57,6 +57,10 @@ class PackedDecoder:
         self._cache = KVCache(self._model, self.cache_tokens)
         self._bursts = BurstSampler(self._model, self._cache, self._context_length, self._burst_tokens, self._as_graph)
 
+    def enlarge_cache(self, tokens: int) -> None:
+        self.cache_tokens = self._cache.capacity = tokens
+        self._batcher.enlarge_cache(tokens)
+
     def step(self) -> list[Sampled]:
         device, batch = self._model.device, self._batcher.schedule()
         if batch.tokens:
@@ -85,10 +89,10 @@ class PackedDecoder:
 class PlainDecoder:
     """Each request on its own, through the model's own forward pass and cache. It serves any causal model."""
 
-    def __init__(self, model: LanguageModel, config: EngineConfig, context_length: int) -> None:
+    def __init__(self, model: LanguageModel, config: EngineConfig) -> None:
         self._model = model
         self._max_sequences = config.max_sequences
-        self.cache_tokens = config.cache_tokens or max(PLAIN_CACHE_TOKENS, context_length)
+        self.cache_tokens = config.cache_tokens or PLAIN_CACHE_TOKENS
         self.computed_tokens = 0
         self._caches: dict[Request, Cache] = {}
 
@@ -100,6 +104,9 @@ class PlainDecoder:
 
     def clear_cache(self) -> None:
         self._caches = {request: {} for request in self._caches}
+
+    def enlarge_cache(self, tokens: int) -> None:
+        self.cache_tokens = tokens
 
     def step(self) -> list[Sampled]:
         ready: list[Request] = []

@@ -22,9 +22,9 @@ class Engine:
         """By default its cache may fill the GPU, unless it `shares_gpu` with another process."""
         self.version = 0
         self._model = model
-        self._vocabulary = vocabulary
+        self._vocabulary, self._is_cache_fixed = vocabulary, config.cache_tokens is not None
         self._decoder = (
-            PlainDecoder(model, config, vocabulary.context_length)
+            PlainDecoder(model, config)
             if model.plain_reason
             else PackedDecoder(model, config, vocabulary.context_length, shares_gpu)
         )
@@ -44,11 +44,13 @@ class Engine:
         if not request.tokens or min(request.tokens) < 0 or max(request.tokens) >= self._model.vocab_size:
             raise InputError(f"A prompt needs at least one token, and ids from 0 to {self._model.vocab_size - 1}.")
         limit = request.max_length(self._vocabulary.context_length)
-        if limit - 1 > self._decoder.cache_tokens:
+        if limit - 1 > self._decoder.cache_tokens and self._is_cache_fixed:
             raise InputError(
                 f"A prompt and answer of up to {limit} tokens don't fit in the cache of "
                 f"{self._decoder.cache_tokens}. Raise engine.cache_tokens."
             )
+        if limit - 1 > self._decoder.cache_tokens:
+            self._decoder.enlarge_cache(limit - 1)
         self._unfinished.add(request)
         self._decoder.add(request)
 

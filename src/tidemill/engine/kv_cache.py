@@ -18,13 +18,13 @@ class KVCache:
 
     def __init__(self, model: LanguageModel, capacity: int) -> None:
         self.size = 0
-        self._model, self._capacity = model, capacity
+        self._model, self.capacity = model, capacity
         self._tensors = [torch.empty(0, *shape, dtype=model.dtype, device=model.device) for shape in model.slot_shapes]
 
     def grow_to(self, slots: int) -> None:
         if slots <= (old_size := self.size):
             return
-        self.size = min(self._capacity, max(slots, 2 * old_size, _FIRST_SLOTS))
+        self.size = min(self.capacity, max(slots, 2 * old_size, _FIRST_SLOTS))
         for index, tensor in enumerate(self._tensors):
             self._tensors[index] = tensor.new_empty(self.size, *tensor.shape[1:])
             self._tensors[index][:old_size] = tensor

@@ -60,7 +60,8 @@ class FsdpRank(Rank):
         options: dict[str, Any] = {
             "mesh": init_device_mesh(model.device.type, (self.world_size,)),
             "mp_policy": MixedPrecisionPolicy(model.dtype, torch.float32, cast_forward_inputs=False),
-            "offload_policy": CPUOffloadPolicy(model.device.type == "cuda") if offloads else OffloadPolicy(),
+            # Pinned, each tensor would take the next power of two.
+            "offload_policy": CPUOffloadPolicy(pin_memory=False) if offloads else OffloadPolicy(),
         }
         for layer in [each for each in model.module.modules() if isinstance(each, GradientCheckpointingLayer)][::-1]:
             with self._filled(layer):

@@ -28,7 +28,7 @@ def check(tmp_path, capsys):
         except InputError as error:
             assert "Ready" not in capsys.readouterr().out
             return f"Error: {error}"
-        return capsys.readouterr().out
+        return "".join(capsys.readouterr())
 
     return run
 
@@ -86,6 +86,13 @@ def test_a_recipe_fits_its_hardware_as_it_is(recipe, model, gpus, tmp_path, caps
 
 def test_a_model_that_no_setting_fits_is_told_its_gpus(check):
     assert re.search("No setting would be enough, but it fits \\d GPUs of 24 GB", check("qwen3-32b", [], 1, 24))
+
+
+def test_settings_that_would_fail_on_that_hardware_are_named(check):
+    lora = [*LONG, "model.lora.rank=8"]
+    assert "must divide" in check("qwen3-8b", [*lora, "engine.kind=vllm", "engine.replicas=1", "engine.gpus=3"], 4, 80)
+    said = check("qwen3-8b", [*lora, "engine.cache_tokens=4096"], 1, 80)
+    assert "engine.cache_tokens is 4096" in said and 'model.device is "cpu"' in said
 
 
 def test_this_machine_is_judged_with_no_flags(check, monkeypatch):

@@ -67,7 +67,11 @@ def test_the_estimate_is_within_15_percent_of_each_process_s_peak(case, tmp_path
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3_moe", *map(slow, ["phi3", "gpt_oss", "deepseek_v3", "gemma3", "qwen3_5", "mixtral"])]
+    "name",
+    [
+        "qwen3_moe",
+        *map(slow, ["phi3", "gpt_oss", "deepseek_v3", "gemma3", "gemma4", "gemma3n_text", "qwen3_5", "mixtral"]),
+    ],
 )
 def test_a_shape_counts_what_the_real_model_holds(name, tmp_path):
     shape, module = model_shape(architectures.save(tmp_path, name), []), load_module(tmp_path)
@@ -79,4 +83,4 @@ def test_a_shape_counts_what_the_real_model_holds(name, tmp_path):
     model = LanguageModel(module, adapter=add_adapter(module, LoraConfig(rank=2)))
     assert 2 * shape.adapter_per_rank == trained() and shape.is_plain == bool(model.plain_reason)
     if not shape.is_plain:
-        assert shape.cached == pytest.approx(sum(torch.Size(each).numel() for each in model.slot_shapes), rel=0.2)
+        assert shape.cached == pytest.approx(sum(torch.Size(each).numel() for each in model.slot_shapes), rel=0.01)

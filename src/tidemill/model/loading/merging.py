@@ -1,6 +1,7 @@
 """Merging a plain LoRA adapter into each weight as that is read, so that the model is never whole in float32."""
 
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import nn
 from tidemill.model.adapter import load_adapter
 from tidemill.model.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from tidemill.model.loading.lora_targets import read_from_outside
+from tidemill.model.loading.placing import CPU, placeholder
 from tidemill.model.loading.probes import stand_in_weights
 
 
@@ -48,6 +50,8 @@ def low_rank_updates(blank: Any, folder: Path) -> LowRankUpdates | None:
     for layer in load_adapter(blank, folder).modules():
         if type(layer) is ParamWrapper:
             weight = layer.get_param()
+            # peft makes the update on that weight's device.
+            layer.get_param = partial(placeholder, weight, CPU, torch.float32)
         elif type(layer) is Linear and type(layer.base_layer) is nn.Linear:
             weight = layer.base_layer.weight
         elif isinstance(layer, LoraLayer):

@@ -31,15 +31,22 @@ def stand_in_weights(module: Any, dtype: torch.dtype = torch.float32) -> Iterato
     """
     own = {each: each.data for each in module.parameters() if each.is_floating_point()}
     others = [each for each in own if each.dtype != dtype or each.untyped_storage().nbytes() < each.nbytes]
-    matrices = [each for each in others if each.ndim >= 2]
-    if matrices:
+    # A table that is only looked up may be far larger than the rest, so its rows overlap.
+    tables = {each.weight for each in module.modules() if isinstance(each, torch.nn.Embedding)}
+    tables -= {getattr(module.get_output_embeddings(), "weight", None)}
+    if sizes := [sum(each.shape) if each in tables else each.numel() for each in others if each.ndim >= 2]:
         block = torch.randn(_RANDOM_VALUES, generator=torch.Generator().manual_seed(0))
         block = (block * module.get_input_embeddings().weight.shape[1] ** -0.5).to(module.device, dtype)
-        pool = block.repeat((max(each.numel() for each in matrices) + _ALIGNMENT * len(others)) // len(block) + 1)
+        pool = block.repeat((max(sizes) + _ALIGNMENT * len(others)) // len(block) + 1)
+
+    def stand_in(weight: Tensor, start: int) -> Tensor:
+        if weight in tables:
+            return pool.as_strided(weight.shape, (1, 1), start)
+        return pool[start : start + weight.numel()].view(weight.shape) if weight.ndim >= 2 else weight.data.to(dtype)
+
     try:
         for index, each in enumerate(others):
-            start = _ALIGNMENT * index
-            each.data = pool[start : start + each.numel()].view(each.shape) if each.ndim >= 2 else each.data.to(dtype)
+            each.data = stand_in(each, _ALIGNMENT * index)
         yield
     finally:
         for each in others:

@@ -83,6 +83,8 @@ def _layer_of(name: str) -> str:
 class _WeightFiles:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
+        for earlier in folder.glob("model*.safetensors*"):  # which would be loaded in place of these
+            earlier.unlink()
         self._folder = folder
         self._held: dict[str, Tensor] = {}
         self._written: list[list[str]] = []

@@ -8,7 +8,6 @@ from itertools import combinations, product
 from operator import or_
 from typing import Any
 
-from tidemill.run.config import RunConfig
 from tidemill.run.config.conflicts import conflicts
 from tidemill.run.memory.estimate import GB, Estimate, estimate, gigabytes
 from tidemill.run.memory.job import Job, Machine
@@ -17,7 +16,7 @@ Settings = dict[str, Any]
 """Values by config key."""
 
 _SHORTEST_CONTEXT = 1024
-_MOST_AT_ONCE, _MOST_SHOWN = 3, 5
+_MOST_AT_ONCE, _MOST_SHOWN, _MOST_RANKS = 3, 5, 128
 _EXCLUSIVE = [frozenset(["separate", "colocated"]), frozenset(["micro-batch", "context"])]
 # Advice leaves some of a GPU free, since a card has a little less than it is sold with.
 _FULLEST = 0.98
@@ -111,7 +110,7 @@ def _ways(job: Job, machine: Machine) -> dict[str, list[Settings]]:
     """Each way to take less memory, from its mildest step on. Those that change no result come first."""
     config, device = job.config, "cuda" if machine.gpus else "cpu"
     train, budget = config.train, config.train.micro_batch_tokens_on(device)
-    placements = list(_placements(config, machine))
+    placements = list(_placements(job, machine))
     shorter = [each for each in _halves(job.sequence_tokens) if each > job.prompt_tokens or job.has_episodes]
     is_float32 = config.model.dtype == "float32" or (config.model.dtype == "auto" and not machine.gpus)
     return {
@@ -136,9 +135,9 @@ def _halves(tokens: int) -> Iterator[int]:
     return (2**power for power in range((tokens - 1).bit_length() - 1, 0, -1) if 2**power >= _SHORTEST_CONTEXT)
 
 
-def _placements(config: RunConfig, machine: Machine) -> Iterator[Settings]:
+def _placements(job: Job, machine: Machine) -> Iterator[Settings]:
     """Other ways to divide the GPUs between ranks and engines, with the fewest ranks first."""
-    engine = config.engine
+    config, engine = job.config, job.config.engine
     now: Settings = {"train.ranks": config.train.ranks, "engine.replicas": engine.replicas, "engine.gpus": engine.gpus}
     now |= {"engine.kind": engine.kind, "engine.colocate": engine.colocate}
     kind = "vllm" if engine.kind == "embedded" else engine.kind
@@ -146,14 +145,14 @@ def _placements(config: RunConfig, machine: Machine) -> Iterator[Settings]:
     def options(ranks: int) -> Iterator[Settings]:
         if engine.urls or config.fleet.provider or (ranks == 1 and engine.kind == "embedded"):
             yield {"engine.replicas": 0}
-        for each in (count for count in (1, 2, 4, 8) if count >= engine.gpus):
+        for each in (count for count in (1, 2, 4, 8) if count >= engine.gpus and not job.model.heads % count):
             own = {"engine.gpus": each, "engine.kind": kind if each > 1 else engine.kind}
             if replicas := min(engine.replicas or 1, (machine.gpus - ranks) // each):
                 yield own | {"engine.replicas": replicas, "engine.colocate": False}
             if not ranks % each:
                 yield own | {"engine.kind": kind, "engine.replicas": ranks // each, "engine.colocate": True}
 
-    for ranks in range(1, machine.gpus + 1):
+    for ranks in (count for count in range(1, min(machine.gpus, _MOST_RANKS) + 1) if count <= 16 or not count % 8):
         for option in options(ranks):
             if changes := {key: value for key, value in ({"train.ranks": ranks} | option).items() if value != now[key]}:
                 yield changes

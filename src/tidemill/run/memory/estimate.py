@@ -154,7 +154,7 @@ def _add_cache(
     """It grows with the tokens in flight, up to its limit, and must hold the longest sequence."""
     each, config = size * model.cached, job.config
     room = cache_bytes_on_gpu(machine.gpu_bytes, used, is_shared=shares_gpu) if machine.gpus else CACHE_BYTES_ON_CPU
-    usual = max(PLAIN_CACHE_TOKENS, job.context) if model.is_plain else room // each
+    usual = PLAIN_CACHE_TOKENS if model.is_plain else room // each
     wanted = job.step_tokens * (1 + config.train.max_staleness) // process.count
     tokens = max(job.sequence_tokens, min(wanted, config.engine.cache_tokens or usual))
     (process.device if machine.gpus else process.host)[CACHE] = each * tokens

@@ -39,8 +39,9 @@ class ModelShape:
     layers: list[LayerShape]
     cached: int
     """For each token."""
-    score_heads: int
-    """The heads of an attention that holds all its scores at once, or 0."""
+    heads: int
+    holds_scores: bool
+    """Its attention holds all its scores at once."""
     is_plain: bool
 
 

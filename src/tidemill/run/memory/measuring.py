@@ -56,7 +56,10 @@ def model_shape(folder: Path, targets: list[str]) -> ModelShape:
     layers = [_layer_shape(block, config, width) for block in blocks]
     is_plain = unsupported_feature(module) is not None
     counts = {"parameters": _count(module), "trainable": _count(parts)}
-    largest, cached = max(each.numel() for each in module.parameters()), width + sum(map(_cached, blocks))
+    largest, cached = (
+        max(each.numel() for each in module.parameters()),
+        width + sum(_cached(each, config, heads) for each in blocks),
+    )
     adapter = adapter_shapes(module, targets)
     return ModelShape(
         **counts,
@@ -67,7 +70,8 @@ def model_shape(folder: Path, targets: list[str]) -> ModelShape:
         vocabulary=vocabulary,
         layers=layers,
         cached=cached,
-        score_heads=heads if is_plain and not module._supports_sdpa else 0,
+        heads=heads,
+        holds_scores=is_plain and not module._supports_sdpa,
         is_plain=is_plain,
     )
 
@@ -86,12 +90,15 @@ def _output_width(block: nn.Module, *names: str) -> int:
     return sum(output for name, (_, output) in _linear_layers(block).items() if name.rpartition(".")[2] in names)
 
 
-def _cached(block: nn.Module) -> int:
-    """Where queries, keys and values come from one layer, the keys and values are what is not as wide as the output."""
-    inputs = {name.rpartition(".")[2]: input for name, (input, _) in reversed(_linear_layers(block).items())}
-    if fused := _output_width(block, "qkv_proj", "query_key_value", "c_attn", "Wqkv"):
-        return fused - next((inputs[name] for name in ("o_proj", "dense", "c_proj") if name in inputs), fused // 3)
-    return _output_width(block, "k_proj", "v_proj", "kv_b_proj")
+def _cached(block: nn.Module, config: Any, heads: int) -> int:
+    """The widths of its keys and values, also where it takes them from another layer."""
+    if latent := _output_width(block, "kv_b_proj"):
+        return latent + heads * config.qk_rope_head_dim
+    if keys := _output_width(block, "k_proj"):
+        return keys + (_output_width(block, "v_proj") or keys)
+    share = 2 * (getattr(config, "num_key_value_heads", None) or heads) / max(1, heads)  # of the queries' width
+    fused = _output_width(block, "qkv_proj", "query_key_value", "c_attn", "Wqkv")
+    return round(share * (fused / (1 + share) or _output_width(block, "q_proj")))
 
 
 def _layer_shape(block: nn.Module, config: Any, width: int) -> LayerShape:

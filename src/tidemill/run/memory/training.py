@@ -51,7 +51,7 @@ def pass_peak(job: Job, device: str, size: int) -> Parts:
     def kept(layer: LayerShape) -> int:
         each = size * layer.kept + norm * layer.normalized + _BYTES_PER_RECURRENT_CHANNEL * layer.recurrent
         merged = size * layer.experts if is_lora and model.adapts_experts else 0  # peft adds the adapter to a copy
-        return tokens * (each + (4 + size) * model.score_heads * tokens) + merged
+        return tokens * (each + (4 + size) * model.holds_scores * model.heads * tokens) + merged
 
     def backward(layer: LayerShape) -> int:
         gradients = size * layer.experts if model.adapts_experts or not is_lora else 0
