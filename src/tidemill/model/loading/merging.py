@@ -51,7 +51,7 @@ def low_rank_updates(blank: Any, folder: Path) -> LowRankUpdates | None:
         if type(layer) is ParamWrapper:
             weight = layer.get_param()
             # peft makes the update on that weight's device.
-            layer.get_param = partial(placeholder, weight, CPU, torch.float32)
+            layer.get_param = partial(placeholder, weight, CPU, torch.float32)  # type: ignore[method-assign]
         elif type(layer) is Linear and type(layer.base_layer) is nn.Linear:
             weight = layer.base_layer.weight
         elif isinstance(layer, LoraLayer):
