@@ -1,6 +1,7 @@
 """The client against the real servers. One of each kind serves all these tests."""
 
 import asyncio
+import json
 import os
 
 import pytest
@@ -12,6 +13,8 @@ from tests.servers import real
 from tests.servers.exactness import PROMPT, assert_exact, plain_model, update
 from tidemill.core.errors import InputError, RunError, TaskDropped
 from tidemill.engine.servers import BACKENDS
+from tidemill.engine.servers.sender import WeightSender, buckets
+from tidemill.model.loading.saving import checkpoint_weights
 from tidemill.model.source import find_model
 from tidemill.model.text import Tokenizer
 from tidemill.serving.actors.server_client import ServerClient
@@ -29,7 +32,10 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=real.KINDS)
 def server(request, folders, tmp_path_factory):
-    with real.started(request.param, folders[0], tmp_path_factory.mktemp("server"), context=CONTEXT) as started:
+    kind, scratch = request.param, tmp_path_factory.mktemp("server")
+    with real.started(
+        kind, folders[0], scratch, *real.AS_ON_A_GPU[kind], context=CONTEXT, takes_broadcasts=True
+    ) as started:
         yield started
 
 
@@ -74,6 +80,44 @@ async def test_answers_go_on_across_an_update_with_each_token_exact_for_its_vers
         assert request.versions == sorted(request.versions)
         assert_exact(request, folders)
     assert probe == pytest.approx(tiny.plain_logprobs(plain_model(folders[1]), PROMPT).tolist(), abs=1e-4)
+
+
+async def test_answers_go_on_across_weights_that_come_in_buckets(server, client, folders, monkeypatch):
+    """vLLM takes them only over NCCL. Its extension puts gloo in the place of that, and leaves the rest as it is."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    sender = WeightSender(torch.device("cpu"), "127.0.0.1", 1, by_nccl_id=False)
+    answering = asyncio.gather(*map(client.complete, requests := long_requests(temperature=0.6)))
+    for version, folder in enumerate(versions := [folders[1], folders[0], folders[1]], start=1):
+        await client.complete(tiny.request(PROMPT))
+        await client.pause()
+        if rendezvous := sender.open(["server"]).get("server"):
+            rendezvous = rendezvous._replace(nccl_id=json.dumps([rendezvous.name, rendezvous.port]).encode().ljust(128))
+        assert bool(rendezvous) == (version == 1)
+        await client.begin_update(rendezvous)
+        parts = [*buckets(checkpoint_weights(plain_model(folder)), 20_000)]
+        assert len(parts) > 5
+        for bucket in parts:
+            await client.receive(sender.send(["server"], bucket))
+        probe = await client.end_update(version, PROMPT)
+        assert probe == pytest.approx(tiny.plain_logprobs(plain_model(folder), PROMPT).tolist(), abs=1e-4)
+        client.open()
+    await answering
+    sender.close(["server"])
+    assert any(len(set(request.versions)) > 1 for request in requests)
+    for request in requests:
+        assert_exact(request, [folders[0], *versions])
+
+
+async def test_answers_go_on_after_a_sleep_in_which_the_weights_were_lost(server, client, folders):
+    answering = asyncio.gather(*map(client.complete, requests := long_requests(temperature=0.6)))
+    await client.complete(tiny.request(PROMPT))
+    await client.sleep(keeps_weights=False)
+    assert server.kind != "vllm" or await client._get("/is_sleeping") == {"is_sleeping": True}
+    await update(client, folders[1], 1)
+    await answering
+    assert any(set(request.versions) == {0, 1} for request in requests)
+    for request in requests:
+        assert_exact(request, folders)
 
 
 async def test_the_server_stops_at_a_stop_string_that_is_a_special_token(client, replies):

@@ -26,6 +26,11 @@ class EngineConfig(Options):
     colocate: bool = option(
         False, "The servers share the GPUs of the trainer's ranks, and sleep while it works.", resumable=True
     )
+    weight_sync: Literal["files", "broadcast"] = option(
+        "files",
+        "How servers get new weights: through the run's folder, or from the trainer's memory over NCCL or gloo.",
+        resumable=True,
+    )
     start_timeout_s: float = option(1800.0, "How long a server may take to start.", resumable=True, gt=0)
     max_sequences: int = option(256, "The most completions in one batch of an embedded engine.", resumable=True, ge=1)
     max_step_tokens: int = option(

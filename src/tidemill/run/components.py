@@ -30,6 +30,7 @@ from tidemill.run.monitor.display import Display
 from tidemill.run.monitor.stalls import report_stalls
 from tidemill.serving.colocation import ColocatedPool, ColocatedSync
 from tidemill.serving.engine_pool import EnginePool
+from tidemill.serving.weight_broadcast import BroadcastSync
 from tidemill.serving.weight_sync import ReplicaSync, ServerSync
 
 
@@ -131,7 +132,8 @@ async def _started(
             stack.callback(colocated.remove_weights)
             engines = ColocatedPool(colocated, *hooks, learners, auxiliary.until_loaded)
         else:
-            sync = ServerSync(learners, model, adapter, config.engine, folder.servers)
+            given = learners, model, adapter, config.engine, folder.servers
+            sync = ServerSync(*given) if config.engine.weight_sync == "files" else BroadcastSync(*given, display.warn)
             stack.callback(sync.remove_weights)
             engines = EnginePool(sync, *hooks)
         engines_ready = await stack.enter_async_context(engines.running(placements.engines))

@@ -10,6 +10,7 @@ from tidemill.run.inputs.read import read_inputs
 
 SMALLEST = '[model]\nname = "owner/model"\n[data]\ntrain = "t.jsonl"\n[reward]\nname = "exact_match"\n'
 COLOCATED = "[engine]\nkind = 'vllm'\ncolocate = true\n"
+BROADCAST = "[engine]\nkind = 'vllm'\nweight_sync = 'broadcast'\n"
 
 
 def load(tmp_path, text, *overrides):
@@ -61,6 +62,9 @@ def load(tmp_path, text, *overrides):
         ("[engine]\nkind = 'vllm'", "Set engine.replicas to start servers"),
         ("[engine]\nreplicas = 1\ncolocate = true", "engine.colocate is for servers"),
         (f"{COLOCATED}replicas = 1\n[train]\nmax_staleness = 1", "Set train.max_staleness to 0"),
+        (f"{COLOCATED}replicas = 1\nweight_sync = 'broadcast'", "two processes on one GPU"),
+        (f"{BROADCAST}replicas = 1\n[model.lora]\nrank = 2", "an adapter is small"),
+        (f"{BROADCAST}urls = ['http://localhost:1']", "only for servers that the run starts"),
         (f"{COLOCATED}urls = ['http://localhost:1']", "Leave out engine.urls"),
         (f"{COLOCATED}replicas = 2\ngpus = 2\n[train]\nranks = 2", "is 4. It must be from 1 to train.ranks"),
         (f"{COLOCATED}replicas = 1\n[fleet]\nprovider = 'local'\ngpus = 1", "Set fleet.engines_per_node to 0"),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from tidemill.core.errors import RunError
 from tidemill.engine.request import Sampling
 
 
@@ -30,6 +31,27 @@ class Limits(NamedTuple):
     total: int
 
 
+class Rendezvous(NamedTuple):
+    """Where a server's workers join the trainer, which is rank 0: at a store's address, or by NCCL's id."""
+
+    name: str
+    backend: str
+    world_size: int
+    address: str = ""
+    port: int = 0
+    nccl_id: bytes = b""
+
+
+class WeightInfo(NamedTuple):
+    name: str
+    dtype: str
+    shape: list[int]
+
+
+class BroadcastFailed(RunError):
+    """The trainer can't broadcast its weights to a server."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Launch:
     """The settings that a server is started with."""
@@ -42,6 +64,7 @@ class Launch:
     lora_rank: int
     sleeps: bool = False
     """It shares its GPUs with the trainer, and must be able to give their memory back."""
+    takes_broadcasts: bool = False
     key: str = field(repr=False)
     scratch: Path
     """A private folder, for this server alone."""
@@ -65,6 +88,11 @@ class Backend(Protocol):
     wake_rest: Call
     aborted_s: float
     """After a pause, how long it may take for the next of the aborted requests to return."""
+    joins_by_nccl_id: bool
+    begin_update: Call
+    """Before the first bucket of a version."""
+    end_update: Sequence[Call]
+    """After the last one. The prefix cache is then empty."""
 
     def flags(self, launch: Launch) -> list[object]: ...
 
@@ -91,6 +119,11 @@ class Backend(Protocol):
 
     def load_weights(self, folder: Path) -> list[Call]:
         """The calls that load the weights and flush the prefix cache."""
+
+    def join(self, rendezvous: Rendezvous) -> Call: ...
+
+    def receive(self, rendezvous: Rendezvous, weights: Sequence[WeightInfo]) -> Call:
+        """Has the workers take a broadcast for each of these weights, in order."""
 
     def load_adapter(self, name: str, folder: Path) -> Call: ...
 

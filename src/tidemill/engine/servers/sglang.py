@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tidemill.engine.request import Sampling
-from tidemill.engine.servers.backend import Call, Launch, Limits, PartialCompletion
+from tidemill.engine.servers.backend import Call, Launch, Limits, PartialCompletion, Rendezvous, WeightInfo
 
 # It refuses a prompt that leaves less than this of the context, or of the cache if that is smaller.
 _PROMPT_MARGIN = 6
@@ -20,6 +20,9 @@ class Sglang:
     wake_rest = Call("/resume_memory_occupation", {})
     # The pause returns once the aborted requests have ended. One that comes during the pause is held, unanswered.
     aborted_s = 10.0
+    joins_by_nccl_id = False
+    begin_update = Call("/begin_weight_update", {})
+    end_update: Sequence[Call] = (Call("/end_weight_update", {}),)
 
     def flags(self, launch: Launch) -> list[object]:
         flags: list[object] = ["--model-path", launch.model, "--host", "127.0.0.1", "--port", launch.port]
@@ -73,6 +76,16 @@ class Sglang:
 
     def load_weights(self, folder: Path) -> list[Call]:
         return [Call("/update_weights_from_disk", {"model_path": str(folder), "flush_cache": True})]
+
+    def join(self, rendezvous: Rendezvous) -> Call:
+        store = {"master_address": rendezvous.address, "master_port": rendezvous.port}
+        group = {"group_name": rendezvous.name, "backend": rendezvous.backend, "world_size": rendezvous.world_size}
+        return Call("/init_weights_update_group", store | group | {"rank_offset": 1})
+
+    def receive(self, rendezvous: Rendezvous, weights: Sequence[WeightInfo]) -> Call:
+        names, dtypes, shapes = zip(*weights, strict=True)
+        bucket = {"names": names, "dtypes": dtypes, "shapes": shapes}
+        return Call("/update_weights_from_distributed", bucket | {"group_name": rendezvous.name, "flush_cache": True})
 
     def load_adapter(self, name: str, folder: Path) -> Call:
         return Call("/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})

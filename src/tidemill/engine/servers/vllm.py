@@ -1,5 +1,7 @@
 """vLLM 0.36 as a `Backend`."""
 
+import base64
+import json
 import re
 import sys
 from collections.abc import Collection, Sequence
@@ -7,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tidemill.engine.request import Sampling
-from tidemill.engine.servers.backend import Call, Launch, Limits, PartialCompletion
+from tidemill.engine.servers.backend import Call, Launch, Limits, PartialCompletion, Rendezvous, WeightInfo
 
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 # It takes no more than these. `Request.add` finds the others in the returned tokens.
@@ -20,6 +22,9 @@ class Vllm:
     pause, resume = Call("/pause?mode=abort", {}), Call("/resume", {})
     wake_weights, wake_rest = Call("/wake_up?tags=weights", {}), Call("/wake_up", {})
     aborted_s = 120.0  # it answers every request, also one that comes during the pause
+    joins_by_nccl_id = True  # its other way to join has the trainer speak vLLM's own protocol, which is pickled
+    begin_update = Call("/start_weight_update", {})
+    end_update: Sequence[Call] = (Call("/finish_weight_update", {}), Call("/reset_prefix_cache", {}))
 
     def flags(self, launch: Launch) -> list[object]:
         flags: list[object] = [launch.model, "--host", "127.0.0.1", "--port", launch.port, "--dtype", launch.dtype]
@@ -30,6 +35,8 @@ class Vllm:
             flags += ["--enable-lora", "--max-lora-rank", rank]
         if launch.sleeps:
             flags += ["--enable-sleep-mode"]
+        if launch.takes_broadcasts:
+            flags += ["--weight-transfer-config", json.dumps({"backend": "nccl"})]
         return flags
 
     def environment(self, launch: Launch) -> dict[str, str]:
@@ -73,6 +80,15 @@ class Vllm:
     def load_weights(self, folder: Path) -> list[Call]:
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
         return [Call("/collective_rpc", reload), Call("/reset_prefix_cache", {})]
+
+    def join(self, rendezvous: Rendezvous) -> Call:
+        group = {"nccl_unique_id_b64": base64.b64encode(rendezvous.nccl_id).decode(), "packed": False}
+        ranks = {"rank_offset": 1, "world_size": rendezvous.world_size}
+        return Call("/init_weight_transfer_engine", {"init_info": group | ranks})
+
+    def receive(self, rendezvous: Rendezvous, weights: Sequence[WeightInfo]) -> Call:
+        names, dtypes, shapes = zip(*weights, strict=True)
+        return Call("/update_weights", {"update_info": {"names": names, "dtype_names": dtypes, "shapes": shapes}})
 
     def load_adapter(self, name: str, folder: Path) -> Call:
         return Call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})

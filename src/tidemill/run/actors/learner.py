@@ -20,6 +20,10 @@ from safetensors import SafetensorError
 from tidemill.cluster.runtime.private import LOOPBACK
 from tidemill.cluster.state import own_node
 from tidemill.core.errors import DeviceError, InputError, RunError, first_line
+from tidemill.engine.config import EngineConfig
+from tidemill.engine.servers import BACKENDS
+from tidemill.engine.servers.backend import Rendezvous, WeightInfo
+from tidemill.engine.servers.sender import Bucket, WeightSender, buckets
 from tidemill.model.config import ModelConfig
 from tidemill.model.device import choose_device
 from tidemill.model.language_model import load_model
@@ -53,6 +57,7 @@ class Learner(EmbeddedModel):
     _rank: Rank | None = None
     _store_address = ""
     _is_offloaded = False
+    _sender: WeightSender | None = None
 
     async def check_models(
         self, folder: Path, config: ModelConfig, wanted: str, others: Mapping[str, Pretrained]
@@ -165,13 +170,41 @@ class Learner(EmbeddedModel):
 
         return await self._device.call(read)
 
-    async def export(self, folder: Path) -> ProbeScores:
-        """Write the model or its adapter for a server, and score the probe that the server is checked with."""
+    async def probe(self) -> ProbeScores:
+        """Score the tokens that a server is checked with."""
         tokens = self._tokenizer.encode_text(_PROBE)[: max(2, self._tokenizer.context_length // 2)]
         probe = TokenSequence(np.array(tokens), np.arange(1, len(tokens)), 1.0)
         (logprobs,), _ = await self._device.call(lambda: self._trainer.logprobs([probe]))
-        await self.save_model(folder, merges=False, for_server=True)
         return ProbeScores(tokens, logprobs.tolist(), self._info()["dtype"])
+
+    async def export(self, folder: Path) -> ProbeScores:
+        """Write the model or its adapter for a server, and score the probe."""
+        scores = await self.probe()
+        await self.save_model(folder, merges=False, for_server=True)
+        return scores
+
+    async def begin_broadcast(
+        self, config: EngineConfig, servers: Sequence[str], bucket_bytes: int
+    ) -> dict[str, Rendezvous]:
+        """Every rank gathers the buckets, and rank 0 sends them. It returns where the new servers are to join."""
+
+        def begin() -> dict[str, Rendezvous]:
+            self._outgoing = buckets(self._trainer.checkpoint_weights(), bucket_bytes)
+            if not (self._sender or self._trainer.rank.index):
+                _listen_on(address := own_node().ip)
+                by_id = BACKENDS[config.kind].joins_by_nccl_id
+                self._sender = WeightSender(self._model.device, address, config.gpus, by_nccl_id=by_id)
+            return self._sender.open(servers) if self._sender else {}
+
+        return await self._device.call(begin)
+
+    async def send_bucket(self, servers: Sequence[str]) -> list[WeightInfo]:
+        bucket: Bucket = await self._device.call(lambda: next(self._outgoing, []))
+        return self._sender.send(servers, bucket) if self._sender and bucket else []
+
+    async def close_channels(self, servers: Sequence[str]) -> None:
+        if self._sender:
+            self._sender.close(servers)
 
     async def offload(self) -> RankDevice:
         """Give the GPU's memory to a server, until `onload`."""

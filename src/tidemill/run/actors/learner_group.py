@@ -14,6 +14,7 @@ import ray
 from ray.exceptions import ActorUnschedulableError, RayTaskError
 
 from tidemill.core.errors import InputError, TrainerLost, first_line
+from tidemill.engine.servers.backend import Rendezvous, WeightInfo
 from tidemill.model.source import Pretrained
 from tidemill.run.batches.assignment import RankAssignment
 from tidemill.run.config import RunConfig
@@ -128,6 +129,18 @@ class LearnerGroup:
 
     async def export(self, folder: Path) -> ProbeScores:
         return (await self._call("writing weights", "export", folder))[0]
+
+    async def probe(self) -> ProbeScores:
+        return (await self._call("sending weights", "probe"))[0]
+
+    async def begin_broadcast(self, servers: Sequence[str], bucket_bytes: int) -> dict[str, Rendezvous]:
+        return (await self._call("sending weights", "begin_broadcast", self._config.engine, servers, bucket_bytes))[0]
+
+    async def send_bucket(self, servers: Sequence[str]) -> list[WeightInfo]:
+        return (await self._call("sending weights", "send_bucket", servers))[0]
+
+    async def close_channels(self, servers: Sequence[str]) -> None:
+        await self._call("sending weights", "close_channels", servers)
 
     async def offload(self) -> list[RankDevice]:
         return await self._call("offloading", "offload")

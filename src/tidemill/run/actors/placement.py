@@ -27,7 +27,7 @@ class Placements:
     auxiliary: dict[str, Placement]
     """The teacher and the auxiliary models, by section."""
     is_local: bool
-    """Every rank is on the driver's node."""
+    """Every rank is on the driver's node, and so is every server that they broadcast to."""
 
 
 def place_actors(config: RunConfig, device: str, cores: int, own: Node, nodes: Sequence[Node]) -> Placements:
@@ -75,7 +75,9 @@ def place_actors(config: RunConfig, device: str, cores: int, own: Node, nodes: S
         share = 10_000 // (len(sharing) + 1) / 10_000  # Ray's smallest part
         trainer[0] = replace(trainer[0], gpus=share)
         others |= {section: replace(others[section], gpus=share) for section in sharing}
-    return Placements(trainer, replicas + attached, others, all(each.strategy.node_id == own.id for each in trainer))
+    broadcasts = engine.weight_sync == "broadcast"
+    is_local = all(each.strategy.node_id == own.id for each in trainer + (replicas if broadcasts else []))
+    return Placements(trainer, replicas + attached, others, is_local and not (broadcasts and config.fleet.provider))
 
 
 def _beside(trainer: Sequence[Placement], number: int, gpus: int, threads: int) -> Placement:

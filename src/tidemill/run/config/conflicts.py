@@ -23,7 +23,7 @@ _OF_EPISODES = (
     "error_reward",
     "curriculum",
 )
-_OF_SERVERS = ("urls", "command", "gpus", "colocate", "start_timeout_s")
+_OF_SERVERS = ("urls", "command", "gpus", "colocate", "weight_sync", "start_timeout_s")
 _URL = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:([1-5]?\d{1,4}|6[0-5]\d{3}))?(/[\w./-]*)?", re.ASCII)
 
 
@@ -135,6 +135,14 @@ def _of_engines(config: RunConfig) -> Iterator[tuple[str, str]]:
         yield "engine.urls", "engine.urls has the same server twice."
     if engine.colocate and (fault := _of_colocation(config)):
         yield "engine.colocate", f"engine.colocate is set, {fault}"
+    if engine.weight_sync == "broadcast":
+        for applies, why in (
+            (config.model.lora.rank, "an adapter is small, and servers load it from a file"),
+            (engine.colocate, "NCCL can't send between two processes on one GPU, as engine.colocate has them"),
+            (engine.urls, "that is only for servers that the run starts, and not for those of engine.urls"),
+        ):
+            if applies:
+                yield "engine.weight_sync", f'engine.weight_sync is "broadcast", but {why}. Leave it out.'
 
     sampling = Sampling(temperature=rollout.temperature, top_p=rollout.top_p, top_k=rollout.top_k)
     if reason := BACKENDS[engine.kind].unsupported_reason(sampling):

@@ -20,13 +20,14 @@ from tidemill.core.restarts import RestartBudget
 from tidemill.core.waiting import cancel
 from tidemill.engine.request import Request, Vocabulary
 from tidemill.engine.servers import BACKENDS
-from tidemill.engine.servers.backend import Call
+from tidemill.engine.servers.backend import Call, Rendezvous, WeightInfo
 from tidemill.serving.retries import ServerUnavailable, retry
 
 # For a connection, and for the answer to a health check. A server with thousands of requests is slow at both.
 _PATIENCE_S = 60.0
 # In a row. Refused ones pass in less time than a server needs to start again, which it would do with other weights.
 _MISSED_CHECKS = 5
+_COLLECTIVE_S = 180.0
 _ATTEMPTS = 3
 _UNAVAILABLE = (502, 503, 504)
 _ADAPTER = "tidemill-"
@@ -110,6 +111,23 @@ class ServerClient:
         self._is_open.clear()
         self._pauses += 1
         await self._post(self._backend.pause)
+
+    async def begin_update(self, rendezvous: Rendezvous | None) -> None:
+        """After `pause`, and in place of `load`. The first time, the server joins the trainer at `rendezvous`."""
+        if rendezvous:
+            await self._post_in_time(self._backend.join(rendezvous))
+            self._rendezvous = rendezvous
+        await self._post(self._backend.begin_update)
+
+    async def receive(self, weights: Sequence[WeightInfo]) -> None:
+        await self._post_in_time(self._backend.receive(self._rendezvous, weights))
+
+    async def end_update(self, version: int, probe: Sequence[int]) -> list[float]:
+        """After the last bucket. Returns as `load` does."""
+        for call in self._backend.end_update:
+            await self._post(call)
+        await self._resume()
+        return await self._probe(version, probe)
 
     async def sleep(self, *, keeps_weights: bool) -> None:
         """Have the server free its GPU's memory, until the next `load`."""
@@ -215,6 +233,13 @@ class ServerClient:
 
     async def _post(self, call: Call) -> Any:
         return await self._send("POST", call.path, call.body)
+
+    async def _post_in_time(self, call: Call) -> Any:
+        """As `_post`, for a call in which the server waits for the trainer."""
+        try:
+            return await asyncio.wait_for(self._post(call), _COLLECTIVE_S)
+        except TimeoutError:
+            raise RunError(f"{self._name} has not answered {call.path} in {_COLLECTIVE_S:g} s.") from None
 
     async def _get(self, path: str) -> Any:
         return await self._send("GET", path, None, _PATIENCE_S)

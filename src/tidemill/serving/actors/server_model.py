@@ -16,11 +16,12 @@ from torch import Tensor
 
 from tidemill.cluster.runtime import reaper
 from tidemill.cluster.runtime.private import LOOPBACK
+from tidemill.cluster.state import own_node
 from tidemill.core.errors import InputError
 from tidemill.core.waiting import cancel
 from tidemill.engine.config import EngineConfig
 from tidemill.engine.request import Request
-from tidemill.engine.servers.backend import Launch
+from tidemill.engine.servers.backend import Launch, Rendezvous, WeightInfo
 from tidemill.model.config import ModelConfig
 from tidemill.model.device import choose_device, choose_dtype
 from tidemill.model.files import unpacked
@@ -33,7 +34,10 @@ _HEALTH_CHECK_S = 1.0
 
 
 class ServerModel(TextModel):
-    """Call `start` or `attach`, and then `load` and `serve` for each version."""
+    """Call `start` or `attach`, and then `load` and `serve` for each version.
+
+    In place of `load`, a broadcast takes `pause`, `begin_update`, `receive` for each bucket, and `end_update`.
+    """
 
     _process: ServerProcess | None = None
 
@@ -44,6 +48,7 @@ class ServerModel(TextModel):
         if not (folder.is_dir() and log.parent.is_dir()):
             raise InputError(f"A server needs {folder} and {log.parent}, which {socket.gethostname()} can't see.")
         self._configure(folder, config)
+        self._name = log.stem
         (scratch := reaper.kill_children_on_exit()).mkdir(0o700)
         if gpu_ids:
             os.environ["CUDA_VISIBLE_DEVICES"] = gpu_ids
@@ -56,10 +61,11 @@ class ServerModel(TextModel):
             gpus=engine.gpus,
             lora_rank=config.lora.rank,
             sleeps=bool(gpu_ids),  # on a CPU it takes the same calls, and frees nothing
+            takes_broadcasts=engine.weight_sync == "broadcast",
             key=f"k{secrets.token_hex(32)}",
             scratch=scratch,
         )
-        self._process = ServerProcess(engine, launch, LOOPBACK, log)
+        self._process = ServerProcess(engine, launch, own_node().ip if launch.takes_broadcasts else LOOPBACK, log)
         self._client = ServerClient(engine.kind, f"http://{LOOPBACK}:{launch.port}", launch.key, self._tokenizer)
         await self._process.until_ready(self._client.check_ready)
         await self._client.connect()
@@ -79,6 +85,23 @@ class ServerModel(TextModel):
     async def load(self, folder: Path, version: int, probe: Sequence[int]) -> list[float]:
         async with self._exit_if_unavailable():
             return await self._client.load(folder, version, probe, is_adapter=bool(self._config.lora.rank))
+
+    async def pause(self) -> None:
+        async with self._exit_if_unavailable():
+            await self._client.pause()
+
+    async def begin_update(self, rendezvous: Mapping[str, Rendezvous]) -> None:
+        """`rendezvous` has an entry for each engine that is to join the trainer, by the name of its log."""
+        async with self._exit_if_unavailable():
+            await self._client.begin_update(rendezvous.get(self._name))
+
+    async def receive(self, weights: Sequence[WeightInfo]) -> None:
+        async with self._exit_if_unavailable():
+            await self._client.receive(weights)
+
+    async def end_update(self, version: int, probe: Sequence[int]) -> list[float]:
+        async with self._exit_if_unavailable():
+            return await self._client.end_update(version, probe)
 
     async def sleep(self) -> None:
         """Until the next `load`, which brings all the weights anew unless it brings only an adapter."""
