@@ -26,8 +26,8 @@ AS_ON_A_GPU = {"vllm": ["--worker-extension-cls", "as_on_a_gpu.Extension"], "sgl
 
 
 def save_model(folder, context=1024, **options):
-    """This build of vLLM serves no smaller heads."""
-    return tiny.save(folder, "qwen3", head_dim=64, max_position_embeddings=context, **options)
+    """This build of vLLM serves no smaller heads, and SGLang on a CPU would pad a narrower MLP."""
+    return tiny.save(folder, "qwen3", head_dim=64, intermediate_size=64, max_position_embeddings=context, **options)
 
 
 def command(kind, *flags):

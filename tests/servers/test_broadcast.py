@@ -7,7 +7,7 @@ import tidemill
 from tests import project
 from tests.project import assert_sampled_with_the_trainer_s_weights
 from tests.servers import real
-from tests.servers.test_runs import outcomes
+from tests.servers.runs import outcomes
 from tidemill.run.actors.learner_group import LearnerGroup
 
 pytestmark = [pytest.mark.server, pytest.mark.usefixtures("ray_cluster")]

@@ -8,7 +8,7 @@ import tidemill
 from tests import project
 from tests.project import assert_sampled_with_the_trainer_s_weights
 from tests.servers import real
-from tests.servers.test_runs import LORA, before_training, outcomes
+from tests.servers.runs import LORA, before_training, outcomes
 from tests.waiting import is_gone, until_async
 from tidemill.run.actors.learner_group import LearnerGroup
 
@@ -85,6 +85,14 @@ def test_two_ranks_and_two_servers_train_an_adapter_and_start_again_after_a_rank
     assert_took_turns(calls)
     assert [len(asleep) for method, asleep in calls if method == "train"] == [2] * 5
     assert len(list(run.folder.glob("servers/*.log"))) == 4
+
+
+@pytest.mark.slow
+def test_a_server_in_tensor_parallel_shares_the_devices_of_two_ranks(tmp_path, model, calls):
+    run = train(tmp_path, model, "vllm", "train.ranks=2", "engine.gpus=2")
+    assert_sampled_with_the_trainer_s_weights(run.metrics)
+    assert_took_turns(calls)
+    assert "'tensor_parallel_size': 2" in (run.folder / "servers/engine-1.log").read_text()
 
 
 @pytest.mark.slow

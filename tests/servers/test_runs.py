@@ -2,24 +2,22 @@
 
 import re
 
+import httpx2
 import pytest
 import torch
-from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration
 
 import tidemill
 from tests import project, tiny
 from tests.project import assert_sampled_with_the_trainer_s_weights, lines
 from tests.run.test_distillation import distil
 from tests.servers import real
+from tests.servers.runs import LORA, before_training, outcomes
 from tests.waiting import is_gone, until
 from tidemill.data.order import row_at
-from tidemill.run.actors.learner_group import LearnerGroup
 
 pytestmark = [pytest.mark.server, pytest.mark.usefixtures("ray_cluster")]
 
-LORA = ["model.lora.rank=2", "train.learning_rate=1e-2"]
 # A task samples until it has a token from the weights that its step begins with. It starts a version earlier.
 SPANNING = """
 import json
@@ -45,23 +43,8 @@ def model(tmp_path):
     return real.save_model(tmp_path / "model")
 
 
-def before_training(monkeypatch, act):
-    """Calls `act(step)` before each step's update."""
-
-    async def train(learners, step, *more, train=LearnerGroup.train):
-        act(step)
-        return await train(learners, step, *more)
-
-    monkeypatch.setattr(LearnerGroup, "train", train)
-
-
-def outcomes(run):
-    return [entry["outcome"] for entry in lines(run.folder / "ledger.jsonl") if entry["task"].startswith("train")]
-
-
-@pytest.mark.parametrize(
-    ("kind", "options"), [("vllm", []), ("vllm", LORA), pytest.param("sglang", [], marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("options", [[], LORA], ids=["all weights", "LoRA"])
+@pytest.mark.parametrize("kind", real.KINDS)
 def test_a_run_starts_its_server_and_leaves_neither_it_nor_its_weights(tmp_path, model, monkeypatch, kind, options):
     processes = set()
     before_training(
@@ -86,12 +69,24 @@ def test_a_run_that_samples_ahead_trains_on_answers_that_an_update_has_interrupt
     assert max(line["train/max_staleness"] for line in run.metrics) == 1
 
 
-def test_a_killed_server_is_replaced_by_one_with_the_current_weights(tmp_path, model, monkeypatch):
+def test_two_runs_in_turn_train_their_adapters_on_a_server_at_a_url(tmp_path, model, monkeypatch):
+    monkeypatch.setenv("TIDEMILL_SERVER_KEY", real.KEY)
+    with real.started("vllm", model, tmp_path, lora_rank=2) as server:
+        for name in ("first", "second"):
+            overrides = ["engine.kind=vllm", f'engine.urls=["{server.url}"]', *LORA]
+            run = tidemill.train(project.make(tmp_path / name, model), overrides=overrides)
+            assert_sampled_with_the_trainer_s_weights(run.metrics)
+        listed = httpx2.get(f"{server.url}/v1/models", headers={"Authorization": f"Bearer {real.KEY}"}, trust_env=False)
+    assert len(listed.json()["data"]) == 2  # the base, and the last adapter alone
+
+
+def test_a_killed_server_is_replaced_by_one_with_the_current_weights(tmp_path, model, monkeypatch, capsys):
     before_training(monkeypatch, lambda step: step == 2 and real.processes_of(model)[0].kill())
     run = tidemill.train(project.make(tmp_path, model), overrides=real.overrides("vllm"))
     assert_sampled_with_the_trainer_s_weights(run.metrics)
     assert outcomes(run) == ["trained"] * 8
     assert sorted(each.name for each in run.folder.glob("servers/*")) == ["engine-1.log", "engine-2.log"]
+    assert "servers/engine-1.log" in "".join(capsys.readouterr())
 
 
 @pytest.mark.slow
@@ -122,6 +117,9 @@ def test_a_teacher_on_a_server_scores_each_turn_as_one_in_the_run_does(tmp_path,
 @pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")  # the copies for the text-only class
 def test_the_adapter_of_a_model_that_ships_with_a_vision_tower_takes_effect(tmp_path):
     """Qwen3.5, with full attention in every layer: this build of vLLM lacks the operators of the linear kind."""
+    from peft import PeftModel
+    from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration
+
     words, model = tiny.tokenizer(), tmp_path / "model"
     rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [4, 2, 2]}
     text = tiny.FAST["llama"] | {"head_dim": 64, "vocab_size": len(words), "eos_token_id": tiny.END}

@@ -174,7 +174,9 @@ class EnginePool:
             is_final = isinstance(engine.fault, WrongWeights) or not served.done()
             if engine.fault and is_final and not isinstance(engine.fault, Replaceable):
                 raise engine.fault from None
-            return str(engine.fault or f"Ray says: {first_line(getattr(error, 'cause', None) or error)}")
+            log = None if placement.url else self._sync.log_of(engine)
+            said = f"Ray says: {first_line(getattr(error, 'cause', None) or error)}"
+            return str(engine.fault or (f"Its server's log is {log}. {said}" if log else said))
         finally:
             del self._states[engine]
             self._drop(engine)

@@ -74,6 +74,10 @@ class WeightSync(ABC):
     async def send(self, broadcast: Broadcast, version: int, *, is_first: bool) -> None:
         """With `is_first`, the engines have no weights yet, and so need the frozen ones too."""
 
+    def log_of(self, engine: EngineHandle) -> Path | None:
+        """The file that may say why it has died."""
+        return None
+
     @cached_property
     def _model_files(self) -> Any:
         """Ray's reference to the config and the tokenizer, for a node that lacks the model's folder."""
@@ -112,14 +116,16 @@ class ServerSync(WeightSync):
         if placement.url:
             await call("attach", self._model_files, model, self._config.kind, placement.url, key, is_replacement)
         else:
-            log = self._folder / f"{engine.name}.log"
-            await call("start", self._model, model, self._config, log, self._gpu_ids(placement))
+            await call("start", self._model, model, self._config, self.log_of(engine), self._gpu_ids(placement))
 
     async def send(self, broadcast: Broadcast, version: int, *, is_first: bool) -> None:
         folder, expected = await self._export(version)
         await self._serve_if_right(broadcast, version, expected, "load", folder)
         if not is_first:  # otherwise other servers still use an older folder, and may read its adapter again
             await asyncio.to_thread(self.remove_weights, but=folder)
+
+    def log_of(self, engine: EngineHandle) -> Path:
+        return self._folder / f"{engine.name}.log"
 
     def remove_weights(self, but: Path | None = None) -> None:
         for folder in set(self._folder.glob("weights-[0-9]*-" + "[0-9a-f]" * 8)) - {but}:
