@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Tests start hundreds of Python processes, which would each compile what they import.
 PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install quickstart test test-full test-servers test-servers-short vllm sglang lint docs bench-env
+.PHONY: install quickstart test test-full test-servers test-servers-short vllm sglang gpu-check lint docs bench-env
 
 install: .venv/installed
 
@@ -39,6 +39,9 @@ sglang: .venv-sglang/bin/sglang-cpu
 .venv-sglang/bin/sglang-cpu: tests/servers/build-sglang
 	rm -rf .venv-sglang
 	PYTHON=$(PYTHON) $< .venv-sglang
+
+gpu-check: install
+	$(BIN)/python benchmarks/gpu_check.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -67,7 +67,7 @@ def test_a_dead_rank_takes_the_run_back_to_its_checkpoint(
 def test_a_trainer_that_dies_at_the_same_step_every_time_ends_the_run(tmp_path, model_folder, strike, monkeypatch):
     monkeypatch.setattr("tidemill.core.restarts._IN_A_ROW", 2)
     strike("_train_step", 1, last_rank, times=100)
-    with pytest.raises(tidemill.TidemillError, match=r"died again and again.*train\.micro_batch_tokens"):
+    with pytest.raises(tidemill.TidemillError, match=r"(?s)died again and again.*estimated to need"):
         tidemill.train(project.make(tmp_path, model_folder))
 
 

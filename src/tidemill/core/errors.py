@@ -55,6 +55,8 @@ class TaskDropped(TidemillError):
 
 def is_out_of_memory(error: BaseException) -> bool:
     """torch, which is not imported here, has a class for it only on GPUs."""
+    if isinstance(error, TidemillError):  # which may quote one, as from a user's code
+        return False
     return type(error).__name__ in ("OutOfMemoryError", "MemoryError") or "DefaultCPUAllocator" in str(error)
 
 

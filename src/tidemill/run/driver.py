@@ -6,14 +6,15 @@ The runners, the engines and the fleet stay meanwhile, so that no block is given
 import asyncio
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from tidemill.cluster.autoscale.autoscaler import Autoscaler
-from tidemill.cluster.state import own_node, snapshot
-from tidemill.core.errors import RunError, TrainerLost
+from tidemill.cluster.state import live_nodes, own_node, snapshot
+from tidemill.core.errors import OutOfMemory, RunError, TrainerLost
 from tidemill.core.restarts import RestartBudget
 from tidemill.core.waiting import in_thread, unless_raised
 from tidemill.run.actors.workload import fleet_for
@@ -24,6 +25,8 @@ from tidemill.run.inputs.model_folders import ModelFolders
 from tidemill.run.inputs.read import Inputs
 from tidemill.run.interrupts import InCaller, unless_stopped
 from tidemill.run.loop import Loop
+from tidemill.run.memory.advice import ways_to_save, why_it_does_not_fit
+from tidemill.run.memory.job import Job, Machine, longest_prompt
 from tidemill.run.monitor import live
 from tidemill.run.monitor.display import Display
 from tidemill.run.monitor.stalls import report_stalls, waits
@@ -51,7 +54,12 @@ async def run_on_ray(
         display.say(f"Training {inputs.config.model.name} on {inputs.count('train'):,} tasks, into {folder.path}")
         for warning in components.warnings:
             display.warn(warning)
-        run = _Run(inputs, components, folder, await in_caller(begin), display, stop)
+        job, machine = await unless_stopped(_measure(inputs, models, components), stop)
+        if reason := why_it_does_not_fit(job, machine):
+            display.warn(reason)
+        run = _Run(
+            inputs, components, folder, await in_caller(begin), display, stop, partial(ways_to_save, job, machine)
+        )
         components.load()
         await stack.enter_async_context(live.answering(folder.path, own_node().ip, run.report))
 
@@ -65,6 +73,16 @@ async def run_on_ray(
         await unless_raised(start_and_train(), report_stalls(run.progress_marker, run.waiting_for, display.warn))
 
 
+async def _measure(inputs: Inputs, models: ModelFolders, components: Components) -> tuple[Job, Machine]:
+    """The machine is the first rank's, with as many GPUs as Ray has."""
+    measures, machine = await components.learners.measure_job(models.others, await in_thread(longest_prompt, inputs))
+    if machine.gpus:
+        nodes = [node for node in live_nodes() if node.total.get("GPU")]
+        gpus = int(sum(node.total["GPU"] for node in nodes))
+        machine = replace(machine, gpus=gpus, host_bytes=machine.host_bytes if len(nodes) == 1 else None)
+    return Job(inputs.config, *measures), machine
+
+
 class _Run:
     def __init__(
         self,
@@ -74,7 +92,10 @@ class _Run:
         progress: Progress,
         display: Display,
         stop: asyncio.Event,
+        ways_to_save: Callable[[int], str],
     ) -> None:
+        """`ways_to_save` gives advice on memory, from the tokens of the longest sequence, or 0."""
+        self._ways_to_save = ways_to_save
         self._inputs, self._components, self._folder = inputs, components, folder
         self._progress, self._display, self._stop = progress, display, stop
         self._has_restarted = False
@@ -85,12 +106,14 @@ class _Run:
         while True:
             try:
                 return await unless_raised(self._from_checkpoint(), components.learners.until_lost())
+            except OutOfMemory as error:
+                raise RunError(f"The run has run out of memory: {error}\n{self._ways_to_save(error.tokens)}") from None
             except TrainerLost as error:
                 components.learners.stop()
                 if self._stop.is_set() or budget.record_failure(self._progress.step):
                     raise RunError(
                         f"The trainer has died{'' if self._stop.is_set() else ' again and again'}, most often for lack "
-                        f"of memory. Lower train.micro_batch_tokens, and run the same command to resume. {error}"
+                        f"of memory. The same command resumes the run. {error}\n{self._ways_to_save(0)}"
                     ) from None
                 await components.engines.suspend()
                 self._progress, self._has_restarted = await in_thread(roll_back), True
@@ -113,7 +136,7 @@ class _Run:
         async with engines.weights_changing(step):
             await learners.prepare(self._folder.checkpoints()[-1].absolute() if step else None, step)
         await engines.publish()
-        engines.use_colocated(learners.colocated_engine)
+        engines.use_trainer_engine(learners.own_engine)
         await asyncio.shield(self._components.engines_ready)
         await self._components.auxiliary.until_loaded()
 

@@ -79,7 +79,7 @@ async def _on_ray(
         display.model_loaded(await components.learners.until_loaded())
         if target.checkpoint:
             await components.learners.load_weights(target.checkpoint)
-        components.engines.use_colocated(components.learners.colocated_engine)
+        components.engines.use_trainer_engine(components.learners.own_engine)
         await components.auxiliary.until_loaded()
         for source in target.inputs.sources:
             for first in range(0, count := len(source.train.rows), size):

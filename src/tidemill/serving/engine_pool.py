@@ -45,7 +45,7 @@ class EnginePool:
         self._weights_lock = asyncio.Lock()  # held while the trainer's weights change or are read
         self._may_load, self._has_weights = asyncio.Event(), asyncio.Event()
         self._numbers = count(1)
-        self._colocated: EngineHandle | None = None
+        self._trainer_engine: EngineHandle | None = None
         self._states: dict[EngineHandle, str] = {}
         self._joining: set[EngineHandle] = set()
         self._serving: set[EngineHandle] = set()
@@ -80,13 +80,13 @@ class EnginePool:
 
     async def suspend(self) -> None:
         """The trainer is gone. Once this has returned, nothing asks for its weights before the next `publish`."""
-        self.use_colocated(None)
+        self.use_trainer_engine(None)
         async with self._weights_lock:
             self._has_weights.clear()
 
-    def use_colocated(self, actor: Any) -> None:
+    def use_trainer_engine(self, actor: Any) -> None:
         """The trainer's own engine, or None."""
-        self._colocated = actor and EngineHandle(f"trainer-{next(self._numbers)}", actor)
+        self._trainer_engine = actor and EngineHandle(f"trainer-{next(self._numbers)}", actor)
         self._announce()
 
     @contextlib.asynccontextmanager
@@ -116,7 +116,7 @@ class EnginePool:
             call = engine.actor.call.remote("get_computed_tokens")
             self._computed_tokens[engine.name] = await asyncio.wait_for(call, _TIMEOUT_S / 20)
 
-        await asyncio.gather(*map(ask, filter(None, [*self._serving, self._colocated])), return_exceptions=True)
+        await asyncio.gather(*map(ask, filter(None, [*self._serving, self._trainer_engine])), return_exceptions=True)
         return sum(self._computed_tokens.values())
 
     @contextlib.contextmanager
@@ -236,7 +236,7 @@ class EnginePool:
             self._announce()
 
     def _announce(self) -> None:
-        engines = list(self._serving or filter(None, [self._colocated]))
+        engines = list(self._serving or filter(None, [self._trainer_engine]))
         self._on_change({engine.name: engine.actor for engine in engines})
         if engines and not self._can_sample:
             self._outage_ended = time.monotonic()

@@ -19,7 +19,7 @@ from safetensors import SafetensorError
 
 from tidemill.cluster.runtime.private import LOOPBACK
 from tidemill.cluster.state import own_node
-from tidemill.core.errors import DeviceError, InputError, RunError, first_line
+from tidemill.core.errors import DeviceError, InputError, OutOfMemory, RunError, first_line, is_out_of_memory
 from tidemill.engine.config import EngineConfig
 from tidemill.engine.servers import BACKENDS
 from tidemill.engine.servers.backend import Rendezvous, WeightInfo
@@ -36,6 +36,8 @@ from tidemill.run.batches.assignment import RankAssignment
 from tidemill.run.inputs.chat_checks import ChatUse, check_chat
 from tidemill.run.inputs.model_checks import check_models
 from tidemill.run.inputs.prompt_lengths import Chat, Size, measure
+from tidemill.run.memory.job import Machine, Measures
+from tidemill.run.memory.measuring import measure_job, this_machine
 from tidemill.serving.actors.embedded_model import EmbeddedModel
 from tidemill.serving.actors.server_process import socket_variables
 from tidemill.serving.colocation import RankDevice
@@ -80,6 +82,11 @@ class Learner(EmbeddedModel):
     async def check_chat(self, use: ChatUse) -> list[str]:
         """Call it after `check_models`."""
         return await self._device.call(lambda: check_chat(self._tokenizer, use))
+
+    async def measure_job(self, others: Mapping[str, Pretrained], prompt: str) -> tuple[Measures, Machine]:
+        """What an estimate of the memory needs. Call it after `check_models`."""
+        given = self._tokenizer, self._folder, self._config.lora.targets, others, prompt
+        return await self._device.call(lambda: (measure_job(*given), this_machine(self._config.device)))
 
     async def load_shard(
         self, folder: Path, config: ModelConfig, rendezvous: Path, rank: int, ranks: int, is_local: bool, offloads: bool
@@ -144,8 +151,10 @@ class Learner(EmbeddedModel):
                 self._device.engine.release_cache()
             try:
                 metrics = self._trainer.step(samples, self._updates, learning_rate)
-            except torch.OutOfMemoryError as error:
-                raise RunError(f"Out of memory: lower train.micro_batch_tokens. {first_line(error)}") from None
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                raise OutOfMemory(first_line(error), max((len(each.tokens) for each in samples), default=0)) from None
             if not self._updates:  # one sequence is enough to keep watch on the sampler
                 metrics |= self._trainer.logprob_gap(sorted(samples, key=lambda each: len(each.tokens))[:1])
             self._set_version(step)
@@ -262,9 +271,9 @@ def _listen_on(address: str) -> None:
 def _reading(checkpoint: Path) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
-        raise RunError(f"{checkpoint} doesn't fit the GPU: raise train.ranks. {first_line(error)}") from None
     except (OSError, SafetensorError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
         fix = "Delete that folder to go on from the checkpoint before it."
         raise InputError(f"{checkpoint} can't be loaded: {first_line(error)}. {fix}") from None
 

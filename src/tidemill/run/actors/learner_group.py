@@ -21,6 +21,7 @@ from tidemill.run.config import RunConfig
 from tidemill.run.folder import durable
 from tidemill.run.inputs.chat_checks import ChatUse
 from tidemill.run.inputs.prompt_lengths import Chat, Size
+from tidemill.run.memory.job import Machine, Measures
 from tidemill.serving.actor_errors import DEATHS, own_errors
 from tidemill.serving.actors.shell import Placement, start_model
 from tidemill.serving.colocation import RankDevice
@@ -55,6 +56,9 @@ class LearnerGroup:
     async def check_chat(self, use: ChatUse) -> list[str]:
         return (await self._gather("checking", [self._actors[0].call.remote("check_chat", use)]))[0]
 
+    async def measure_job(self, others: Mapping[str, Pretrained], prompt: str) -> tuple[Measures, Machine]:
+        return (await self._gather("checking", [self._actors[0].call.remote("measure_job", others, prompt)]))[0]
+
     def load(self, *, is_frozen: bool = False) -> None:
         """Have the ranks begin to load the model. With `is_frozen`, a lone rank will only sample."""
         model, count, offloads = self._placements[0].model, len(self._actors), self._config.train.offload
@@ -75,7 +79,7 @@ class LearnerGroup:
             self._rendezvous.unlink(missing_ok=True)
 
     @property
-    def colocated_engine(self) -> Any:
+    def own_engine(self) -> Any:
         """The lone rank's actor, if it is to sample too."""
         return self._actors[0] if len(self._actors) == 1 and not self._config.engine.separate_engines else None
 

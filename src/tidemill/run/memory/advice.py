@@ -8,6 +8,7 @@ from itertools import combinations, product
 from operator import or_
 from typing import Any
 
+from tidemill.run.config import OPTIONS
 from tidemill.run.config.conflicts import conflicts
 from tidemill.run.memory.estimate import GB, Estimate, estimate, gigabytes
 from tidemill.run.memory.job import Job, Machine
@@ -46,14 +47,17 @@ def ways_to_save(job: Job, machine: Machine, tokens: int = 0) -> str:
     if tokens > job.sequence_tokens:
         job = changed(job, {"model.context_length": tokens, "rollout.max_new_tokens": tokens})
     now = estimate(job, machine)
+    heading = f"It is estimated to need {gigabytes(_need(now))}"
 
     def is_enough(other: Estimate) -> bool:
         return _need(other) <= (1 - _MARGIN) * _need(now)
 
     if not (changes := smallest_changes(job, machine, is_enough)):
-        return "Take a smaller model, or more GPUs."
-    heading = f"It is estimated to need {gigabytes(_need(now))}. Each of these would take less:"
-    return "\n".join([heading, *_listed(job, machine, changes)])
+        return f"{heading}, and no setting would save much. See what else takes memory there, or take a smaller model."
+    lines = [f"{heading}. Each of these would take less:", *_listed(job, machine, changes)]
+    if fixed := sorted({key for each in changes for key in each if not OPTIONS[key].metadata["resumable"]}):
+        lines.append(f"A change of {' or '.join(fixed)} needs a new run, in another folder.")
+    return "\n".join(lines)
 
 
 def smallest_changes(job: Job, machine: Machine, is_enough: Callable[[Estimate], bool] | None = None) -> list[Settings]:

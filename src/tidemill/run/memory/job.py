@@ -54,6 +54,10 @@ class Machine:
     has_bfloat16: bool = True
 
 
+Measures = tuple[ModelShape, dict[str, ModelShape], int, int]
+"""The fields of a `Job` after its config. Finding them takes transformers."""
+
+
 @dataclass(frozen=True)
 class Job:
     config: RunConfig

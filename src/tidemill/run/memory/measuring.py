@@ -11,6 +11,7 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
+from tidemill.core.errors import InputError, first_line
 from tidemill.model.device import choose_device, choose_dtype
 from tidemill.model.language_model import unsupported_feature
 from tidemill.model.loading.architecture import text_model
@@ -18,7 +19,7 @@ from tidemill.model.loading.lora_targets import adapter_shapes
 from tidemill.model.loading.pretrained import blank_module
 from tidemill.model.source import Pretrained
 from tidemill.model.text import Tokenizer
-from tidemill.run.memory.job import LayerShape, Machine, ModelShape
+from tidemill.run.memory.job import LayerShape, Machine, Measures, ModelShape
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _RECURRENT = ("DeltaNet", "DeltaAttention", "Mixer")
@@ -28,8 +29,8 @@ _CHARACTERS_PER_TOKEN = 8
 
 def measure_job(
     tokenizer: Tokenizer, folder: Path, targets: list[str], others: Mapping[str, Pretrained], prompt: str
-) -> tuple[ModelShape, dict[str, ModelShape], int, int]:
-    """The fields of a `Job` after its config. `targets` are the adapter's, and `prompt` is the longest."""
+) -> Measures:
+    """`targets` are the adapter's, and `prompt` is the longest."""
     tokens = len(tokenizer.encode_text(prompt[: _CHARACTERS_PER_TOKEN * tokenizer.context_length]))
     shapes = {section: model_shape(other.folder, []) for section, other in others.items()}
     return model_shape(folder, targets), shapes, tokens, tokenizer.context_length
@@ -47,7 +48,10 @@ def this_machine(device_name: str) -> Machine:
 
 
 def model_shape(folder: Path, targets: list[str]) -> ModelShape:
-    module = blank_module(folder, torch.device("meta"))
+    try:
+        module = blank_module(folder, torch.device("meta"))
+    except Exception as error:  # transformers raises many kinds for a config that it can't build
+        raise InputError(f"transformers can't build the model of {folder}: {first_line(error)}") from None
     config, parts = module.config.get_text_config(), nn.ModuleList(text_model(module).values())
     vocabulary, width = module.get_input_embeddings().weight.shape
     blocks: list[nn.Module] = [each for each in parts.modules() if isinstance(each, GradientCheckpointingLayer)]

@@ -12,7 +12,7 @@ from typing import Any
 
 import ray
 
-from tidemill.core.errors import OutOfMemory, TidemillError, first_line, is_out_of_memory
+from tidemill.core.errors import OutOfMemory, first_line, is_out_of_memory
 from tidemill.core.imports import collect_garbage_seldom, import_frozen
 from tidemill.model.config import ModelConfig
 
@@ -60,7 +60,7 @@ class ModelActor:
         try:
             return await getattr(self.model, method)(*arguments)
         except Exception as error:
-            if is_out_of_memory(error) and not isinstance(error, TidemillError):
+            if is_out_of_memory(error):
                 raise OutOfMemory(first_line(error)) from None
             raise
 
