@@ -50,15 +50,14 @@ def this_machine(device_name: str) -> Machine:
 def model_shape(folder: Path, targets: list[str]) -> ModelShape:
     try:
         module = blank_module(folder, torch.device("meta"))
+        (vocabulary, width), is_plain = module.get_input_embeddings().weight.shape, bool(unsupported_feature(module))
     except Exception as error:  # transformers raises many kinds for a config that it can't build
         raise InputError(f"transformers can't build the model of {folder}: {first_line(error)}") from None
     config, parts = module.config.get_text_config(), nn.ModuleList(text_model(module).values())
-    vocabulary, width = module.get_input_embeddings().weight.shape
     blocks: list[nn.Module] = [each for each in parts.modules() if isinstance(each, GradientCheckpointingLayer)]
     blocks = blocks or [parts]
-    heads = getattr(config, "num_attention_heads", None) or 0
+    heads = _setting(config, "num_attention_heads")
     layers = [_layer_shape(block, config, width) for block in blocks]
-    is_plain = unsupported_feature(module) is not None
     counts = {"parameters": _count(module), "trainable": _count(parts)}
     largest, cached = (
         max(each.numel() for each in module.parameters()),
@@ -80,6 +79,11 @@ def model_shape(folder: Path, targets: list[str]) -> ModelShape:
     )
 
 
+def _setting(config: Any, name: str) -> int:
+    """0 if there is none. Of one that layers may override, the model's own value."""
+    return vars(config).get(config.attribute_map.get(name, name)) or 0
+
+
 def _count(module: nn.Module) -> int:
     return sum(each.numel() for each in module.parameters())
 
@@ -97,10 +101,10 @@ def _output_width(block: nn.Module, *names: str) -> int:
 def _cached(block: nn.Module, config: Any, heads: int) -> int:
     """The widths of its keys and values, also where it takes them from another layer."""
     if latent := _output_width(block, "kv_b_proj"):
-        return latent + heads * config.qk_rope_head_dim
+        return latent + heads * _setting(config, "qk_rope_head_dim")
     if keys := _output_width(block, "k_proj"):
         return keys + (_output_width(block, "v_proj") or keys)
-    share = 2 * (getattr(config, "num_key_value_heads", None) or heads) / max(1, heads)  # of the queries' width
+    share = 2 * (_setting(config, "num_key_value_heads") or heads) / max(1, heads)  # of the queries' width
     fused = _output_width(block, "qkv_proj", "query_key_value", "c_attn", "Wqkv")
     return round(share * (fused / (1 + share) or _output_width(block, "q_proj")))
 
@@ -113,7 +117,7 @@ def _layer_shape(block: nn.Module, config: Any, width: int) -> LayerShape:
 
     stacks = [each for name, each in block.named_parameters() if each.ndim == 3 and "expert" in name]
     if stacks:
-        active = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
+        active = _setting(config, "num_experts_per_tok") or _setting(config, "top_k_experts") or 1
         inner = min(each[0].numel() for each in stacks) // width
         kept, widest = kept + active * (4 * inner + 3 * width), max(widest, active * max(inner, width // 2))
 
