@@ -21,7 +21,7 @@ from tidemill.run.inputs.prompt_lengths import Chat, Size, measure
 from tidemill.run.inputs.read import data_warnings, read_inputs
 from tidemill.run.memory.advice import described, why_it_does_not_fit
 from tidemill.run.memory.estimate import GB, estimate
-from tidemill.run.memory.job import Job, Machine, longest_prompt
+from tidemill.run.memory.job import Job, Machine, sample_prompts
 from tidemill.run.monitor.display import Display
 from tidemill.workflows.calling import on_one_thread
 from tidemill.workflows.config import WorkflowConfig
@@ -104,8 +104,8 @@ def check_config(
             f"Fleet: up to {fleet.max_blocks} blocks x {fleet.nodes_per_block} nodes from {fleet.provider}, "
             f"each node with {plan.runners} runners and {plan.engines} engines"
         )
-    prompt_text, targets = longest_prompt(inputs), config.model.lora.targets
-    job = Job(config, *measure_job(tokenizer, folders.model.folder, targets, folders.others, prompt_text))
+    prompts, targets = sample_prompts(inputs), config.model.lora.targets
+    job = Job(config, *measure_job(tokenizer, folders.model.folder, targets, folders.others, prompts))
     if not is_here:
         machine = Machine(gpus or 1, int(gpu_memory * GB) if gpu_memory else machine.gpu_bytes)
     if not gpus and machine.gpus and (gpu_memory or config.cluster.address):  # there are as many as it asks for

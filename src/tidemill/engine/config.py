@@ -38,7 +38,8 @@ class EngineConfig(Options):
     )
     cache_tokens: int | None = option(
         None,
-        "The size of the KV cache. By default, what fits in 2 GiB, or in 15% of a CUDA device's memory.",
+        "The size of an embedded engine's KV cache. By default, what fits in 2 GiB on a CPU, or "
+        "[most of what is free](../how-to/fit-a-large-model.md#what-takes-the-memory) on a GPU.",
         resumable=True,
         ge=2,
     )

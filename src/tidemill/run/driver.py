@@ -26,7 +26,7 @@ from tidemill.run.inputs.read import Inputs
 from tidemill.run.interrupts import InCaller, unless_stopped
 from tidemill.run.loop import Loop
 from tidemill.run.memory.advice import ways_to_save, why_it_does_not_fit
-from tidemill.run.memory.job import Job, Machine, longest_prompt
+from tidemill.run.memory.job import Job, Machine, sample_prompts
 from tidemill.run.monitor import live
 from tidemill.run.monitor.display import Display
 from tidemill.run.monitor.stalls import report_stalls, waits
@@ -75,7 +75,7 @@ async def run_on_ray(
 
 async def _measure(inputs: Inputs, models: ModelFolders, components: Components) -> tuple[Job, Machine]:
     """The machine is the first rank's, with as many GPUs as Ray has."""
-    measures, machine = await components.learners.measure_job(models.others, await in_thread(longest_prompt, inputs))
+    measures, machine = await components.learners.measure_job(models.others, await in_thread(sample_prompts, inputs))
     if machine.gpus:
         nodes = [node for node in live_nodes() if node.total.get("GPU")]
         gpus = int(sum(node.total["GPU"] for node in nodes))

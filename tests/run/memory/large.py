@@ -76,4 +76,4 @@ def job(folder, tokens, settings):
     )
     config = RunConfig(model=model, data=DataConfig(train="tasks"), reward=RewardConfig(name="number"), engine=engine)
     usual = {"rollout.max_new_tokens": tokens, "train.micro_batch_tokens": tokens}
-    return changed(Job(config, model_shape(folder, []), {}, 1, tokens), usual | settings)
+    return changed(Job(config, model_shape(folder, []), {}, 1, 0, tokens), usual | settings)

@@ -12,7 +12,7 @@ from tests import project, tiny
 from tidemill.model.text import Tokenizer
 from tidemill.run.inputs.read import read_inputs
 from tidemill.run.memory.estimate import estimate
-from tidemill.run.memory.job import Job, Machine, longest_prompt
+from tidemill.run.memory.job import Job, Machine, sample_prompts
 from tidemill.run.memory.measuring import measure_job
 
 SMALL = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 12, "head_dim": 64}
@@ -43,7 +43,7 @@ def measured_peaks(config, settings):
 
 def estimated_peaks(config, settings, model):
     inputs = read_inputs(config, settings)
-    job = Job(inputs.config, *measure_job(Tokenizer(model), model, [], {}, longest_prompt(inputs)))
+    job = Job(inputs.config, *measure_job(Tokenizer(model), model, [], {}, sample_prompts(inputs)))
     return {each.name: each.peak(each.host) for each in estimate(job, Machine(0)).processes[:-1]}
 
 

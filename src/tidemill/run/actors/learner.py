@@ -83,9 +83,11 @@ class Learner(EmbeddedModel):
         """Call it after `check_models`."""
         return await self._device.call(lambda: check_chat(self._tokenizer, use))
 
-    async def measure_job(self, others: Mapping[str, Pretrained], prompt: str) -> tuple[Measures, Machine]:
+    async def measure_job(
+        self, others: Mapping[str, Pretrained], prompts: list[Chat | str]
+    ) -> tuple[Measures, Machine]:
         """What an estimate of the memory needs. Call it after `check_models`."""
-        given = self._tokenizer, self._folder, self._config.lora.targets, others, prompt
+        given = self._tokenizer, self._folder, self._config.lora.targets, others, prompts
         return await self._device.call(lambda: (measure_job(*given), this_machine(self._config.device)))
 
     async def load_shard(

@@ -56,8 +56,10 @@ class LearnerGroup:
     async def check_chat(self, use: ChatUse) -> list[str]:
         return (await self._gather("checking", [self._actors[0].call.remote("check_chat", use)]))[0]
 
-    async def measure_job(self, others: Mapping[str, Pretrained], prompt: str) -> tuple[Measures, Machine]:
-        return (await self._gather("checking", [self._actors[0].call.remote("measure_job", others, prompt)]))[0]
+    async def measure_job(
+        self, others: Mapping[str, Pretrained], prompts: list[Chat | str]
+    ) -> tuple[Measures, Machine]:
+        return (await self._gather("checking", [self._actors[0].call.remote("measure_job", others, prompts)]))[0]
 
     def load(self, *, is_frozen: bool = False) -> None:
         """Have the ranks begin to load the model. With `is_frozen`, a lone rank will only sample."""

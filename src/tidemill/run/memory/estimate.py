@@ -13,11 +13,12 @@ GB = 2**30
 CACHE = "KV cache"
 
 # A process with its libraries loaded: on the host, by its device, and CUDA's context with NCCL's buffers.
-_RUNTIME = {"cpu": 0.5 * GB, "cuda": 2.0 * GB}
+_RUNTIME = {"cpu": 0.46 * GB, "cuda": 2.0 * GB}
 _CUDA_CONTEXT, _NCCL = 0.75 * GB, 0.75 * GB
-# What the allocator holds beyond the tensors of a pass: a share of them, and on the host as much again, up to a limit.
-_WASTE, _HEAP_FRAGMENTS = {"cpu": 0.1, "cuda": 0.05}, GB // 10
-_RAY_AND_DRIVER, _RUNNER = 0.9 * GB, 0.2 * GB
+# What the allocator holds beyond the tensors of a pass: a share of them, and on the host fragments, up to a limit.
+_WASTE, _HEAP_FRAGMENTS = 0.05, GB // 7
+_RAY_AND_DRIVER, _RUNNER = 0.55 * GB, 0.2 * GB
+_WEIGHTS_IN_TRANSIT = GB // 8  # two buckets
 # A server's activations and graphs, its share of a GPU, and what stays there while it sleeps.
 _SERVER_WORKSPACE, _SERVER_SHARE, _SLEEPING_SERVER = 3 * GB, 0.9, 2 * GB
 
@@ -113,7 +114,7 @@ def _trainer(job: Job, machine: Machine, shares_gpu: bool) -> Process:
     config, device, size = job.config, "cuda" if machine.gpus else "cpu", _size(job.config.model.dtype, machine)
     (held, offloaded), passing = trainer_state(job, size), pass_peak(job, device, size)
     tensors = sum(passing.values())
-    passing["buffers"] += int(_WASTE[device] * tensors) + min(tensors, _HEAP_FRAGMENTS) * (device == "cpu")
+    passing["buffers"] += int(_WASTE * tensors) + min(2 * tensors, _HEAP_FRAGMENTS) * (device == "cpu")
     in_turns, host = passing | {"gradients": held.get("gradients", 0)}, {"runtime": int(_RUNTIME[device])}
     if device == "cpu":
         parts = {part: held.get(part, 0) + offloaded.get(part, 0) for part in held | offloaded}
@@ -138,11 +139,13 @@ def _engine(name: str, count: int, job: Job, model: ModelShape, dtype: str, mach
     activations = min(tokens, job.step_tokens) * size * (3 * widest + 4 * model.width)
     logits = 12 * min(model.vocabulary * (job.sampled_tokens if is_teacher else job.rollouts), 2**28)
     own = {"weights": size * model.parameters, "activations": activations + logits}
+    # A replica is sent its weights, and the others read theirs in float32.
+    arriving = min(own["weights"], _WEIGHTS_IN_TRANSIT) if name == "engine" else 6 * model.largest_weight
     if machine.gpus:
-        host = {"buffers": 0 if name == "engine" else 6 * model.largest_weight, "runtime": int(_RUNTIME["cuda"])}
+        host = {"buffers": arriving, "runtime": int(_RUNTIME["cuda"])}
         process = Process(name, count, own | {"runtime": int(_CUDA_CONTEXT)}, host)
     else:
-        process = Process(name, count, {}, own | {"runtime": int(_RUNTIME["cpu"])})
+        process = Process(name, count, {}, own | {"buffers": arriving, "runtime": int(_RUNTIME["cpu"])})
     if not is_teacher:
         _add_cache(process, job, model, size, machine, own["weights"] + int(_CUDA_CONTEXT), shares)
     return process

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tidemill.run.config import RunConfig
+from tidemill.run.inputs.prompt_lengths import Chat
 from tidemill.run.inputs.read import Inputs
 
 _SAMPLED_ROWS = 5000
@@ -54,7 +55,7 @@ class Machine:
     has_bfloat16: bool = True
 
 
-Measures = tuple[ModelShape, dict[str, ModelShape], int, int]
+Measures = tuple[ModelShape, dict[str, ModelShape], int, int, int]
 """The fields of a `Job` after its config. Finding them takes transformers."""
 
 
@@ -66,6 +67,8 @@ class Job:
     """The teacher and the auxiliary models that the run loads itself, by section."""
     prompt_tokens: int
     """Of the longest prompt, or under `sft`, of the longest row."""
+    common_tokens: int
+    """That all prompts start with."""
     context_length: int
     """The model's own."""
 
@@ -104,19 +107,23 @@ class Job:
 
     @property
     def step_tokens(self) -> int:
-        """The most in a step, with each prompt counted once."""
+        """The most in a step, with what is shared counted once."""
         prompt = min(self.prompt_tokens, self.sequence_tokens)
-        return self.config.train.tasks_per_step * prompt + self.rollouts * (self.sequence_tokens - prompt)
+        prompts = prompt + (self.config.train.tasks_per_step - 1) * max(0, prompt - self.common_tokens)
+        return prompts + self.rollouts * (self.sequence_tokens - prompt)
 
 
-def longest_prompt(inputs: Inputs) -> str:
-    """Among a sample of the rows, as JSON, which adds about as much to a chat as a template does."""
+def sample_prompts(inputs: Inputs) -> list[Chat | str]:
+    """The longest among a sample of the rows, and a few others. Under `sft`, each is its whole row as JSON."""
 
-    def texts() -> Iterator[str]:
-        for file in (source.train for source in inputs.sources):
+    def prompts() -> Iterator[Chat | str]:
+        for source in inputs.sources:
+            file = source.train
             for index in range(0, len(file.rows), len(file.rows) // _SAMPLED_ROWS + 1):
-                row = file.rows[index]
-                whole = [file.config.messages, row] if inputs.config.train.algorithm == "sft" else None
-                yield json.dumps(whole or [file.chat(index), row.get("tools")], ensure_ascii=False, default=str)
+                if inputs.config.train.algorithm == "sft":
+                    yield json.dumps([file.config.messages, file.rows[index]], ensure_ascii=False, default=str)
+                elif messages := file.chat(index):
+                    yield Chat(messages, source.chat_options(file, index))
 
-    return max(texts(), key=len)
+    found = list(prompts())
+    return [max(found, key=lambda each: len(str(each))), *found[:: len(found) // 8 + 1]] if found else []

@@ -1,17 +1,20 @@
 """Finding what an estimate starts from: each model is built on the meta device, so no weights are needed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
+from tidemill.chat.options import ChatOptions
 from tidemill.core.errors import InputError, first_line
+from tidemill.model.attention.spans import common_length
 from tidemill.model.device import choose_device, choose_dtype
 from tidemill.model.language_model import unsupported_feature
 from tidemill.model.loading.architecture import text_model
@@ -19,6 +22,7 @@ from tidemill.model.loading.lora_targets import adapter_shapes
 from tidemill.model.loading.pretrained import blank_module
 from tidemill.model.source import Pretrained
 from tidemill.model.text import Tokenizer
+from tidemill.run.inputs.prompt_lengths import Chat
 from tidemill.run.memory.job import LayerShape, Machine, Measures, ModelShape
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -28,12 +32,25 @@ _CHARACTERS_PER_TOKEN = 8
 
 
 def measure_job(
-    tokenizer: Tokenizer, folder: Path, targets: list[str], others: Mapping[str, Pretrained], prompt: str
+    tokenizer: Tokenizer,
+    folder: Path,
+    targets: list[str],
+    others: Mapping[str, Pretrained],
+    prompts: Sequence[Chat | str],
 ) -> Measures:
-    """`targets` are the adapter's, and `prompt` is the longest."""
-    tokens = len(tokenizer.encode_text(prompt[: _CHARACTERS_PER_TOKEN * tokenizer.context_length]))
+    """`targets` are the adapter's, and `prompts` are from `sample_prompts`."""
+    encoded: list[list[int]] = []
+    for prompt in prompts:
+        with suppress(InputError):  # which the run reports for its task
+            if isinstance(prompt, str):
+                encoded.append(tokenizer.encode_text(prompt[: _CHARACTERS_PER_TOKEN * tokenizer.context_length]))
+            else:
+                encoded.append(
+                    tokenizer.chat.prompt(prompt.messages, ChatOptions.pop_from(dict(prompt.options))).tokens
+                )
+    longest, common = max(map(len, encoded), default=0), _common_length(encoded)
     shapes = {section: model_shape(other.folder, []) for section, other in others.items()}
-    return model_shape(folder, targets), shapes, tokens, tokenizer.context_length
+    return model_shape(folder, targets), shapes, longest, common, tokenizer.context_length
 
 
 def this_machine(device_name: str) -> Machine:
@@ -77,6 +94,10 @@ def model_shape(folder: Path, targets: list[str]) -> ModelShape:
         holds_scores=is_plain and not module._supports_sdpa,
         is_plain=is_plain,
     )
+
+
+def _common_length(sequences: list[list[int]]) -> int:
+    return common_length(np.array(min(sequences)), np.array(max(sequences))) if sequences else 0
 
 
 def _setting(config: Any, name: str) -> int:
