@@ -22,8 +22,8 @@ from tidemill.model.loading.saving import save_module
 from tidemill.model.weights import Buckets, write_bucket
 from tidemill.trainer import checkpoint
 from tidemill.trainer.config import TrainerConfig
-from tidemill.trainer.fsdp import FsdpRank, join_process_group
 from tidemill.trainer.optimizer import trained_parameters
+from tidemill.trainer.ranks.fsdp import FsdpRank, join_process_group
 from tidemill.trainer.trainer import Trainer
 from tidemill.trainer.updates import plan_updates
 

@@ -10,7 +10,7 @@ from tidemill.model.language_model import load_model
 from tidemill.model.loading.placing import Shard
 from tidemill.model.loading.saving import save_module
 from tidemill.trainer.config import TrainerConfig
-from tidemill.trainer.fsdp import FsdpRank, join_process_group
+from tidemill.trainer.ranks.fsdp import FsdpRank, join_process_group
 from tidemill.trainer.trainer import Trainer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]

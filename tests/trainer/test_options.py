@@ -16,7 +16,7 @@ from tidemill.model.config import LoraConfig
 from tidemill.model.language_model import LanguageModel
 from tidemill.trainer.algorithms import ALGORITHMS
 from tidemill.trainer.config import TrainerConfig
-from tidemill.trainer.offload import Offloaded
+from tidemill.trainer.ranks.offload import Offloaded
 from tidemill.trainer.trainer import Trainer
 from tidemill.trainer.updates import mini_batches
 

@@ -17,7 +17,7 @@ from tidemill.model.loading.architecture import text_only_names
 from tidemill.model.loading.placing import CPU, placeholder
 from tidemill.trainer import checkpoint
 from tidemill.trainer.config import TrainerConfig
-from tidemill.trainer.rank import Rank
+from tidemill.trainer.ranks.rank import Rank
 
 
 class Optimizer:

@@ -8,7 +8,7 @@ import torch
 from tidemill.model.language_model import LanguageModel
 from tidemill.model.loading.placing import CPU
 from tidemill.trainer.optimizer import trained_parameters
-from tidemill.trainer.rank import Rank
+from tidemill.trainer.ranks.rank import Rank
 
 
 class Reference:

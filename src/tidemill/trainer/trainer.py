@@ -21,10 +21,10 @@ from tidemill.model.loading.saving import checkpoint_weights
 from tidemill.trainer.choice import choose_algorithm
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.losses import TokenBatch, cross_entropy, importance_weights, kl_estimates
-from tidemill.trainer.offload import Offloaded
 from tidemill.trainer.optimizer import Optimizer, trained_parameters
 from tidemill.trainer.packing import TokenSequence
-from tidemill.trainer.rank import Rank
+from tidemill.trainer.ranks.offload import Offloaded
+from tidemill.trainer.ranks.rank import Rank
 from tidemill.trainer.reference import Reference
 from tidemill.trainer.samples import PerToken, Sample
 from tidemill.trainer.updates import Update

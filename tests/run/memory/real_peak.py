@@ -23,7 +23,7 @@ from tidemill.model.loading.placing import Shard
 from tidemill.run.memory.estimate import estimate
 from tidemill.run.memory.job import Machine
 from tidemill.run.memory.measuring import this_machine
-from tidemill.trainer.fsdp import FsdpRank
+from tidemill.trainer.ranks.fsdp import FsdpRank
 from tidemill.trainer.samples import Sample
 from tidemill.trainer.trainer import Trainer
 

@@ -62,7 +62,6 @@ def test_whole_runs_of_32k_tokens_fit_gpus_of_80_gb(check, name, gpus, settings)
         ("qwen3-8b", 1, 24, ["model.lora.rank=16"], {"model.context_length=8192"}),
         ("qwen3-4b", 1, 80, ["train.algorithm=distill", "teacher.name=qwen3-8b"], {"model.lora.rank=16"}),
     ],
-    ids=str,
 )
 def test_every_change_that_is_advised_makes_the_run_fit(check, tmp_path, name, gpus, memory, settings, expected):
     settings = [each.replace("=qwen3-8b", f"={large.save(tmp_path / 'teacher', 'qwen3-8b')}") for each in settings]

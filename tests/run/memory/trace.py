@@ -27,8 +27,8 @@ from tidemill.model.output_layer import OutputLayer
 from tidemill.run.memory.estimate import GB, estimate
 from tidemill.run.memory.job import Machine
 from tidemill.trainer import config as trainer_config
-from tidemill.trainer.fsdp import FsdpRank
 from tidemill.trainer.packing import TokenSequence
+from tidemill.trainer.ranks.fsdp import FsdpRank
 from tidemill.trainer.trainer import Trainer
 
 
@@ -93,7 +93,8 @@ def traced_peak(folder, config, tokens):
             stack.callback(dist.destroy_process_group)
             stack.enter_context(
                 patch(
-                    "tidemill.trainer.fsdp.init_device_mesh", return_value=dist.init_device_mesh("cpu", (train.ranks,))
+                    "tidemill.trainer.ranks.fsdp.init_device_mesh",
+                    return_value=dist.init_device_mesh("cpu", (train.ranks,)),
                 )
             )
         for each in [*_as_on_cuda(live), FakeTensorMode(allow_non_fake_inputs=True), live]:

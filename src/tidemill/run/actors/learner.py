@@ -48,7 +48,7 @@ from tidemill.store.meta import BatchMeta
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.optimizer import read_weights
 from tidemill.trainer.packing import TokenSequence
-from tidemill.trainer.rank import Rank
+from tidemill.trainer.ranks.rank import Rank
 from tidemill.trainer.trainer import Trainer
 
 _PROBE = "Seven ships left the harbour at dawn, and 3 of them came back before the tide had turned."
@@ -96,7 +96,10 @@ class Learner(EmbeddedModel):
         """In place of `load`, for one of several ranks. With `is_local`, they are all on this machine."""
 
         def load() -> None:
-            from tidemill.trainer.fsdp import FsdpRank, join_process_group  # a lone rank would import FSDP in vain
+            from tidemill.trainer.ranks.fsdp import (  # a lone rank would import FSDP in vain
+                FsdpRank,
+                join_process_group,
+            )
 
             for needed in filter(Path.is_absolute, [folder, Path(config.name), rendezvous.parent]):
                 if not needed.is_dir():

@@ -25,7 +25,7 @@ from tidemill.model.language_model import LanguageModel
 from tidemill.model.loading.placing import Shard
 from tidemill.trainer.logprobs import token_logprobs
 from tidemill.trainer.packing import MicroBatch, TokenSequence, pack
-from tidemill.trainer.rank import ForwardPass, Rank
+from tidemill.trainer.ranks.rank import ForwardPass, Rank
 
 # A rank may be far behind, as when it reads the model from a cold disk. One that has died is noticed through Ray.
 _TIMEOUT = timedelta(hours=12)
