@@ -17,9 +17,10 @@ BENCHMARKS = Path(__file__).absolute().parents[1]
 PEER_PYTHON = BENCHMARKS.parent / ".venv-bench/bin/python"
 TIDEMILL = [sys.executable, "-m", "tidemill"]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Those of Tidemill's GLIBC_TUNABLES that are for speed. Peers get them too, where that helps them.
+# The GLIBC_TUNABLES that Tidemill gives its model processes. Peers get them too, where that helps them.
 KEEP_PAGES = ":".join(
-    f"glibc.malloc.{each}" for each in ("arena_max=1", "mmap_max=0", f"trim_threshold={2**40}", "hugetlb=1")
+    f"glibc.malloc.{each}"
+    for each in ("arena_max=1", "mmap_max=0", f"trim_threshold={2**40}", "hugetlb=1", "tcache_count=0", "mxfast=0")
 )
 _RESULT = "The result as JSON: "
 

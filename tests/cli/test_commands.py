@@ -120,13 +120,18 @@ def test_the_command_starts_without_heavy_imports():
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "set()\n"
 
 
-@pytest.mark.parametrize("needs_torch", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_check_imports_torch_only_where_it_is_needed(tmp_path, model_folder, needs_torch):
+def test_check_refuses_a_bad_file_before_it_imports_torch(tmp_path, model_folder):
     program = (
         "import atexit, sys, tidemill.cli.app as app; "
         "atexit.register(lambda: print('torch' in sys.modules)); app.main()"
     )
-    adapter = ["--set", "model.lora.rank=2", "--set", 'model.lora.targets=["q_proj"]'] if needs_torch else []
-    arguments = [sys.executable, "-c", program, "check", project.make(tmp_path, model_folder), *adapter]
+    arguments = [
+        sys.executable,
+        "-c",
+        program,
+        "check",
+        project.make(tmp_path, model_folder),
+        "--set=data.eval=none.csv",
+    ]
     finished = subprocess.run(arguments, capture_output=True, text=True)
-    assert (finished.stdout.splitlines()[-2:], finished.stderr) == (["Ready to train.", str(needs_torch)], "")
+    assert finished.stdout == "False\n" and "none.csv: no such file" in finished.stderr
