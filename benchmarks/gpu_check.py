@@ -18,12 +18,18 @@ import psutil
 ROOT = Path(__file__).parent.parent
 TOLERANCE = 0.15
 GB = 2**30
+LAST_START_MINUTES = 7  # of a case, so that the whole stays under ten
 
 
 class Report:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.has_failed = False
+        self._started = time.perf_counter()
+
+    @property
+    def minutes(self) -> float:
+        return (time.perf_counter() - self._started) / 60
 
     def run(self, what: str, *arguments: str) -> str | None:
         """The last line of what Python prints with these arguments, or None if it fails."""
@@ -41,6 +47,9 @@ def memory_table(report: Report, cases: list[str]) -> Iterator[str]:
     yield "| A rank's peak, in GB | Tokens | GPU | Estimate | Host | Estimate | Loading | Step |"
     yield "|---|---|---|---|---|---|---|---|"
     for case in cases:
+        if report.minutes > LAST_START_MINUTES:
+            yield f"| {case} | left out, for time |"
+            continue
         if not (line := report.run(f"Memory of {case}", "-m", "tests.run.memory.real_peak", case)):
             continue
         print(line, flush=True)
@@ -64,7 +73,7 @@ def main() -> None:
 
     if not torch.cuda.is_available():
         sys.exit(f"No result: torch {version('torch')} finds no GPU.")
-    report, started, gpu = Report(), time.perf_counter(), torch.cuda.get_device_properties(0)
+    report, gpu = Report(), torch.cuda.get_device_properties(0)
     machine = f"{torch.cuda.device_count()} x {gpu.name} of {gpu.total_memory / GB:.0f} GB, {os.cpu_count()} cores"
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft"))
     report.lines += [f"{machine}, {psutil.virtual_memory().total / GB:.0f} GB on the host; {libraries}"]
@@ -72,13 +81,11 @@ def main() -> None:
     workers = str(max(1, min(6, (os.cpu_count() or 1) // 2)))
     if summary := report.run("The GPU tests", "-m", "pytest", "-q", "--tb=short", "-m", "gpu", "-n", workers):
         report.lines += [f"GPU tests: {summary}"]
-    table = list(memory_table(report, list(CASES)))
     if line := report.run("A step", "benchmarks/gpu_step.py", "--runs=1", "--steps=1", "--cuda-graphs", "--json"):
         for case, each in json.loads(line).items():
             report.lines += [f"A step, {case}: {each['ours']:.2f} s, and {each['peer']:.2f} s in a plain loop"]
-    print(
-        "\n".join(["", *report.lines, "", *table, "", f"This took {(time.perf_counter() - started) / 60:.1f} minutes."])
-    )
+    table = list(memory_table(report, list(CASES)))
+    print("\n".join(["", *report.lines, "", *table, "", f"This took {report.minutes:.1f} minutes."]))
     sys.exit(report.has_failed)
 
 

@@ -77,3 +77,16 @@ def test_a_side_s_result_is_found_among_other_output(gpu_step, tmp_path):
     assert run_part("side", "x", env={"PYTHONPATH": str(tmp_path)}) == ["x"]
     with pytest.raises(SystemExit, match="No result: missing_side failed"):
         run_part("missing_side")
+
+
+@pytest.mark.parametrize(("estimate", "fails"), [(41, False), (50, True)])
+def test_the_gpu_check_fails_on_an_estimate_that_is_far_off(gpu_step, estimate, fails):
+    from gpu_check import GB, Report, memory_table
+
+    estimates = {"tokens": 8192, "gpu_estimate": estimate * GB, "host_estimate": GB}
+    lines = iter([estimates | {"gpu": 40 * GB, "host": GB, "load_s": 3, "step_s": 9}, estimates])
+    report = Report()
+    report.run = lambda *_: json.dumps(next(lines))
+    *_, measured, left_out = memory_table(report, ["small", "large"])
+    assert measured == f"| small | 8,192 | 40.0 | {estimate}.0 | 1.0 | 1.0 | 3 s | 9 s |" and "too much" in left_out
+    assert report.has_failed == fails
