@@ -47,6 +47,8 @@ def read_module(folder: Path, take: Take) -> Any:
         module, report = kind.from_pretrained(
             None, config=own, state_dict=_stored(folder), dtype=torch.float32, output_loading_info=True, **options
         )
+    if dequantiser:  # transformers 5.17 would undo the dequantising's renames as it saves
+        module._weight_conversions = None
 
     prefixes = tuple(text_model(module))
     if missing := sorted(name for name in report["missing_keys"] if name.startswith(prefixes)):
