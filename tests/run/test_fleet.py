@@ -50,16 +50,6 @@ class Processes:
 """
 
 
-@pytest.fixture
-def gates(tmp_path):
-    return tmp_path / "gates"
-
-
-@pytest.fixture
-def config(tmp_path, model_folder, gates):
-    return gated.make(tmp_path / "project", model_folder, gates)
-
-
 def own_provider(config, gates, prefix=()):
     (config.parent / "provider.py").write_text(PROVIDER)
     arguments = f"{{ prefix = {json.dumps(prefix)}, switches = {json.dumps(str(gates))} }}"

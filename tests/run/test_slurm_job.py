@@ -80,16 +80,6 @@ def hosts(tmp_path, monkeypatch):
         until(lambda: not queue())
 
 
-@pytest.fixture
-def gates(tmp_path):
-    return tmp_path / "gates"
-
-
-@pytest.fixture
-def config(tmp_path, model_folder, gates):
-    return gated.make(tmp_path / "project", model_folder, gates)
-
-
 def started_tasks(gates):
     return [each.stem for each in gates.glob("*.nodes")]
 

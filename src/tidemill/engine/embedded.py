@@ -44,12 +44,12 @@ class Engine:
         if not request.tokens or min(request.tokens) < 0 or max(request.tokens) >= self._model.vocab_size:
             raise InputError(f"A prompt needs at least one token, and ids from 0 to {self._model.vocab_size - 1}.")
         limit = request.max_length(self._vocabulary.context_length)
-        if limit - 1 > self._decoder.cache_tokens and self._is_cache_fixed:
-            raise InputError(
-                f"A prompt and answer of up to {limit} tokens don't fit in the cache of "
-                f"{self._decoder.cache_tokens}. Raise engine.cache_tokens."
-            )
         if limit - 1 > self._decoder.cache_tokens:
+            if self._is_cache_fixed:
+                raise InputError(
+                    f"A prompt and answer of up to {limit} tokens don't fit in the cache of "
+                    f"{self._decoder.cache_tokens}. Raise engine.cache_tokens."
+                )
             self._decoder.enlarge_cache(limit - 1)
         self._unfinished.add(request)
         self._decoder.add(request)

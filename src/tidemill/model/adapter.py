@@ -20,10 +20,10 @@ from tidemill.core.errors import InputError, first_line
 from tidemill.model.config import LoraConfig
 from tidemill.model.files import ADAPTER_WEIGHTS
 from tidemill.model.loading.architecture import decoder, has_text_only_class, set_untied, text_only_names
-from tidemill.model.loading.lora_targets import check_targets, peft_targets
+from tidemill.model.loading.lora_targets import peft_targets
 from tidemill.model.loading.probes import agree, all_logits, probe_tokens, stand_in_weights
 
-__all__ = ["Adapter", "add_adapter", "check_targets", "load_adapter", "merged"]
+__all__ = ["Adapter", "add_adapter", "load_adapter", "merged"]
 
 _PREFIX = "base_model.model."
 # With resized embeddings, peft saves copies that it never loads.

@@ -20,18 +20,23 @@ WEIGHTS, OPTIMIZER = "weights", "optimizer"
 
 def write_shard(folder: Path, stem: str, tensors: Mapping[str, Tensor], rank: int, ranks: int) -> None:
     """Of float32 tensors, one at a time: safetensors' own writer would first bring them all to the host."""
+    with (folder / _name(stem, rank, ranks)).open("wb") as file:
+        file.write(safetensors_header(tensors, "F32"))
+        for each in tensors.values():
+            assert each.dtype == torch.float32
+            file.write(each.detach().cpu().reshape(-1).numpy().data)
+
+
+def safetensors_header(tensors: Mapping[str, Tensor], dtype: str) -> bytes:
+    """What comes before the values of these tensors, in this order. `dtype` is safetensors' name for theirs."""
     ends = [0, *accumulate(each.nbytes for each in tensors.values())]
     entries = {
-        name: {"dtype": "F32", "shape": list(each.shape), "data_offsets": ends[index : index + 2]}
+        name: {"dtype": dtype, "shape": list(each.shape), "data_offsets": ends[index : index + 2]}
         for index, (name, each) in enumerate(tensors.items())
     }
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
-    with (folder / _name(stem, rank, ranks)).open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        for each in tensors.values():
-            assert each.dtype == torch.float32
-            file.write(each.detach().cpu().reshape(-1).numpy().data)
+    return len(header).to_bytes(8, "little") + header
 
 
 class ShardReader:

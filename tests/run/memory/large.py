@@ -1,8 +1,5 @@
 """Folders with the shapes of released models, a tiny tokenizer and no weights."""
 
-import json
-from itertools import accumulate
-
 import torch
 from transformers import AutoConfig
 
@@ -12,6 +9,7 @@ from tidemill.run.config import DataConfig, EngineConfig, ModelConfig, RewardCon
 from tidemill.run.memory.advice import changed
 from tidemill.run.memory.job import Job
 from tidemill.run.memory.measuring import model_shape
+from tidemill.trainer.checkpoint import safetensors_header
 
 
 def _qwen3(width, mlp, layers, heads, **more):
@@ -55,16 +53,9 @@ def save(folder, name, **changes):
 def add_zero_weights(folder):
     """In bfloat16, as a sparse file, which takes no disk."""
     weights = dict(blank_module(folder, torch.device("meta"), torch.bfloat16).named_parameters())
-    ends = [0, *accumulate(2 * each.numel() for each in weights.values())]
-    entries = {
-        name: {"dtype": "BF16", "shape": each.shape, "data_offsets": ends[index : index + 2]}
-        for index, (name, each) in enumerate(weights.items())
-    }
-    header = json.dumps(entries).encode()
-    header += b" " * (-len(header) % 8)
     with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        file.truncate(file.tell() + ends[-1])
+        file.write(safetensors_header(weights, "BF16"))
+        file.truncate(file.tell() + sum(each.nbytes for each in weights.values()))
     return folder
 
 

@@ -1,7 +1,7 @@
 """Which of transformers' classes a checkpoint is loaded as, which part of it is trained, and what is refused.
 
 It is the class that the checkpoint names, since that is what a server loads. So a text model inside a vision one keeps
-its towers, which are frozen. It imports no torch, so that `tidemill check` is quick.
+its towers, which are frozen.
 """
 
 from collections.abc import Iterable

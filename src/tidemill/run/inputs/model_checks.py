@@ -6,9 +6,13 @@ In a run, the trainer's first rank does these checks, since it has to import tha
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
+
 from tidemill.core.errors import InputError, quote
 from tidemill.model.config import ModelConfig
 from tidemill.model.loading.architecture import check_loadable
+from tidemill.model.loading.lora_targets import check_targets
+from tidemill.model.loading.pretrained import blank_module
 from tidemill.model.source import Pretrained, errors_in_section
 from tidemill.model.text import Tokenizer
 
@@ -22,11 +26,6 @@ def check_models(tokenizer: Tokenizer, folder: Path, config: ModelConfig, others
         if section == "teacher":
             _check_teacher(its_tokenizer, tokenizer)
     if config.lora.targets:
-        import torch
-
-        from tidemill.model.adapter import check_targets
-        from tidemill.model.language_model import blank_module
-
         check_targets(blank_module(folder, torch.device("meta")), config.lora.targets)
 
 

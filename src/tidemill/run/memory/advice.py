@@ -68,10 +68,8 @@ def smallest_changes(job: Job, machine: Machine, is_enough: Callable[[Estimate],
         return not found.shortfall and (not is_enough or is_enough(found)) and not any(conflicts(other.config))
 
     roomy = replace(machine, gpu_bytes=int(_FULLEST * machine.gpu_bytes))
-    ways, found = (
-        {name: steps for name, steps in _ways(job, machine).items() if steps},
-        dict[frozenset[str], Settings](),
-    )
+    ways = {name: steps for name, steps in _ways(job, machine).items() if steps}
+    found: dict[frozenset[str], Settings] = {}
     for count in range(1, _MOST_AT_ONCE + 1):
         for names in combinations(ways, count):
             if len(found) == _MOST_SHOWN or any(each <= {*names} for each in [*found, *_EXCLUSIVE]):
@@ -104,9 +102,8 @@ def _need(found: Estimate) -> int:
 def _listed(job: Job, machine: Machine, changes: list[Settings]) -> Iterator[str]:
     for settings in changes:
         found = estimate(changed(job, settings), machine)
-        needs = [f"{gigabytes(found.device_need)} on a GPU"] * bool(machine.gpus) + [
-            f"{gigabytes(found.host_need)} on the host"
-        ]
+        needs = [f"{gigabytes(found.device_need)} on a GPU"] if machine.gpus else []
+        needs.append(f"{gigabytes(found.host_need)} on the host")
         yield f"  {', '.join(f'{key} = {json.dumps(value)}' for key, value in settings.items())} ({', '.join(needs)})"
 
 

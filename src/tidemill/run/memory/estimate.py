@@ -74,9 +74,8 @@ def estimate(job: Job, machine: Machine) -> Estimate:
     config, engine = job.config, job.config.engine
     models = {section: each for section, each in config.other_models.items() if section in job.others and not each.url}
     on_gpu = [section for section, each in models.items() if machine.gpus and each.device != "cpu"]
-    is_colocated = engine.colocate
     ranks, engine_gpus = config.train.ranks, engine.replicas * engine.gpus
-    gpus = (max(ranks, engine_gpus) if is_colocated else ranks + engine_gpus) if machine.gpus else 0
+    gpus = (max(ranks, engine_gpus) if engine.colocate else ranks + engine_gpus) if machine.gpus else 0
     sharing = on_gpu[max(0, machine.gpus - gpus) :]  # these are on the first rank's GPU
 
     trainer, engines = _trainer(job, machine, bool(sharing)), []
@@ -90,7 +89,7 @@ def estimate(job: Job, machine: Machine) -> Estimate:
         for place in [machine if section in on_gpu else Machine(0)]
     }
     first = trainer.device_need
-    if is_colocated and machine.gpus and engines:
+    if engine.colocate and machine.gpus and engines:
         held = trainer_state(job, _size(config.model.dtype, machine))[0]
         trainer.host["while the server samples"] = sum(held.values()) - held.get("gradients", 0)
         first = max(first + _SLEEPING_SERVER, engines[0].device_need)
