@@ -31,13 +31,19 @@ class KVCache:
 
     def compute(self, tokens: Tensor, layout: Layout | PathTable) -> None:
         """Run the model on these tokens, which are the layout's rows, and fill their slots."""
-        tensors = iter(self._tensors)
+        *states, hidden = self._tensors
+        unwritten = iter(states)
 
-        def write(rows: Tensor) -> Tensor:
-            tensor = next(tensors)
+        def write(tensor: Tensor, rows: Tensor) -> Tensor:
             return tensor.index_copy_(0, layout.row_slots, rows.to(tensor.dtype))
 
-        write(self._model.hidden(tokens, ForwardContext(layout, lambda keys, values: (write(keys), write(values)))))
+        def keep(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+            return write(next(unwritten), keys), write(next(unwritten), values)
+
+        if (decode_step := self._model.acceleration.decode_step) and isinstance(layout, PathTable):
+            write(hidden, decode_step(tokens, layout, states))
+        else:
+            write(hidden, self._model.hidden(tokens, ForwardContext(layout, keep)))
 
     def logits(self, slots: Tensor) -> Tensor:
         """The logits of the token that follows each slot."""

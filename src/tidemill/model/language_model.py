@@ -13,15 +13,12 @@ import torch
 from torch import Tensor
 
 from tidemill.core.errors import first_line
+from tidemill.model.acceleration import accelerate
 from tidemill.model.adapter import Adapter, add_adapter
-from tidemill.model.attention.decoding import why_no_cuda_kernel
 from tidemill.model.attention.interface import IMPLEMENTATION, ForwardContext
 from tidemill.model.attention.layout import Layout
 from tidemill.model.attention.spans import Span
 from tidemill.model.config import ModelConfig
-from tidemill.model.cpu import kernels
-from tidemill.model.cpu.linear import speed_up_linear_layers
-from tidemill.model.cpu.norm import speed_up_norms
 from tidemill.model.device import choose_device, choose_dtype
 from tidemill.model.loading.placing import Destination, Shard, dtype_of
 from tidemill.model.loading.pretrained import blank_module, load_module
@@ -30,9 +27,6 @@ from tidemill.model.output_layer import find_output_layer
 from tidemill.model.source import find_adapter
 
 __all__ = ["LanguageModel", "blank_module", "load_frozen", "load_model", "load_module", "unsupported_feature"]
-
-# A narrower model stays in the processor's cache, and wouldn't repay compiling the kernels.
-_KERNEL_WIDTH = 256
 
 
 class LanguageModel:
@@ -76,19 +70,15 @@ class LanguageModel:
 
         self.full_precision: dict[str, Tensor] = {}
         """The trained weights in float32, if the model computes in another type."""
-        wants_kernels = self.device.type == "cpu" and module.get_input_embeddings().weight.shape[1] >= _KERNEL_WIDTH
-        wants_kernels |= self.device.type == "cuda" and not (self.plain_reason or self.is_sharded)
-        self.kernel_fallback_reason = self._why_no_kernels() if wants_kernels else None
-        """Completes "The CPU kernels are not in use, because ...". None if they are in use, or would gain nothing."""
-        self.has_kernels = wants_kernels and self.kernel_fallback_reason is None
         if dtype != torch.float32 and not self.is_sharded:
             for name, parameter in module.named_parameters():  # buffers, such as rotary frequencies, stay in float32
                 own = dtype_of(module, name, parameter, dtype)
                 if parameter.requires_grad and own != torch.float32:
                     self.full_precision[name] = beside.get(parameter, parameter.data).float()
                 parameter.data = parameter.data.to(own)
-        elif dtype == torch.float32 and self.device.type == "cpu":
-            self._speed_up_on_cpu()
+        key_shapes = [] if self.plain_reason else self.slot_shapes[:-1]
+        self.acceleration = accelerate(module, dtype, key_shapes, is_sharded=self.is_sharded)
+        self.has_kernels, self.kernel_fallback_reason = self.acceleration.has_kernels, self.acceleration.fallback_reason
 
         self.has_exact_cache = True
         """Whether the plain path can decode from the model's own cache."""
@@ -111,21 +101,6 @@ class LanguageModel:
         """Float32 logits [rows, vocabulary]. Only with an `output_layer`, which the fast path has."""
         assert self.output_layer
         return self.output_layer.logits(hidden)
-
-    def _why_no_kernels(self) -> str | None:
-        if self.device.type == "cuda":
-            return why_no_cuda_kernel(self.dtype, *max(self.slot_shapes[:-1], key=lambda shape: shape[1]))
-        if self.dtype != torch.float32:
-            return f"they compute only in float32, and the model is in {str(self.dtype).removeprefix('torch.')}"
-        return kernels.unavailable_reason()
-
-    def _speed_up_on_cpu(self) -> None:
-        embedding, head = self.module.get_input_embeddings(), self.module.get_output_embeddings()
-        speed_up_linear_layers(self.module, with_kernel=self.has_kernels)
-        if self.has_kernels:
-            speed_up_norms(self.module)
-        # A tied embedding's sparse gradient is added to the output layer's, so no second dense one is allocated.
-        embedding.sparse = embedding.weight is getattr(head, "weight", None) and not self.is_sharded
 
     def _try_fast_path(self) -> str | None:
         if not self.output_layer:
