@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tidemill.engine.request import Request
@@ -59,14 +58,15 @@ def sample_on_device(
     """Tokens and their log-probabilities, both [requests]. Only with `may_sync` does the host read a tensor."""
     temperatures, top_k, top_p = sampling.values
     greedy = temperatures == 0
-    logprobs = (logits / temperatures.masked_fill(greedy, 1)).log_softmax(-1)
-    weights = logprobs.exp()
+    # Only a graph must have the division for temperatures that are yet to come.
+    is_unscaled = may_sync and bool(((temperatures == 1) | greedy).all())
+    weights = (logits if is_unscaled else logits / temperatures.masked_fill(greedy, 1)).softmax(-1)
     if sampling.has_filter:
         weights *= weights >= _cutoff(weights, top_k.long(), top_p, may_sync)
     tokens = _gumbel_max(weights, noise)
     if sampling.has_greedy:
         tokens = torch.where(greedy[:, 0], logits.argmax(-1), tokens)
-    return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
+    return tokens, weights.gather(1, tokens[:, None])[:, 0].log()
 
 
 def _cutoff(probabilities: Tensor, top_k: Tensor, top_p: Tensor, may_sync: bool) -> Tensor:
@@ -90,8 +90,11 @@ def _gumbel_max(weights: Tensor, noise: Tensor) -> Tensor:
     rounding error in one logit moves every later boundary, and a resumed run would soon sample other tokens. An argmax
     changes only on a near tie.
     """
-    (count, vocab_size), side = weights.shape, noise.shape[-1]
-    blocks = F.pad(weights, (0, side * side - vocab_size)).view(count, side, side)
-    block = (blocks.sum(-1) / noise[:, 0]).argmax(-1)
-    within = (blocks[torch.arange(count, device=weights.device), block] / noise[:, 1]).argmax(-1)
-    return block * side + within
+    vocab_size, side = weights.shape[1], noise.shape[-1]
+    whole = (vocab_size - 1) // side
+    first, last = weights[:, : whole * side].unflatten(1, (whole, side)), weights[:, whole * side :]
+    totals = torch.cat([first.sum(-1), last.sum(-1, keepdim=True)], dim=1)
+    starts = (totals / noise[:, 0, : whole + 1]).argmax(-1) * side
+    indexes = starts[:, None] + torch.arange(side, device=weights.device)
+    within = weights.gather(1, indexes.clamp(max=vocab_size - 1)) * (indexes < vocab_size)
+    return starts + (within / noise[:, 1]).argmax(-1)

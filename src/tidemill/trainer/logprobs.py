@@ -4,6 +4,9 @@ Logits are made only for rows that predict a scored token, once for each row, an
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +17,7 @@ from tidemill.model.attention.flex import FlexTree
 from tidemill.model.attention.interface import ForwardContext
 from tidemill.model.attention.layout import Layout
 from tidemill.model.attention.spans import Indices
+from tidemill.model.cpu import kernels
 from tidemill.model.language_model import LanguageModel
 from tidemill.trainer.config import CHUNK_LOGITS
 from tidemill.trainer.packing import MicroBatch, TokenSequence, pack
@@ -24,7 +28,9 @@ def token_logprobs(model: LanguageModel, batch: MicroBatch) -> tuple[Tensor, Ten
     if model.plain_reason:
         logprobs, entropies = zip(*(_plain(model, sequence) for sequence in batch.sequences), strict=True)
         return torch.cat(logprobs), torch.cat(entropies)
-    layout = (FlexTree if model.uses_flex else Layout)(batch.spans, model.device)
+    layout = (
+        FlexTree(batch.spans, model.device) if model.uses_flex else Layout(batch.spans, model.device, model.has_kernels)
+    )
     hidden = model.hidden(_tensor(batch.tokens, model), ForwardContext(layout))
     rows = [span.path[sequence.positions - 1] for span, sequence in zip(batch.spans, batch.sequences, strict=True)]
     return _in_chunks(model, model.logits, hidden, np.concatenate(rows), batch.sequences)
@@ -48,12 +54,13 @@ def _plain(model: LanguageModel, sequence: TokenSequence) -> tuple[Tensor, Tenso
             return output_layer.inputs(_tensor(tokens, model))
         return model.module(input_ids=_tensor(tokens, model)[None], use_cache=False).logits[0]
 
+    head = model.logits if output_layer else partial(Tensor.to, dtype=torch.float32, copy=True)
     inputs, short = sequence.inputs, model.short_context
     states = forward(inputs[:short])
     # Tokens within the short context were sampled with its frequencies. All ranks must make the same number of passes.
     if short and (len(inputs) > short or model.is_sharded):
         states = torch.cat([states, forward(inputs if len(inputs) > short else inputs[:1])[short:]])
-    return _in_chunks(model, model.logits if output_layer else Tensor.float, states, sequence.positions - 1, [sequence])
+    return _in_chunks(model, head, states, sequence.positions - 1, [sequence])
 
 
 def _in_chunks(
@@ -63,7 +70,7 @@ def _in_chunks(
     rows: Indices,
     sequences: list[TokenSequence],
 ) -> tuple[Tensor, Tensor]:
-    """`head(states[rows[i]])` are the logits for the i-th scored token of `sequences`."""
+    """`head(states[rows[i]])` are the logits for the i-th scored token of `sequences`, in a tensor of their own."""
     targets = np.concatenate([sequence.tokens[sequence.positions] for sequence in sequences])
     temperatures = np.concatenate([np.full(len(each.positions), each.temperature or 1.0) for each in sequences])
     distinct, source = np.unique(np.stack([rows, temperatures]), axis=1, return_inverse=True)
@@ -72,16 +79,15 @@ def _in_chunks(
 
     def score(chunk: Tensor, divisors: Tensor | None, sources: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         logits = head(chunk)
-        logprobs = (logits if divisors is None else logits / divisors).log_softmax(-1)
-        with torch.no_grad():
-            entropies = -logprobs.exp().mul_(logprobs).nansum(-1)
-        return logprobs[sources, tokens], entropies[sources]
+        return _Logprobs.apply(logits if divisors is None else logits / divisors, sources, tokens, kernel)
 
-    size = max(1, CHUNK_LOGITS[model.device.type] // model.vocab_size)
-    chunks = states[_tensor(distinct[0].astype(np.int64), model)].split(size)
+    kernel = model.dtype if model.has_kernels and model.device.type == "cpu" else None
+    size, count = max(1, CHUNK_LOGITS[model.device.type] // model.vocab_size), distinct.shape[1]
+    sizes = [count % size] * bool(count % size) + [size] * (count // size)
+    chunks = states[_tensor(distinct[0].astype(np.int64), model)].split(sizes)
     results = []
-    for number, chunk in enumerate(chunks):
-        start = number * size
+    for number, (start, chunk) in enumerate(zip(accumulate(sizes, initial=0), chunks, strict=False)):
+        size = len(chunk)
         first, last = np.searchsorted(sorted_source, [start, start + size])
         scale = distinct[1, start : start + size, None]
         divisors = None if (scale == 1).all() else torch.tensor(scale, dtype=torch.float32, device=model.device)
@@ -94,6 +100,37 @@ def _in_chunks(
     logprobs, entropies = zip(*results, strict=True)
     restore = _tensor(np.argsort(order), model)
     return torch.cat(logprobs)[restore], torch.cat(entropies)[restore]
+
+
+class _Logprobs(torch.autograd.Function):
+    """The log-probability of each token in its row of logits, and that row's entropy. It overwrites the logits.
+
+    One tensor of their size is kept, which becomes their gradient in place. torch's own operators would hold three.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any, logits: Tensor, rows: Tensor, tokens: Tensor, kernel: torch.dtype | None
+    ) -> tuple[Tensor, Tensor]:
+        chosen = logits[rows, tokens]
+        if kernel:
+            maxima, totals, entropies = kernels.exponentiate(weights := logits.detach().contiguous(), kernel)
+            logprobs = chosen - maxima[rows] - totals.log()[rows]
+        else:
+            weights, maxima, totals = logits.softmax(-1), logits.amax(-1), None
+            surprisals = -weights.amax(-1).log()  # of the likeliest token
+            logprobs = chosen - maxima[rows] - surprisals[rows]
+            entropies = surprisals - logits.detach().sub_(maxima[:, None]).mul_(weights).nansum(-1)
+        context.save_for_backward(weights, totals, rows, tokens)
+        context.mark_non_differentiable(entropies := entropies[rows])
+        return logprobs, entropies
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        weights, totals, rows, tokens = context.saved_tensors
+        factors = gradient.new_zeros(len(weights)).index_put_((rows,), -gradient, accumulate=True)
+        weights.mul_((factors if totals is None else factors / totals)[:, None])
+        return weights.index_put_((rows, tokens), gradient, accumulate=True), None, None, None
 
 
 def _tensor(values: Indices, model: LanguageModel) -> Tensor:

@@ -29,9 +29,8 @@ def decode_attention(
         from tidemill.model.attention.paged import paged_attention
 
         return paged_attention(query, keys, values, layout.table, layout.columns, window, scale, cap, sinks)
-    # The CPU's takes keys and values of one width, which those of latent attention are not.
-    if layout.uses_kernel and keys.shape == values.shape and sinks is None:
-        return path_attention(query, keys, values, layout.table, layout.columns, window, scale, cap)
+    if layout.uses_kernel:
+        return path_attention(query, keys, values, layout.table, layout.columns, window, scale, cap, sinks)
 
     def attend(queries: Tensor, table: Tensor, mask: Tensor) -> Tensor:
         """`queries` are [rows, kv_heads, group, dim], so heads that share their keys read them once."""

@@ -22,8 +22,9 @@ from tidemill.model.attention.tiling import Tile, additive_mask, dense_tiles, va
 class Layout:
     """The rows of `spans`, in that order. Built once for a forward pass and used by every layer."""
 
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        self._spans, self._device = spans, device
+    def __init__(self, spans: Sequence[Span], device: torch.device, uses_kernel: bool = False) -> None:
+        self._spans, self._device, self.uses_kernel = spans, device, uses_kernel
+        self._row_ranges: dict[int, torch.Tensor] = {}
         self._longest = max(len(span.path) for span in spans)
         self._tiles: dict[tuple[int | None, torch.dtype], list[Tile]] = {}
         self.positions = self._joined([np.arange(span.start, len(span.path)) for span in spans])
@@ -40,6 +41,28 @@ class Layout:
     def varlen_tiles(self) -> list[Tile]:
         """For a variable-length kernel, which applies a window itself."""
         return varlen_tiles(self._spans, self._device)
+
+    @cached_property
+    def paths(self) -> torch.Tensor:
+        """The spans' paths, end to end."""
+        return self._joined([span.path for span in self._spans])
+
+    @cached_property
+    def last_slot(self) -> int:
+        return max(int(span.path.max()) for span in self._spans)
+
+    def row_ranges(self, size: int) -> torch.Tensor:
+        """For a kernel that follows the paths itself: each span's rows, at most `size` at a time.
+
+        Each range is its first row, its number of rows, the first one's position, and where its path starts in `paths`.
+        """
+        if size not in self._row_ranges:
+            ranges, row, path = [], 0, 0
+            for span in self._spans:
+                ranges += [(row + i, min(size, span.new - i), span.start + i, path) for i in range(0, span.new, size)]
+                row, path = row + span.new, path + len(span.path)
+            self._row_ranges[size] = torch.tensor(ranges).view(-1, 4)
+        return self._row_ranges[size]
 
     def _joined(self, parts: list[Indices]) -> torch.Tensor:
         return torch.from_numpy(np.concatenate(parts)).to(self._device)

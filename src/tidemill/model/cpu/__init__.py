@@ -1,1 +1,1 @@
-"""Faster float32 layers on a CPU. Each gives the result of the layer that it replaces, up to rounding."""
+"""Faster layers on a CPU. Each gives the result of the layer that it replaces, up to rounding."""

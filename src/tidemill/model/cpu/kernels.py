@@ -1,131 +1,134 @@
-"""The kernels in this folder's C files, compiled when they are first needed. That takes a second and leaves no file.
+"""The kernels in `csrc`, as functions of tensors on the CPU. They track no gradient.
 
-They take float32 tensors on the CPU, and track no gradient. C checks nothing, so all shapes are checked here.
+A kernel's tensors are all in float32 or all in bfloat16. C checks nothing, so every shape and type is checked here.
 """
 
-import ctypes
-import shutil
-import subprocess
-import sys
-import tempfile
 from ctypes import c_float, c_long, c_void_p
-from functools import cache
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tidemill.core.errors import first_line
+from tidemill.model.cpu.build import build
 
-_COMPILE = ["gcc", "-O2", "-fpeel-loops", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
-_INSTRUCTIONS = {"AVX2": ["-mfma", "-mavx2"], "AVX512": ["-mfma", "-mavx512f"]}
-_COMPILE_S = 60
-# How many pointers, sizes and floats each kernel takes, in that order. Its last argument is the number of threads.
-_SIGNATURES = {
-    "thin_product": (4, 3, 0),
-    "path_attention": (6, 6, 2),
-    "rms_norm": (3, 2, 1),
-    "rms_norm_backward": (5, 3, 1),
-}
-_WIDEST_PANEL = 32
 _NORM_PARTS = 16
+_WIDEST_VECTOR = 16
 
 
-def unavailable_reason() -> str | None:
-    """Why the kernels can't run on this machine, as a clause, or None if they can."""
-    return _build().failure
+def unavailable_reason(dtype: torch.dtype = torch.float32) -> str | None:
+    """Why the kernels can't run on this machine, as a clause, or None if they have just given the right result."""
+    if failure := build(dtype).failure:
+        return failure
+    # This is the kernel whose instructions differ the most between processors. Its sums are exact here.
+    input, weight = (torch.arange(rows * 96).view(rows, 96) ** 2 % 7 % 3 - 1 for rows in (40, 50))
+    found = thin_product(input.to(dtype), weight.to(dtype))
+    return None if torch.equal(found.long(), input @ weight.T) else "they give a wrong result here"
 
 
-def thin_product(input: Tensor, weight: Tensor) -> Tensor:
-    """`input @ weight.T`."""
+def call(name: str, dtype: torch.dtype, *arguments: Any) -> None:
+    """Tensors and None are passed as pointers, whole numbers as longs, and the number of threads last."""
+    converted = [_CONVERSIONS.get(type(each), _address)(each) for each in arguments]
+    getattr(build(dtype).library, name)(*converted, c_long(torch.get_num_threads()))
+
+
+def _address(tensor: Tensor) -> c_void_p:
+    return c_void_p(tensor.data_ptr())
+
+
+_CONVERSIONS: dict[type, Any] = {int: c_long, bool: c_long, float: c_float, type(None): c_void_p, c_void_p: lambda p: p}
+
+
+def contiguous(dtype: torch.dtype, *tensors: Tensor) -> list[Tensor]:
+    assert all(each.is_cpu and each.dtype is dtype for each in tensors)
+    return [each.contiguous() for each in tensors]
+
+
+def thin_product(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input @ weight.T + bias`, for an input of few rows."""
     (width, depth), (*leading, input_depth) = weight.shape, input.shape
-    assert input_depth == depth
-    input, weight, rows = _contiguous(input), _contiguous(weight), input.numel() // depth
-    output, panels = input.new_empty((*leading, width)), input.new_empty((rows + _WIDEST_PANEL) * depth)
-    addresses = output.data_ptr(), input.data_ptr(), weight.data_ptr(), panels.data_ptr()
-    _build().library.thin_product(*addresses, rows, depth, width, torch.get_num_threads())
+    assert input_depth == depth > 0 and (bias is None or bias.shape == (width,))
+    output, bias = input.new_empty((*leading, width)), None if bias is None else contiguous(input.dtype, bias)[0]
+    if rows := input.numel() // depth:
+        call("thin_product", input.dtype, output, *contiguous(input.dtype, input, weight), bias, rows, depth, width)
+    return output
+
+
+def product(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
+    """`left @ right` in float32, which is added to `total` if there is one."""
+    (rows, depth), (right_depth, columns) = left.shape, right.shape
+    output = left.new_empty(rows, columns) if total is None else total
+    assert right_depth == depth and output.shape == (rows, columns) and contiguous(torch.float32, output)[0] is output
+    if not (rows and depth and columns):
+        return output.zero_() if total is None else total
+    transposed = [not each.is_contiguous() and each.T.is_contiguous() for each in (left, right)]
+    factors = contiguous(torch.float32, left.T if transposed[0] else left, right.T if transposed[1] else right)
+    call("product", torch.float32, output, *factors, rows, depth, columns, *transposed, total is not None)
     return output
 
 
 def path_attention(
-    query: Tensor,  # [rows, heads, dim], as is the result
+    query: Tensor,  # [rows, heads, dim]
     keys: Tensor,  # [slots, kv_heads, dim]
-    values: Tensor,
+    values: Tensor,  # [slots, kv_heads, value_dim]
     table: Tensor,  # as in a `PathTable`; every entry must be an index into `keys`
     columns: Tensor,
     window: int | None,
     scale: float,
     cap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
-    (rows, heads, dim), (_, kv_heads, key_dim), (table_rows, width) = query.shape, keys.shape, table.shape
-    assert key_dim == dim and values.shape == keys.shape and not heads % kv_heads
-    assert columns.numel() == table_rows == rows
-    tensors = [query.new_empty(query.shape), *map(_contiguous, (query, keys, values))]
-    tensors += _contiguous(table, torch.int64), _contiguous(columns, torch.int64)
-    sizes = rows, width, kv_heads, heads // kv_heads, dim, window or width
-    _build().library.path_attention(*map(Tensor.data_ptr, tensors), *sizes, scale, cap or 0, torch.get_num_threads())
-    return tensors[0]
+    """[rows, heads, value_dim]"""
+    (rows, heads, dim), (slots, kv_heads, value_dim), (table_rows, width) = query.shape, values.shape, table.shape
+    assert keys.shape == (slots, kv_heads, dim) and not heads % kv_heads and columns.numel() == table_rows == rows
+    output, sinks = query.new_empty(rows, heads, value_dim), None if sinks is None else sinks.float().contiguous()
+    assert sinks is None or sinks.shape == (heads,)
+    tensors = *contiguous(query.dtype, query, keys, values), sinks, *contiguous(torch.int64, table, columns)
+    sizes = rows, width, kv_heads, heads // kv_heads, dim, value_dim, window or width
+    call("path_attention", query.dtype, output, *tensors, *sizes, float(scale), float(cap or 0))
+    return output
 
 
-def rms_norm(input: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    (width,), shape = weight.shape, input.shape
-    assert shape[-1] == width
-    tensors = input.new_empty(shape), _contiguous(input), _contiguous(weight)
-    sizes = input.numel() // width, width
-    _build().library.rms_norm(*map(Tensor.data_ptr, tensors), *sizes, epsilon, torch.get_num_threads())
-    return tensors[0]
+def rms_norm(input: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
+    """The result is scaled by `offset + weight`."""
+    (width,), output = weight.shape, input.new_empty(input.shape)
+    assert input.shape[-1] == width
+    tensors = contiguous(input.dtype, input, weight)
+    call("rms_norm", input.dtype, output, *tensors, input.numel() // width, width, float(epsilon), float(offset))
+    return output
 
 
-def rms_norm_backward(gradient: Tensor, input: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+def rms_norm_backward(
+    gradient: Tensor, input: Tensor, weight: Tensor, epsilon: float, offset: float
+) -> tuple[Tensor, Tensor]:
     """The gradients of the input and of the weight."""
-    (width,), shape = weight.shape, input.shape
-    assert shape[-1] == width and gradient.shape == shape
-    tensors = input.new_empty(shape), input.new_zeros(_NORM_PARTS, width), *map(_contiguous, (gradient, input, weight))
-    sizes = input.numel() // width, width, _NORM_PARTS
-    _build().library.rms_norm_backward(*map(Tensor.data_ptr, tensors), *sizes, epsilon, torch.get_num_threads())
-    return tensors[0], tensors[1].sum(0)
+    (width,), of_input = weight.shape, input.new_empty(input.shape)
+    assert input.shape[-1] == width and gradient.shape == input.shape
+    parts = torch.zeros(_NORM_PARTS, width + _WIDEST_VECTOR, dtype=torch.float32)
+    tensors = of_input, parts, *contiguous(input.dtype, gradient, input, weight)
+    sizes = input.numel() // width, width, *parts.shape
+    call("rms_norm_backward", input.dtype, *tensors, *sizes, float(epsilon), float(offset))
+    return of_input, parts.sum(0)[:width].to(weight.dtype)
 
 
-def _contiguous(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    assert tensor.is_cpu and tensor.dtype is dtype
-    return tensor.contiguous()
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """`silu(gate) * up`"""
+    assert gate.shape == up.shape
+    call("swiglu", gate.dtype, output := gate.new_empty(gate.shape), *contiguous(gate.dtype, gate, up), gate.numel())
+    return output
 
 
-class _Build(NamedTuple):
-    library: Any = None
-    failure: str | None = None
+def swiglu_backward(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    assert gradient.shape == gate.shape == up.shape
+    gradients = gate.new_empty(gate.shape), gate.new_empty(gate.shape)
+    call("swiglu_backward", gate.dtype, *gradients, *contiguous(gate.dtype, gradient, gate, up), gate.numel())
+    return gradients
 
 
-@cache
-def _build() -> _Build:
-    instructions = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
-    if sys.platform != "linux":
-        return _Build(failure="they need Linux")
-    if instructions is None:
-        return _Build(failure="torch finds neither AVX2 nor AVX-512 on this processor")
-    if shutil.which(_COMPILE[0]) is None:
-        return _Build(failure="there is no gcc on the PATH to compile them")
-    try:
-        return _Build(_compile_and_load(instructions))
-    except subprocess.TimeoutExpired:
-        return _Build(failure=f"gcc has not compiled them within {_COMPILE_S} s")
-    except subprocess.CalledProcessError as error:
-        lines = error.stderr.decode(errors="replace").splitlines() or [f"exit status {error.returncode}"]
-        cause = next((line for line in lines if "error" in line), lines[0])
-        return _Build(failure=f"gcc can't compile them ({cause})")
-    except OSError as error:  # such as a temporary folder that is full, or mounted noexec
-        return _Build(failure=f"they can't be built or loaded ({first_line(error)})")
+def exponentiate(logits: Tensor, dtype: torch.dtype) -> Tensor:
+    """Turn float32 logits into `exp(logit - the row's largest)`, in place. The kernels of either `dtype` do so.
 
-
-def _compile_and_load(instructions: list[str]) -> ctypes.CDLL:
-    with tempfile.TemporaryDirectory() as folder:
-        sources, built = sorted(Path(__file__).parent.glob("*.c")), f"{folder}/kernels.so"
-        command: list[Any] = [*_COMPILE, *instructions, *sources, "-o", built, "-lm"]
-        subprocess.run(command, check=True, capture_output=True, timeout=_COMPILE_S)
-        library = ctypes.CDLL(built)  # it finds torch's OpenMP loaded, and so shares its threads
-    for name, (addresses, sizes, floats) in _SIGNATURES.items():
-        kernel = getattr(library, name)
-        kernel.argtypes = [c_void_p] * addresses + [c_long] * sizes + [c_float] * floats + [c_long]
-        kernel.restype = None
-    return library
+    Returns [3, rows]: that largest, the row's sum, and the entropy of its softmax.
+    """
+    assert contiguous(torch.float32, logits)[0] is logits and logits.ndim == 2
+    call("exponentiate", dtype, logits, statistics := logits.new_empty(3, len(logits)), *logits.shape)
+    return statistics

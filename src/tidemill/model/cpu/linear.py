@@ -1,92 +1,94 @@
-"""Linear layers that send each product to whatever is fastest for its number of rows.
+"""Linear layers that send each product to whatever is fastest for its number of rows, its type and the processor.
 
 torch's BLAS library is slow for the few rows of a decode step, which therefore go through our own kernel. Without that,
-they go through `weight @ x.T`, which is up to twice as fast as the equal `x @ weight.T`. That library also uses AVX-512
-only on Intel's processors. On others that have it, torch's oneDNN takes the rest, except the weights' gradient.
+they go through `weight @ x.T`, which is up to twice as fast as the equal `x @ weight.T`. That library is tuned for
+Intel's processors, and uses AVX-512 only there, so on others our kernel takes the larger products too. torch multiplies
+bfloat16 with AMX or AVX-512 BF16. On a processor with neither, converting to float32 is far faster.
 """
 
-import contextlib
-import platform
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tidemill.model.cpu import kernels
+from tidemill.model.cpu import kernels, processor
 
-_THIN_ROWS = range(2, 65)
-
-Forward = Callable[[nn.Linear, Tensor], Tensor]
-Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+_THIN_ROWS = 64
 
 
-def speed_up_linear_layers(module: nn.Module, *, with_kernel: bool) -> None:
-    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    has_onednn = hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    forward: Forward = through_onednn if has_avx512 and has_onednn and not _is_intel() else through_blas
-    if with_kernel:
-        forward = partial(through_kernel, 32 if has_avx512 else 128, forward)
+class Products(NamedTuple):
+    thin: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    """As `kernels.thin_product`."""
+    large: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    """As `kernels.product`."""
+
+
+def choose_products(dtype: torch.dtype, *, with_kernels: bool) -> Products:
+    if not with_kernels:
+        return Products(_thin_through_torch, _through_torch)
+    if dtype == torch.float32:
+        return Products(kernels.thin_product, _through_torch if processor.is_intel() else kernels.product)
+    return Products(kernels.thin_product, _through_torch if processor.has_avx512_bf16() else _in_float32)
+
+
+def speed_up_linear_layers(module: nn.Module, dtype: torch.dtype, products: Products) -> None:
     for layer in module.modules():
         if type(layer) is nn.Linear:
-            layer.forward = partial(forward, layer)  # type: ignore[method-assign]
+            layer.forward = partial(_forward, layer, dtype, products)  # type: ignore[method-assign]
 
 
-def _is_intel() -> bool:
-    with contextlib.suppress(OSError):
-        return "GenuineIntel" in Path("/proc/cpuinfo").read_text()
-    return "GenuineIntel" in platform.processor()
+def _through_torch(left: Tensor, right: Tensor, total: Tensor | None) -> Tensor:
+    return left @ right if total is None else total.addmm_(left, right)
 
 
-def through_kernel(max_rows: int, fallback: Forward, layer: nn.Linear, input: Tensor) -> Tensor:
-    if torch.is_grad_enabled() or input.numel() > max_rows * layer.in_features:
-        return fallback(layer, input)
-    output, bias = kernels.thin_product(input, layer.weight), layer.bias
+def _in_float32(left: Tensor, right: Tensor, total: Tensor | None) -> Tensor:
+    result = left.float() @ right.float()
+    return result.to(left.dtype) if total is None else total.add_(result)
+
+
+def _thin_through_torch(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    output = (weight @ input.flatten(0, -2).T).T.contiguous().view(*input.shape[:-1], len(weight))
     return output if bias is None else output.add_(bias)
 
 
-def through_blas(layer: nn.Linear, input: Tensor) -> Tensor:
-    if torch.is_grad_enabled():
-        return _Linear.apply(F.linear, input, layer.weight, layer.bias)
-    if input.numel() // layer.in_features not in _THIN_ROWS:
-        return F.linear(input, layer.weight, layer.bias)
-    output = (layer.weight @ input.reshape(-1, layer.in_features).T).T.contiguous()
-    if layer.bias is not None:
-        output += layer.bias
-    return output.view(*input.shape[:-1], -1)
+def _forward(layer: nn.Linear, dtype: torch.dtype, products: Products, input: Tensor) -> Tensor:
+    weight = layer.weight
+    if input.dtype is not dtype or weight.dtype is not dtype or input.ndim < 2:
+        return nn.Linear.forward(layer, input)
+    return (_Linear.apply if torch.is_grad_enabled() else _linear)(products, input, weight, layer.bias)
 
 
-def through_onednn(layer: nn.Linear, input: Tensor) -> Tensor:
-    if torch.is_grad_enabled():
-        return _Linear.apply(_onednn_product, input, layer.weight, layer.bias)
-    return _onednn_product(input, layer.weight, layer.bias)
-
-
-def _onednn_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if input.numel() // weight.shape[1] < _THIN_ROWS.start:
-        return F.linear(input, weight, bias)
-    return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+def _linear(products: Products, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if input.numel() <= _THIN_ROWS * input.shape[-1]:
+        return products.thin(input, weight, bias)
+    output = products.large(input.flatten(0, -2), weight.T, None).view(*input.shape[:-1], len(weight))
+    return output if bias is None else output.add_(bias)
 
 
 class _Linear(torch.autograd.Function):
-    """Unlike torch's, the weight's gradient is not a view, so a tied embedding's is added to it without a copy."""
+    """If the weight has a gradient from an earlier micro-batch, the product itself adds to that.
+
+    Unlike torch's, a new gradient is not a view, so a tied embedding's is added to it without a copy.
+    """
 
     @staticmethod
-    def forward(context: Any, product: Product, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.save_for_backward(input, weight)
-        context.product = product
-        return product(input, weight, bias).detach()  # not a view either, so a model may change it in place
+    def forward(context: Any, products: Products, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(input if weight.requires_grad else None, weight)
+        context.products, context.parameter = products, weight if weight.is_leaf else None
+        return _linear(products, input, weight, bias).detach()  # not a view either, so a model may change it in place
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (input, weight), needs = context.saved_tensors, context.needs_input_grad
-        rows = gradient.reshape(-1, gradient.shape[-1])
-        return (
-            None,
-            context.product(gradient, weight.T, None) if needs[1] else None,
-            rows.T @ input.reshape(-1, input.shape[-1]) if needs[2] else None,
-            rows.sum(0) if needs[3] else None,
-        )
+        (input, weight), needs, multiply = context.saved_tensors, context.needs_input_grad, context.products.large
+        rows, of_input, of_weight = gradient.flatten(0, -2), None, None
+        if needs[1]:
+            of_input = multiply(rows, weight, None).view(*gradient.shape[:-1], weight.shape[1])
+        if needs[2]:
+            total = getattr(context.parameter, "grad", None)
+            if total is not None and not total.is_sparse and total.is_contiguous():
+                multiply(rows.T, input.flatten(0, -2), total)
+            else:
+                of_weight = multiply(rows.T, input.flatten(0, -2), None)
+        return None, of_input, of_weight, rows.sum(0) if needs[3] else None

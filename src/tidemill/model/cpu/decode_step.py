@@ -1,0 +1,152 @@
+"""A decode step of a Llama-like model in one call of C, so that no Python runs between its layers.
+
+The kernel reads the model's own parameters, so it follows every update. It is used only if it knows all of them, and
+has just reproduced the model's own pass.
+"""
+
+from collections.abc import Mapping
+from ctypes import Array, Structure, addressof, c_float, c_long, c_void_p
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tidemill.model.attention.interface import ForwardContext
+from tidemill.model.attention.layout import Layout, PathTable
+from tidemill.model.attention.spans import Span
+from tidemill.model.cpu.kernels import call, contiguous
+from tidemill.model.loading.layers import RMSNorm
+from tidemill.model.loading.probes import probe_tokens
+
+# A probe can't show what a model does only far into a sequence, or only to large values. These are known to do nothing.
+MODEL_TYPES = {"llama", "ministral", "mistral", "qwen2", "qwen3", "smollm3"}
+_MOST_RANK = 512  # an adapter's inner states are on the stack
+_MOST_ROWS = 256
+
+
+class _Linear(Structure):
+    _fields_ = [
+        *((name, c_void_p) for name in ("weight", "bias", "lora_a", "lora_b")),
+        *(("width", c_long), ("rank", c_long), ("scale", c_float)),
+    ]
+
+
+class _Norm(Structure):
+    _fields_ = [("weight", c_void_p), ("epsilon", c_float)]
+
+
+class _Layer(Structure):
+    _fields_ = [
+        *(("linears", _Linear * 7), ("norms", _Norm * 4)),
+        *(("window", c_long), ("rotates", c_long), ("scale", c_float)),
+    ]
+
+
+class _Step(Structure):
+    _fields_ = [
+        *(("hidden", c_void_p), ("rooms", c_void_p * 4), ("cache", c_void_p)),
+        *((name, c_void_p) for name in ("cos", "sin", "table", "columns")),
+        *((name, c_long) for name in ("rows", "width", "table_width", "dim", "threads")),
+    ]
+
+
+class Unsuited(Exception):
+    """The message says why, as a clause."""
+
+
+class DecodeStep:
+    """Of a base model on the fast path, whose type is one of `MODEL_TYPES`. Raises `Unsuited` if it can't serve it."""
+
+    @torch.no_grad()
+    def __init__(self, model: Any, dtype: torch.dtype, norms: Mapping[nn.Module, RMSNorm]) -> None:
+        self._model, self._dtype, self._norms = model, dtype, norms
+        attention = model.layers[0].self_attn
+        self._slot_shape = attention.k_proj.out_features // attention.head_dim, attention.head_dim
+        self._widest = max(max(each.weight.shape) for each in model.layers.modules() if type(each) is nn.Linear)
+
+        tokens = probe_tokens(model)
+        slots, cache = torch.arange(len(tokens)), list[Tensor]()
+
+        def keep(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+            cache.extend(torch.cat([each[:-2], torch.zeros_like(each[-2:])]) for each in (keys, values))
+            return keys, values
+
+        forward = ForwardContext(Layout([Span(np.arange(len(tokens)), len(tokens))], tokens.device), keep)
+        expected = model(tokens[None], position_ids=slots[None], use_cache=False, tidemill_pass=forward)[0][0, -2:]
+        self._windows = forward.windows
+        self._describe()
+        if unknown := [name for name, each in model.layers.named_parameters() if each not in set(self._parameters)]:
+            raise Unsuited(f"it doesn't know the parameter {unknown[0]}")
+        found = self(tokens[-2:], PathTable(slots.expand(2, -1), slots[-2:, None], len(tokens), True), cache)
+        if (found - expected).float().norm() > (1e-3 if dtype == torch.float32 else 0.1) * expected.float().norm():
+            raise Unsuited("it gives other results than the model's own pass")
+
+    def __call__(self, tokens: Tensor, layout: PathTable, cache: list[Tensor]) -> Tensor:
+        """The final hidden states. `cache` has each layer's keys and then its values, whose new slots are filled."""
+        if self._addresses != [*map(Tensor.data_ptr, self._parameters)]:
+            self._describe()
+        shape = len(cache[0]), *self._slot_shape
+        assert len(cache) == 2 * len(self._layers) and layout.columns.numel() == len(layout.table) == len(tokens)
+        assert all(each.shape == shape and each.dtype is self._dtype and each.is_contiguous() for each in cache)
+        addresses = (c_void_p * len(cache))(*map(Tensor.data_ptr, cache))
+        (hidden,) = contiguous(self._dtype, self._model.embed_tokens(tokens))
+        cos, sin = contiguous(
+            self._dtype, *(each[0] for each in self._model.rotary_emb(hidden, layout.positions[None]))
+        )
+        assert cos.shape == sin.shape == (len(tokens), shape[2])
+        whole = hidden, cos, sin, *contiguous(torch.int64, layout.table, layout.columns)
+        for own, *others in zip(*(each.split(_MOST_ROWS) for each in whole), strict=True):
+            rooms = own.new_empty(4, len(own) * self._widest)
+            pointers = (
+                own.data_ptr(),
+                (*map(Tensor.data_ptr, rooms),),
+                addressof(addresses),
+                *map(Tensor.data_ptr, others),
+            )
+            step = _Step(*pointers, *own.shape, layout.table.shape[1], shape[2])
+            described = c_void_p(addressof(step)), c_void_p(addressof(self._layers))
+            call("decode_step", self._dtype, *described, len(self._layers))
+        return self._model.norm(hidden)
+
+    def _describe(self) -> None:
+        self._parameters: list[Tensor] = []
+        layers = [self._layer(*each) for each in zip(self._model.layers, self._windows, strict=True)]
+        self._layers: Array[_Layer] = (_Layer * len(layers))(*layers)
+        self._addresses = [*map(Tensor.data_ptr, self._parameters)]
+
+    def _layer(self, layer: Any, window: int | None) -> _Layer:
+        attention, mlp = layer.self_attn, layer.mlp
+        linears = [getattr(attention, f"{name}_proj") for name in "qkvo"] + [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
+        inner = [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
+        norms = [layer.input_layernorm, *inner, layer.post_attention_layernorm]
+        rotates = bool(getattr(attention, "use_rope", True))
+        return _Layer(
+            (*map(self._linear, linears),), (*map(self._norm, norms),), window or 0, rotates, attention.scaling
+        )
+
+    def _linear(self, layer: Any) -> _Linear:
+        base = getattr(layer, "base_layer", layer)
+        own = _Linear(self._address(base.weight), self._address(base.bias), width=base.out_features)
+        if base is not layer:
+            if (
+                list(getattr(layer, "lora_A", [])) != ["default"]
+                or layer.lora_variant
+                or layer.r["default"] > _MOST_RANK
+            ):
+                raise Unsuited(f"it takes no adapter but plain LoRA of rank {_MOST_RANK} at most")
+            own.lora_a, own.lora_b = (self._address(each["default"].weight) for each in (layer.lora_A, layer.lora_B))
+            own.rank, own.scale = layer.r["default"], layer.scaling["default"]
+        return own
+
+    def _norm(self, layer: Any) -> _Norm:
+        known = self._norms.get(layer)
+        return _Norm(self._address(layer.weight), known.epsilon) if known and not known.offset else _Norm()
+
+    def _address(self, parameter: Tensor | None) -> int | None:
+        if parameter is None:
+            return None
+        if parameter.dtype is not self._dtype or not parameter.is_contiguous():
+            raise Unsuited("the model's parameters are not all contiguous and of one type")
+        self._parameters.append(parameter)
+        return parameter.data_ptr()
