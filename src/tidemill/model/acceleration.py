@@ -11,8 +11,9 @@ from torch import Tensor
 
 from tidemill.model.attention.decoding import why_no_cuda_kernel
 from tidemill.model.cpu import elementwise, kernels
-from tidemill.model.cpu.decode_step import MODEL_TYPES, DecodeStep, Unsuited
+from tidemill.model.cpu.decode_step import DecodeStep, Unsuited
 from tidemill.model.cpu.linear import choose_products, speed_up_linear_layers
+from tidemill.model.cpu.llama import fuse
 from tidemill.model.loading.layers import RMSNorm, rms_norms, swiglu_layers
 
 # A narrower model stays in the processor's cache, and wouldn't repay compiling the kernels.
@@ -61,9 +62,7 @@ def _on_cpu(module: Any, dtype: torch.dtype, decodes: bool, is_sharded: bool) ->
     if not decodes:
         return Acceleration(has_kernels=True)
     try:
-        if module.config.model_type not in MODEL_TYPES:
-            raise Unsuited(f"it serves only these model types: {', '.join(sorted(MODEL_TYPES))}")
-        return Acceleration(has_kernels=True, decode_step=DecodeStep(module.base_model, dtype, norms))
+        return Acceleration(has_kernels=True, decode_step=fuse(module, dtype, norms))
     except Unsuited as error:
         return Acceleration(has_kernels=True, unfused_reason=str(error))
 

@@ -23,7 +23,7 @@ class Layout:
     """The rows of `spans`, in that order. Built once for a forward pass and used by every layer."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device, uses_kernel: bool = False) -> None:
-        self._spans, self._device, self.uses_kernel = spans, device, uses_kernel
+        self.spans, self._device, self.uses_kernel = spans, device, uses_kernel
         self._row_ranges: dict[int, torch.Tensor] = {}
         self._longest = max(len(span.path) for span in spans)
         self._tiles: dict[tuple[int | None, torch.dtype], list[Tile]] = {}
@@ -34,22 +34,22 @@ class Layout:
         """For a kernel that takes a mask, in layers that look back at most `window` tokens."""
         window = window if window and window < self._longest else None
         if (window, dtype) not in self._tiles:
-            self._tiles[window, dtype] = dense_tiles(self._spans, window, dtype, self._device)
+            self._tiles[window, dtype] = dense_tiles(self.spans, window, dtype, self._device)
         return self._tiles[window, dtype]
 
     @cached_property
     def varlen_tiles(self) -> list[Tile]:
         """For a variable-length kernel, which applies a window itself."""
-        return varlen_tiles(self._spans, self._device)
+        return varlen_tiles(self.spans, self._device)
 
     @cached_property
     def paths(self) -> torch.Tensor:
         """The spans' paths, end to end."""
-        return self._joined([span.path for span in self._spans])
+        return self._joined([span.path for span in self.spans])
 
     @cached_property
     def last_slot(self) -> int:
-        return max(int(span.path.max()) for span in self._spans)
+        return max(int(span.path.max()) for span in self.spans)
 
     def row_ranges(self, size: int) -> torch.Tensor:
         """For a kernel that follows the paths itself: each span's rows, at most `size` at a time.
@@ -58,7 +58,7 @@ class Layout:
         """
         if size not in self._row_ranges:
             ranges, row, path = [], 0, 0
-            for span in self._spans:
+            for span in self.spans:
                 ranges += [(row + i, min(size, span.new - i), span.start + i, path) for i in range(0, span.new, size)]
                 row, path = row + span.new, path + len(span.path)
             self._row_ranges[size] = torch.tensor(ranges).view(-1, 4)

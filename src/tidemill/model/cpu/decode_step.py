@@ -1,26 +1,19 @@
 """A decode step of a Llama-like model in one call of C, so that no Python runs between its layers.
 
-The kernel reads the model's own parameters, so it follows every update. It is used only if it knows all of them, and
-has just reproduced the model's own pass.
+The kernel reads the model's own parameters, so it follows every update. It must know all of them.
 """
 
 from collections.abc import Mapping
 from ctypes import Array, Structure, addressof, c_float, c_long, c_void_p
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tidemill.model.attention.interface import ForwardContext
-from tidemill.model.attention.layout import Layout, PathTable
-from tidemill.model.attention.spans import Span
+from tidemill.model.attention.layout import PathTable
 from tidemill.model.cpu.kernels import call, contiguous
 from tidemill.model.loading.layers import RMSNorm
-from tidemill.model.loading.probes import probe_tokens
 
-# A probe can't show what a model does only far into a sequence, or only to large values. These are known to do nothing.
-MODEL_TYPES = {"llama", "ministral", "mistral", "qwen2", "qwen3", "smollm3"}
 _MOST_RANK = 512  # an adapter's inner states are on the stack
 _MOST_ROWS = 256
 
@@ -56,31 +49,19 @@ class Unsuited(Exception):
 
 
 class DecodeStep:
-    """Of a base model on the fast path, whose type is one of `MODEL_TYPES`. Raises `Unsuited` if it can't serve it."""
+    """Of a base model, whose layers look back as far as `windows` says. Raises `Unsuited` if it can't serve it."""
 
-    @torch.no_grad()
-    def __init__(self, model: Any, dtype: torch.dtype, norms: Mapping[nn.Module, RMSNorm]) -> None:
-        self._model, self._dtype, self._norms = model, dtype, norms
+    def __init__(
+        self, model: Any, dtype: torch.dtype, norms: Mapping[nn.Module, RMSNorm], windows: list[int | None]
+    ) -> None:
+        self._model, self._dtype, self._norms, self._windows = model, dtype, norms, windows
         attention = model.layers[0].self_attn
         self._slot_shape = attention.k_proj.out_features // attention.head_dim, attention.head_dim
         self._widest = max(max(each.weight.shape) for each in model.layers.modules() if type(each) is nn.Linear)
-
-        tokens = probe_tokens(model)
-        slots, cache = torch.arange(len(tokens)), list[Tensor]()
-
-        def keep(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-            cache.extend(torch.cat([each[:-2], torch.zeros_like(each[-2:])]) for each in (keys, values))
-            return keys, values
-
-        forward = ForwardContext(Layout([Span(np.arange(len(tokens)), len(tokens))], tokens.device), keep)
-        expected = model(tokens[None], position_ids=slots[None], use_cache=False, tidemill_pass=forward)[0][0, -2:]
-        self._windows = forward.windows
         self._describe()
-        if unknown := [name for name, each in model.layers.named_parameters() if each not in set(self._parameters)]:
+        known = set(self._parameters)
+        if unknown := [name for name, each in model.layers.named_parameters() if each not in known]:
             raise Unsuited(f"it doesn't know the parameter {unknown[0]}")
-        found = self(tokens[-2:], PathTable(slots.expand(2, -1), slots[-2:, None], len(tokens), True), cache)
-        if (found - expected).float().norm() > (1e-3 if dtype == torch.float32 else 0.1) * expected.float().norm():
-            raise Unsuited("it gives other results than the model's own pass")
 
     def __call__(self, tokens: Tensor, layout: PathTable, cache: list[Tensor]) -> Tensor:
         """The final hidden states. `cache` has each layer's keys and then its values, whose new slots are filled."""

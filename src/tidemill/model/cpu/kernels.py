@@ -110,6 +110,16 @@ def rms_norm_backward(
     return of_input, parts.sum(0)[:width].to(weight.dtype)
 
 
+def rotate(states: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
+    """The rotary embedding of [rows, heads, dim] by angles of [rows, dim], or in the `direction` -1 its gradient."""
+    (rows, heads, dim), output = states.shape, states.new_empty(states.shape)
+    assert cos.shape == sin.shape == (rows, dim) and not dim % 2
+    call(
+        "rotate", states.dtype, output, *contiguous(states.dtype, states, cos, sin), rows, heads, dim, float(direction)
+    )
+    return output
+
+
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`"""
     assert gate.shape == up.shape

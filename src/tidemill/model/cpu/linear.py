@@ -15,22 +15,22 @@ from torch import Tensor, nn
 
 from tidemill.model.cpu import kernels, processor
 
-_THIN_ROWS = 64
-
 
 class Products(NamedTuple):
     thin: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     """As `kernels.thin_product`."""
     large: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     """As `kernels.product`."""
+    thin_rows: int = 64
+    """The most rows for `thin`."""
 
 
 def choose_products(dtype: torch.dtype, *, with_kernels: bool) -> Products:
     if not with_kernels:
         return Products(_thin_through_torch, _through_torch)
-    if dtype == torch.float32:
-        return Products(kernels.thin_product, _through_torch if processor.is_intel() else kernels.product)
-    return Products(kernels.thin_product, _through_torch if processor.has_avx512_bf16() else _in_float32)
+    if processor.is_intel() if dtype == torch.float32 else processor.has_avx512_bf16():
+        return Products(kernels.thin_product, _through_torch)
+    return Products(kernels.thin_product, kernels.product if dtype == torch.float32 else _in_float32, thin_rows=256)
 
 
 def speed_up_linear_layers(module: nn.Module, dtype: torch.dtype, products: Products) -> None:
@@ -61,7 +61,7 @@ def _forward(layer: nn.Linear, dtype: torch.dtype, products: Products, input: Te
 
 
 def _linear(products: Products, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if input.numel() <= _THIN_ROWS * input.shape[-1]:
+    if input.numel() <= products.thin_rows * input.shape[-1]:
         return products.thin(input, weight, bias)
     output = products.large(input.flatten(0, -2), weight.T, None).view(*input.shape[:-1], len(weight))
     return output if bias is None else output.add_(bias)

@@ -40,18 +40,6 @@ static void normalize(const Step *step, Norm norm, element *to, const element *f
     if (norm.weight) rms_norm(to, from, norm.weight, rows, width, norm.epsilon, 0, step->threads);
 }
 
-static void rotate(const Step *step, element *states, long heads) {
-    long dim = step->dim, half = dim / 2;
-    for (long head = 0; head < step->rows * heads; head++)
-        for (long d = 0, left = half; left > 0; d += LANES, left -= LANES) {
-            element *own = states + head * dim + d;
-            vector cos = load_some(step->cos + head / heads * dim + d, left), first = load_some(own, left);
-            vector sin = load_some(step->sin + head / heads * dim + d, left), second = load_some(own + half, left);
-            store_some(own, first * cos - second * sin, left);
-            store_some(own + half, second * cos + first * sin, left);
-        }
-}
-
 static void attend(const Step *step, const Layer *layer, element *keys, element *values) {
     element *normal = step->rooms[0], *query = step->rooms[1], *key = step->rooms[2], *value = step->rooms[3];
     long rows = step->rows, dim = step->dim, heads = layer->query.width / dim, kv_heads = layer->key.width / dim;
@@ -59,7 +47,10 @@ static void attend(const Step *step, const Layer *layer, element *keys, element 
     project(step, &layer->query, 3, step->rooms + 1, normal, step->width, 0);
     normalize(step, layer->of_query, query, query, rows * heads, dim);
     normalize(step, layer->of_key, key, key, rows * kv_heads, dim);
-    if (layer->rotates) rotate(step, query, heads), rotate(step, key, kv_heads);
+    if (layer->rotates) {
+        rotate(query, query, step->cos, step->sin, rows, heads, dim, 1, step->threads);
+        rotate(key, key, step->cos, step->sin, rows, kv_heads, dim, 1, step->threads);
+    }
     for (long row = 0, size = kv_heads * dim; row < rows; row++) {
         long slot = step->table[row * step->table_width + step->columns[row]];
         memcpy(keys + slot * size, key + row * size, size * sizeof(element));

@@ -50,6 +50,24 @@ void rms_norm_backward(
     }
 }
 
+/* The rotary embedding, which pairs the two halves of each head of `input`, [rows, heads, dim]. `cos` and `sin` are
+ * [rows, dim], with equal halves. In the `direction` -1 it is its own gradient. `output` may be `input`. */
+void rotate(
+    element *output, const element *input, const element *cos, const element *sin, long rows, long heads, long dim,
+    float direction, long threads
+) {
+    #pragma omp parallel for num_threads(threads) if (rows * heads * dim >= SHARED)
+    for (long row = 0; row < rows; row++)
+        for (long at = row * heads * dim, half = dim / 2; at < (row + 1) * heads * dim; at += dim)
+            EACH_VECTOR(i, half) {
+                vector first = load_some(input + at + i, left), second = load_some(input + at + half + i, left);
+                vector along = load_some(cos + row * dim + i, left);
+                vector across = load_some(sin + row * dim + i, left) * direction;
+                store_some(output + at + i, first * along - second * across, left);
+                store_some(output + at + half + i, second * along + first * across, left);
+            }
+}
+
 /* silu(gate) * up */
 void swiglu(element *output, const element *gate, const element *up, long count, long threads) {
     #pragma omp parallel for num_threads(threads) if (count >= SHARED)

@@ -20,4 +20,9 @@ void rms_norm(
     long threads
 );
 
+void rotate(
+    element *output, const element *input, const element *cos, const element *sin, long rows, long heads, long dim,
+    float direction, long threads
+);
+
 void swiglu(element *output, const element *gate, const element *up, long count, long threads);

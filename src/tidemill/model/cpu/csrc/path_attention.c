@@ -6,54 +6,98 @@
 
 #include "kernels.h"
 
-enum { BLOCK = 16 };
+enum { BLOCK = 32, HEADS = 3, AT_ONCE = 4 };
 
 typedef struct { float maximum; vector weights; } Softmax;
-typedef struct { const element *keys[BLOCK], *values[BLOCK]; long count; } Block;
 
-INLINE void fetch(const element *first, long count) {
-    for (long d = 0; d < count; d += 64 / sizeof(element)) __builtin_prefetch(first + d, 0, 2);
+/* The slots of this block and then of the next, which is fetched meanwhile. Beyond the path's end, its last repeats. */
+typedef struct { long slots[2 * BLOCK], count; } Block;
+
+/* One key head's keys or values: those of slot 0, their width, and how far apart two slots are. */
+typedef struct { const element *first; long dim, stride; } States;
+
+/* Below, `heads` is a constant, and so is `is_whole`: whether the width is of whole groups of AT_ONCE vectors. */
+INLINE vector load_at(const element *row, long d, long dim, int is_whole) {
+    return is_whole ? load(row + d) : load_some(row + d, dim - d);
 }
 
-/* `sums` has room for whole vectors. The block's entries beyond its count repeat its last. */
-INLINE void take_block(
-    float *sums, Softmax *softmax, const element *query, const Block *block, long dim, long value_dim, float scale,
-    float cap
-) {
-    float scores[BLOCK];
-    vector maxima = all(softmax->maximum);
-    for (long first = 0; first < BLOCK; first += LANES) {
-        vector dots[LANES] = {0};
-        for (long d = 0; d < dim; d += LANES) {
-            vector own = load_some(query + d, dim - d);
-            #pragma GCC unroll 16
-            for (long k = 0; k < LANES; k++) dots[k] += own * load_some(block->keys[first + k] + d, dim - d);
+INLINE void score(float scores[][BLOCK], const element *query, States keys, const Block *block, int heads, int is_whole) {
+    for (long first = 0; first < block->count; first += LANES) {
+        vector dots[HEADS][LANES];
+        for (long k = 0; k < LANES; k += AT_ONCE) {
+            vector own[HEADS][AT_ONCE] = {0};
+            const long *slots = block->slots + first + k;
+            for (long d = 0; d < keys.dim; d += LANES)
+                #pragma GCC unroll 4
+                for (int i = 0; i < AT_ONCE; i++) {
+                    __builtin_prefetch(keys.first + slots[BLOCK + i] * keys.stride + d, 0, 2);
+                    vector key = load_at(keys.first + slots[i] * keys.stride, d, keys.dim, is_whole);
+                    #pragma GCC unroll 4
+                    for (int h = 0; h < heads; h++) own[h][i] += key * load_at(query + h * keys.dim, d, keys.dim, is_whole);
+                }
+            #pragma GCC unroll 12
+            for (int i = 0; i < heads * AT_ONCE; i++) dots[i / AT_ONCE][k + i % AT_ONCE] = own[i / AT_ONCE][i % AT_ONCE];
         }
-        vector score = totals(dots) * scale;
-        if (cap) score = hyperbolic_tangent(score / cap) * cap;
-        AT(scores + first) = where(lane_numbers() < (int)(block->count - first), score, all(-__builtin_inff()));
-        maxima = larger(maxima, score);
+        for (int h = 0; h < heads; h++) AT(scores[h] + first) = totals(dots[h]);
+    }
+}
+
+/* Turns the products into weights, and rescales the sums so far. */
+static void weigh(float *scores, Softmax *softmax, float *sums, long width, long count, float scale, float cap) {
+    vector maxima = all(softmax->maximum);
+    for (long k = 0; k < count; k += LANES) {
+        vector own = AT(scores + k) * scale;
+        if (cap) own = hyperbolic_tangent(own / cap) * cap;
+        AT(scores + k) = where(lane_numbers() < (int)(count - k), own, all(-__builtin_inff()));
+        maxima = larger(maxima, own);
     }
     float maximum = largest(maxima);
-    vector rescale = exponential(all(softmax->maximum - maximum));
-    *softmax = (Softmax){maximum, softmax->weights * rescale};
-    for (long k = 0; k < BLOCK; k += LANES) softmax->weights += AT(scores + k) = exponential(AT(scores + k) - maximum);
-
-    long d = 0;
-    for (; d + 64 <= value_dim; d += 64) {
-        vector own[64 / LANES];
-        #pragma GCC unroll 8
-        for (int v = 0; v < 64 / LANES; v++) own[v] = AT(sums + d + v * LANES) * rescale;
-        for (long k = 0; k < block->count; k++)
-            #pragma GCC unroll 8
-            for (int v = 0; v < 64 / LANES; v++) own[v] += scores[k] * load(block->values[k] + d + v * LANES);
-        #pragma GCC unroll 8
-        for (int v = 0; v < 64 / LANES; v++) AT(sums + d + v * LANES) = own[v];
+    if (maximum != softmax->maximum) {
+        vector rescale = exponential(all(softmax->maximum - maximum));
+        *softmax = (Softmax){maximum, softmax->weights * rescale};
+        for (long d = 0; d < width; d += LANES) AT(sums + d) *= rescale;
     }
-    for (; d < value_dim; d += LANES) {
-        vector own = AT(sums + d) * rescale;
-        for (long k = 0; k < block->count; k++) own += scores[k] * load_some(block->values[k] + d, value_dim - d);
-        AT(sums + d) = own;
+    for (long k = 0; k < count; k += LANES) softmax->weights += AT(scores + k) = exponential(AT(scores + k) - maximum);
+}
+
+INLINE void add_values(float *sums, float weights[][BLOCK], States values, const Block *block, int heads, int is_whole) {
+    for (long d = 0, width = rounded_up(values.dim, AT_ONCE * LANES); d < width; d += AT_ONCE * LANES) {
+        vector own[HEADS][AT_ONCE] = {0};
+        for (long k = 0; k < block->count; k++) {
+            const element *row = values.first + block->slots[k] * values.stride;
+            #pragma GCC unroll 4
+            for (int i = 0; i < AT_ONCE; i++) {
+                if (i * LANES * sizeof(element) % 64 == 0)
+                    __builtin_prefetch(values.first + block->slots[BLOCK + k] * values.stride + d + i * LANES, 0, 2);
+                vector value = load_at(row, d + i * LANES, values.dim, is_whole);
+                #pragma GCC unroll 4
+                for (int h = 0; h < heads; h++) own[h][i] += weights[h][k] * value;
+            }
+        }
+        #pragma GCC unroll 12
+        for (int i = 0; i < heads * AT_ONCE; i++)
+            AT(sums + i / AT_ONCE * width + d + i % AT_ONCE * LANES) += own[i / AT_ONCE][i % AT_ONCE];
+    }
+}
+
+/* For `count` heads that share these keys, as many at once as the registers hold. */
+static void take_block(
+    float *sums, Softmax *softmax, const element *query, long count, States keys, States values, const Block *block,
+    float scale, float cap
+) {
+    long width = rounded_up(values.dim, AT_ONCE * LANES), is_whole = width == values.dim && keys.dim % LANES == 0;
+    for (long head = 0, heads; head < count; head += heads) {
+        float scores[HEADS][BLOCK];
+        heads = !is_whole ? 1 : count - head == HEADS + 1 ? 2 : least(HEADS, count - head);
+        #define SPECIALIZED(function, ...) \
+            if (!is_whole) function(__VA_ARGS__, 1, 0); \
+            else if (heads == 1) function(__VA_ARGS__, 1, 1); \
+            else if (heads == 2) function(__VA_ARGS__, 2, 1); \
+            else function(__VA_ARGS__, 3, 1)
+        SPECIALIZED(score, scores, query + head * keys.dim, keys, block);
+        for (long h = head; h < head + heads; h++)
+            weigh(scores[h - head], softmax + h, sums + h * width, width, block->count, scale, cap);
+        SPECIALIZED(add_values, sums + head * width, scores, values, block);
     }
 }
 
@@ -67,36 +111,26 @@ void path_attention(
     long window, float scale, float cap, long threads
 ) {
     /* A slot's heads lie together in memory, so a thread reads them all unless that would leave others idle. */
-    long together = rows >= 4 * threads ? kv_heads : 1, heads = together * group, padded = rounded_up(value_dim, LANES);
+    long together = rows >= 4 * threads ? kv_heads : 1, heads = together * group;
     #pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
     for (long row = 0; row < rows; row++) {
         for (long kv_head = 0; kv_head < kv_heads; kv_head += together) {
             long own = (row * kv_heads + kv_head) * group, end = columns[row] + 1;
             const long *path = table + row * width;
             Softmax softmax[heads];
-            float sums[heads][padded];
+            float sums[heads][rounded_up(value_dim, AT_ONCE * LANES)];
             memset(sums, 0, sizeof sums);
             for (long head = 0; head < heads; head++)
                 softmax[head] = sinks ? (Softmax){sinks[kv_head * group + head], {1}} : (Softmax){-__FLT_MAX__, {0}};
 
             for (long first = end - least(end, window); first < end; first += BLOCK) {
-                for (long head = 0; head < heads; head++) {
-                    Block block;
-                    block.count = least(BLOCK, end - first);
-                    for (long k = 0; k < BLOCK; k++) {
-                        long at = path[least(first + k, end - 1)] * kv_heads + kv_head + head / group;
-                        block.keys[k] = keys + at * dim, block.values[k] = values + at * value_dim;
-                    }
-                    /* Each head fetches its share of the next block. */
-                    for (long k = first + BLOCK + head; k < least(first + 2 * BLOCK, end); k += heads) {
-                        fetch(keys + (path[k] * kv_heads + kv_head) * dim, together * dim);
-                        fetch(values + (path[k] * kv_heads + kv_head) * value_dim, together * value_dim);
-                    }
-                    /* Where the width is known to be of whole vectors, the loops have no branches. */
-                    #define TAKE(DIM) take_block( \
-                        sums[head], softmax + head, query + (own + head) * dim, &block, DIM, value_dim, scale, cap)
-                    if (dim % LANES) TAKE(dim);
-                    else TAKE((long)((unsigned)dim / LANES) * LANES);
+                Block block = {.count = least(BLOCK, end - first)};
+                for (long k = 0; k < 2 * BLOCK; k++) block.slots[k] = path[least(first + k, end - 1)];
+                for (long head = 0, at = kv_head; head < heads; head += group, at++) {
+                    States own_keys = {keys + at * dim, dim, kv_heads * dim};
+                    States own_values = {values + at * value_dim, value_dim, kv_heads * value_dim};
+                    const element *queries = query + (own + head) * dim;
+                    take_block(sums[head], softmax + head, queries, group, own_keys, own_values, &block, scale, cap);
                 }
             }
             for (long head = 0; head < heads; head++) {
