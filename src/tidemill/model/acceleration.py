@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tidemill.model.attention.decoding import why_no_cuda_kernel
-from tidemill.model.cpu import elementwise, kernels
+from tidemill.model.attention.kernels import has_varlen_flash
+from tidemill.model.cpu import elementwise, kernels, processor
 from tidemill.model.cpu.decode_step import DecodeStep, Unsuited
 from tidemill.model.cpu.linear import choose_products, speed_up_linear_layers
 from tidemill.model.cpu.llama import fuse
@@ -18,6 +19,11 @@ from tidemill.model.loading.layers import RMSNorm, rms_norms, swiglu_layers
 
 # A narrower model stays in the processor's cache, and wouldn't repay compiling the kernels.
 _KERNEL_WIDTH = 256
+_NO_BFLOAT16 = "This processor has neither AMX nor AVX-512 BF16, so it computes bfloat16 products in float32."
+_NO_FLASH = (
+    "FlashAttention is not in use, because it needs bfloat16, a GPU from Ampere on, heads of 256 at most and scores "
+    "with no soft cap."
+)
 
 
 @dataclass(frozen=True)
@@ -26,20 +32,29 @@ class Acceleration:
     fallback_reason: str | None = None
     """Completes "The CPU kernels are not in use, because ...". None if they are in use, or would gain nothing."""
     decode_step: DecodeStep | None = None
-    unfused_reason: str | None = None
-    """Completes "The fused decode step is not in use, because ...". None unless the other CPU kernels are."""
+    notices: tuple[str, ...] = ()
+    """For the user: what else is not in use, and why."""
 
 
 def accelerate(module: Any, dtype: torch.dtype, key_shapes: list[tuple[int, ...]], *, is_sharded: bool) -> Acceleration:
     """Have the module's layers call the kernels. `key_shapes` are a slot's, and empty on the plain path."""
     decodes = bool(key_shapes) and not is_sharded
     if module.device.type == "cuda":
-        for norm in rms_norms(module):
-            if not norm.offset:  # adding it would round the weight
-                norm.layer.forward = partial(_normalize, _through_torch, norm, dtype)
-        reason = why_no_cuda_kernel(dtype, *max(key_shapes, key=lambda shape: shape[1])) if decodes else None
-        return Acceleration(decodes and not reason, reason)
+        return _on_cuda(module, dtype, key_shapes, decodes)
     return _on_cpu(module, dtype, decodes, is_sharded) if module.device.type == "cpu" else Acceleration()
+
+
+def _on_cuda(module: Any, dtype: torch.dtype, key_shapes: list[tuple[int, ...]], decodes: bool) -> Acceleration:
+    for norm in rms_norms(module):
+        if not norm.offset:  # adding it would round the weight
+            norm.layer.forward = partial(_normalize, _through_torch, norm, dtype)
+    if not key_shapes:
+        return Acceleration()
+    kv_heads, dim = max(key_shapes, key=lambda shape: shape[1])
+    reason = why_no_cuda_kernel(dtype, kv_heads, dim) if decodes else None
+    is_capped = bool(getattr(module.config.get_text_config(), "attn_logit_softcapping", None))
+    has_flash = has_varlen_flash(module.device, dtype, dim) and not is_capped
+    return Acceleration(decodes and not reason, reason, notices=() if has_flash else (_NO_FLASH,))
 
 
 def _on_cpu(module: Any, dtype: torch.dtype, decodes: bool, is_sharded: bool) -> Acceleration:
@@ -57,14 +72,15 @@ def _on_cpu(module: Any, dtype: torch.dtype, decodes: bool, is_sharded: bool) ->
     norms = {norm.layer: norm for norm in rms_norms(module)}
     for layer, norm in norms.items():
         layer.forward = partial(_normalize, elementwise.rms_norm, norm, dtype)
-    for layer in swiglu_layers(module):
+    for layer in (mlps := set(swiglu_layers(module))):
         layer.forward = partial(_swiglu, layer, dtype)
-    if not decodes:
-        return Acceleration(has_kernels=True)
+    notices = [_NO_BFLOAT16] if dtype == torch.bfloat16 and not processor.has_avx512_bf16() else []
+    decode_step = None
     try:
-        return Acceleration(has_kernels=True, decode_step=fuse(module, dtype, norms))
+        decode_step = fuse(module, dtype, norms, mlps) if decodes else None
     except Unsuited as error:
-        return Acceleration(has_kernels=True, unfused_reason=str(error))
+        notices.append(f"The fused decode step is not in use, because {error}.")
+    return Acceleration(True, None, decode_step, tuple(notices))
 
 
 def _normalize(kernel: Callable[..., Tensor], norm: RMSNorm, dtype: torch.dtype, hidden_states: Tensor) -> Tensor:

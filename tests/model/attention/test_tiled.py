@@ -57,7 +57,7 @@ def dense_attention(spans, query, keys, values, window, cap, sinks):
     return torch.einsum("hrk,khd->rhd", scores.softmax(-1)[..., : len(keys)], values)
 
 
-def assert_dense(spans, device, dtype, window=None, cap=None, has_sinks=False, value_dim=16):
+def assert_dense(spans, device, dtype, window=None, cap=None, has_sinks=False, value_dim=16, uses_kernel=False):
     torch.manual_seed(0)
     rows, slots = sum(span.new for span in spans), max(span.path.max() for span in spans) + 1
     shapes = (rows, 4, 16), (slots, 2, 16), (slots, 2, value_dim), (4,), (rows, 4, value_dim)
@@ -65,7 +65,7 @@ def assert_dense(spans, device, dtype, window=None, cap=None, has_sinks=False, v
     ours, exact = (
         [each.to(*to).requires_grad_() for each in map(torch.clone, inputs)] for to in ([device], [torch.float64])
     )
-    layout = Layout(spans, torch.device(device))
+    layout = Layout(spans, torch.device(device), uses_kernel)
     found = tiled.tiled_attention(layout, *ours[:3], window, SCALE, cap, ours[3] if has_sinks else None)
     expected = dense_attention(spans, *exact[:3], window, cap, exact[3] if has_sinks else None)
     found.backward(gradient.to(device))

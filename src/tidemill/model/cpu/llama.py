@@ -25,11 +25,13 @@ _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
 
 @torch.no_grad()
-def fuse(module: Any, dtype: torch.dtype, norms: Mapping[nn.Module, RMSNorm]) -> DecodeStep:
-    """The module must be on the fast path. Raises `Unsuited`, and then leaves it as it was."""
+def fuse(module: Any, dtype: torch.dtype, norms: Mapping[nn.Module, RMSNorm], mlps: set[nn.Module]) -> DecodeStep:
+    """Of a module on the fast path, with those norms and SwiGLU layers. Raises `Unsuited`, and then changes nothing."""
     if module.config.model_type not in _MODEL_TYPES:
         raise Unsuited(f"it serves only these model types: {', '.join(_MODEL_TYPES)}")
     model, tokens, cache = module.base_model, probe_tokens(module), list[Tensor]()
+    if not all(layer.mlp in mlps for layer in model.layers):
+        raise Unsuited("a layer's MLP is not SwiGLU")
     slots, layout = torch.arange(len(tokens)), Layout([Span(np.arange(len(tokens)), len(tokens))], tokens.device)
 
     def keep(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,6 +57,9 @@ def fuse(module: Any, dtype: torch.dtype, norms: Mapping[nn.Module, RMSNorm]) ->
 def _attention(
     layer: Any, window: int | None, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **others: Any
 ) -> tuple[Tensor, None]:
+    if "tidemill_pass" not in others:
+        return type(layer).forward(layer, hidden_states, position_embeddings, **others)
+
     def heads_of(name: str) -> Tensor:
         states = getattr(layer, f"{name}_proj")(hidden_states).view(hidden_states.shape[1], -1, layer.head_dim)
         if norm := getattr(layer, f"{name}_norm", None):

@@ -60,6 +60,8 @@ class Display:
             self.warn(f"This model takes the plain path, which is much slower, because {info['plain_reason']}.")
         if info["kernel_fallback_reason"]:
             self.say(f"The {info['device'].upper()} kernels are not in use, because {info['kernel_fallback_reason']}.")
+        for notice in info["notices"]:
+            self.say(notice)
 
     def begin(self, step: int, steps: int) -> None:
         self._first, self._last, self._started = step, steps, time.monotonic()

@@ -66,4 +66,5 @@ class EmbeddedModel(TextModel):
             "dtype": str(self._model.dtype).removeprefix("torch."),
             "plain_reason": self._model.plain_reason,
             "kernel_fallback_reason": self._model.kernel_fallback_reason,
+            "notices": self._model.acceleration.notices,
         }
