@@ -1,11 +1,13 @@
 /* c = a @ b, or c += a @ b, in float32. `c` is contiguous, and each factor is contiguous or the transpose of that.
  *
- * A thread copies a block of `b` into panels that fill half of its L2 cache, and multiplies every row of `a` by them.
+ * A thread copies a block of `b` into panels, which stay in its L2 cache. It then copies `a` a strip of rows at a time,
+ * and multiplies the strip by one panel after another, each of which stays in its L1 cache.
  */
 
 #include "tile.h"
 
-enum { DEPTH = 256, COLUMNS = 288, STRIP = 8 * UNITS };
+/* A strip's rows are a line further apart than they need be, so that they don't compete for one set of the cache. */
+enum { DEPTH = 192, COLUMNS = 288, STRIP = 8 * UNITS, APART = DEPTH + LINE };
 
 typedef struct { const float *values; long row, column; } Matrix;
 
@@ -32,58 +34,62 @@ static void pack_right(float *to, Matrix b, long depth, long columns) {
             *PLACE(k, j) = j < columns ? *from(b, k, j).values : 0;
 }
 
-/* To [tiles][depth][8], of which UNITS count. */
+/* To [STRIP][APART], or if `a` is a transpose to [tiles][DEPTH][8], of which UNITS count. Padded with zeros. */
 static void pack_left(float *to, Matrix a, long rows, long depth) {
-    long whole = a.row == 1 ? most(0, rows - (8 - UNITS)) / UNITS : 0;
+    if (a.column == 1) {
+        for (long i = 0; i < rows; i++) memcpy(to + i * APART, from(a, i, 0).values, depth * sizeof(float));
+        memset(to + rows * APART, 0, (rounded_up(rows, UNITS) - rows) * APART * sizeof(float));
+        return;
+    }
+    long tiles = pieces(rows, UNITS), last = (tiles - 1) * UNITS;
+    /* Eight floats are one move, and are all within the rows unless the next tile has just one. */
+    long quick = last + 8 - UNITS <= rows ? tiles - 1 : most(0, tiles - 2);
     for (long k = 0; k < depth; k++)
-        for (long tile = 0; tile < whole; tile++)
-            memcpy(to + (tile * depth + k) * 8, from(a, tile * UNITS, k).values, 8 * sizeof(float));
-    for (long i = whole * UNITS; i < least(STRIP, rounded_up(rows, UNITS)); i++)
-        for (long k = 0; k < depth; k++)
-            to[(i / UNITS * depth + k) * 8 + i % UNITS] = i < rows ? *from(a, i, k).values : 0;
+        for (long tile = 0; tile < tiles; tile++) {
+            float *own = to + (tile * DEPTH + k) * 8;
+            const float *values = from(a, tile * UNITS, k).values;
+            if (tile < quick) memcpy(own, values, 8 * sizeof(float));
+            else if ((tile + 1) * UNITS <= rows) memcpy(own, values, UNITS * sizeof(float));
+            else for (long u = 0; u < UNITS; u++) own[u] = last + u < rows ? values[u] : 0;
+        }
 }
 
 /* Not inlined, so that its loop has all the registers. */
 static __attribute__((noinline)) void fill(
-    float *c, long c_row, Left a, const float *panel, long depth, int adds, Ahead ahead
+    float *c, long c_row, const float *a, int is_transposed, const float *panel, long depth, int adds, Ahead ahead
 ) {
     for (int u = 0; u < UNITS; u++) __builtin_prefetch(c + u * c_row + PANEL - 1, 1);
-    if (a.step == 1) multiply_tile(c, c_row, (Left){a.values, a.row, 1}, panel, PANEL, depth, adds, ahead, 0);
-    else multiply_tile(c, c_row, (Left){a.values, 1, 8}, panel, PANEL, depth, adds, ahead, 0);
+    if (is_transposed) multiply_tile(c, c_row, (Left){a, 1, 8}, panel, PANEL, depth, adds, ahead, 0);
+    else multiply_tile(c, c_row, (Left){a, APART, 1}, panel, PANEL, depth, adds, ahead, 0);
 }
 
-/* The first panels of the tile at row `i` each fetch a part of what is multiplied, or packed, next. */
-INLINE Ahead next_of(Matrix a, long i, long panel) {
-    if (a.column == 1) return (Ahead){from(a, i + UNITS + least(panel, UNITS - 1), 0).values, 2};
-    long part = i % STRIP / UNITS * 2 + panel, lines = STRIP / LINE + 1;
-    if (panel >= 2 || part >= 2 * lines) return (Ahead){a.values, 0};
-    return (Ahead){from(a, i - i % STRIP + STRIP + part / 2 * LINE, part % 2).values, 2 * a.column};
+/* Each tile of a strip fetches a part of the next strip, which starts at `next`. */
+INLINE Ahead part_of(Matrix next, long part) {
+    if (next.column == 1) return (Ahead){from(next, least(part, STRIP - 1), 0).values, 2};
+    if (part % 4 || part / 8 > STRIP / LINE) return (Ahead){next.values, 0};
+    return (Ahead){from(next, part / 8 * LINE, part / 4 % 2).values, 2 * next.column};
 }
 
 static void multiply_block(
     float *c, long c_row, Matrix a, const float *panels, long rows, long columns, long depth, int adds
 ) {
-    _Alignas(64) float strip[STRIP / UNITS * DEPTH * 8], edge[UNITS][PANEL];
-    for (long i = 0; i < rows; i += UNITS) {
-        long units = least(UNITS, rows - i);
-        Left left = {strip, 1, 8};
-        if (a.column != 1) {
-            if (i % STRIP == 0) pack_left(strip, from(a, i, 0), least(STRIP + 8 - UNITS, rows - i), depth);
-            left.values += i % STRIP / UNITS * depth * 8;
-        } else if (units < UNITS) pack_left(strip, from(a, i, 0), units, depth);
-        else left = (Left){from(a, i, 0).values, a.row, 1};
-
-        for (long j = 0; j < columns; j += PANEL) {
-            float *corner = c + i * c_row + j;
-            Ahead ahead = next_of(a, i, j / PANEL);
-            if (units == UNITS && j + PANEL <= columns) {
-                fill(corner, c_row, left, panels + j * depth, depth, adds, ahead);
-                continue;
+    _Alignas(64) float strip[STRIP / UNITS * 8 * APART], edge[UNITS][PANEL];
+    for (long first = 0, is_transposed = a.column != 1; first < rows; first += STRIP) {
+        long height = least(STRIP, rows - first), part = 0;
+        pack_left(strip, from(a, first, 0), height, depth);
+        for (long j = 0; j < columns; j += PANEL)
+            for (long i = 0; i < height; i += UNITS) {
+                const float *left = strip + (is_transposed ? i / UNITS * 8 * DEPTH : i * APART);
+                float *corner = c + (first + i) * c_row + j;
+                Ahead ahead = part_of(from(a, first + STRIP, 0), part++);
+                if (i + UNITS <= height && j + PANEL <= columns) {
+                    fill(corner, c_row, left, is_transposed, panels + j * depth, depth, adds, ahead);
+                    continue;
+                }
+                fill(edge[0], PANEL, left, is_transposed, panels + j * depth, depth, 0, ahead);
+                for (long u = 0; u < least(UNITS, height - i); u++, corner += c_row)
+                    for (long n = 0; n < least(PANEL, columns - j); n++) corner[n] = edge[u][n] + (adds ? corner[n] : 0);
             }
-            fill(edge[0], PANEL, left, panels + j * depth, depth, 0, ahead);
-            for (long u = 0; u < units; u++, corner += c_row)
-                for (long n = 0; n < least(PANEL, columns - j); n++) corner[n] = edge[u][n] + (adds ? corner[n] : 0);
-        }
     }
 }
 
