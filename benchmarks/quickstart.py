@@ -2,11 +2,10 @@
 
     python benchmarks/quickstart.py [--seeds 0 1 2] [--json]
 
-Download the model first, by running the quickstart once. Memory is the peak of the summed proportional set size of
-every process of the run, so that shared libraries count once.
+Download the model first, by running the quickstart once. Memory is that of every process of the run, with shared
+pages counted once, and that of the model's process alone.
 """
 
-import contextlib
 import json
 import re
 import subprocess
@@ -17,17 +16,8 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-import psutil
-from parts.harness import TIDEMILL, Figures, new_parser, read_lines, show
-
-
-def memory_of(root: psutil.Process) -> int:
-    total = 0
-    with contextlib.suppress(psutil.Error):
-        for process in [root, *root.children(recursive=True)]:
-            with contextlib.suppress(psutil.Error):
-                total += process.memory_full_info().pss
-    return total
+from parts.harness import TIDEMILL, Figures, new_parser, read_lines, require, show
+from parts.peak_memory import PeakMemory
 
 
 def note_first_step(output: Iterable[str], began: list[float]) -> None:
@@ -40,15 +30,10 @@ def note_first_step(output: Iterable[str], began: list[float]) -> None:
 def measure(seed: int) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         command = [*TIDEMILL, "quickstart", "--out", folder, "--set", f"train.seed={seed}"]
-        started, peak, began = time.monotonic(), 0, []
-        process = psutil.Popen(command, stdout=subprocess.PIPE, text=True)
-        threading.Thread(target=note_first_step, args=(process.stdout, began), daemon=True).start()
-        while True:
-            peak = max(peak, memory_of(process))
-            with contextlib.suppress(psutil.TimeoutExpired):
-                if status := process.wait(timeout=4):  # seldom: reading page tables takes a core from the run
-                    raise subprocess.CalledProcessError(status, command)
-                break
+        started, began = time.monotonic(), []
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process, PeakMemory(process.pid) as memory:
+            threading.Thread(target=note_first_step, args=(process.stdout, began), daemon=True).start()
+            require(process.wait() == 0, "the quickstart failed")
         seconds = time.monotonic() - started
         metrics = read_lines(Path(folder, "metrics.jsonl"))
     return {
@@ -59,8 +44,7 @@ def measure(seed: int) -> Figures:
         "seconds_in_first_evaluation": round(metrics[0]["time/eval"], 1),
         "seconds_in_steps": round(sum(line.get("time/step", 0) for line in metrics)),
         "seconds_in_evaluation": round(sum(line.get("time/eval", 0) for line in metrics)),
-        "peak_gb": round(peak / 1e9, 2),
-    }
+    } | {name: round(size, 2) for name, size in memory.figures.items()}
 
 
 def main() -> None:

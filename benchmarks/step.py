@@ -30,6 +30,8 @@ from parts.harness import (
     TIDEMILL,
     Figures,
     means,
+    measure_command,
+    measure_part,
     medians,
     new_parser,
     read_lines,
@@ -64,8 +66,7 @@ def run_ours(case: Case, steps: int, seed: int) -> list[Figures]:
             rollout = {{ group_size = {GROUP_SIZE}, max_new_tokens = {case.max_new_tokens} }}
             train = {{ steps = {steps}, tasks_per_step = {len(case.chats)}, learning_rate = 0.0, seed = {seed} }}
         """)
-        command = [*TIDEMILL, "train", folder, "--out", folder / "run"]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        memory = measure_command([*TIDEMILL, "train", folder, "--out", folder / "run"])
         lines = read_lines(folder / "run/metrics.jsonl")
     for line in lines:
         require(line["train/tokens"] == line["rollout/response_tokens"], "Tidemill left tokens untrained")
@@ -81,7 +82,7 @@ def run_ours(case: Case, steps: int, seed: int) -> list[Figures]:
         "tokens_through_engine": "rollout/computed_tokens",
         "tokens_through_trainer": "train/computed_tokens",
     }
-    return [{name: line[key] for name, key in names.items()} for line in lines]
+    return [{name: line[key] for name, key in names.items()} | memory for line in lines]
 
 
 def run_busy(case: Case, steps: int, seed: int) -> list[Figures]:
@@ -103,7 +104,8 @@ def run_plain(case: Case, steps: int, seed: int) -> list[Figures]:
         "seed": seed,
     }
     job = {"model": str(model), "work": work, "micro_batch": case.peer_batch_size, "steps": steps}
-    return run_part("parts.step.loops", json.dumps(job), env=ENVIRONMENT)
+    figures, memory = measure_part("parts.step.loops", json.dumps(job), env=ENVIRONMENT)
+    return [step | memory for step in figures]
 
 
 def run_peer(case: Case, steps: int, seed: int) -> list[Figures]:
@@ -114,7 +116,8 @@ def run_peer(case: Case, steps: int, seed: int) -> list[Figures]:
         | {"per_device_train_batch_size": case.peer_batch_size, "max_steps": steps, "seed": seed}
         | PEER_SETTINGS,
     }
-    return run_part("parts.step.peer", json.dumps(job), is_peer=True, env=ENVIRONMENT)
+    figures, memory = measure_part("parts.step.peer", json.dumps(job), is_peer=True, env=ENVIRONMENT)
+    return [step | memory for step in figures]
 
 
 SIDES: dict[str, tuple[str, Callable[[Case, int, int], list[Figures]]]] = {
@@ -147,14 +150,17 @@ def compare(name: str, case: Case, sides: list[str], runs: int, timed_steps: int
         seconds = [run["seconds"] for run in measured[side]]
         print(
             f"{name}: {SIDES[side][0]} takes {median['seconds']:.2f} s ({min(seconds):.2f} to {max(seconds):.2f}), "
-            f"{median['seconds'] / ours['seconds']:.1f} times Tidemill's"
+            f"{median['seconds'] / ours['seconds']:.1f} times Tidemill's, "
+            f"and {median['peak_gb']:.2f} GB ({median['model_peak_gb']:.2f} in the model's process)"
         )
     counts = (ours[key] for key in ("tokens_through_engine", "tokens_through_trainer", "response_tokens"))
     floor = operations(find_model(MODEL, weights=True), *counts) / peak
     idle = statistics.median(1 - run["seconds_in_model"] / run["seconds"] for run in measured["ours"])
     print(f"{name}: the floor is {floor:.2f} s, at {peak / 1e9:.0f} GFLOP/s. The model waits for {idle:.1%} of a step")
     seconds_of = {side: median["seconds"] for side, median in typical.items()}
-    return seconds_of | {"ratio": seconds_of["peer"] / seconds_of["ours"], "floor": floor, "model_idle": idle}
+    memory = {f"{side}_gb": median["peak_gb"] for side, median in typical.items()}
+    others = {"floor": floor, "model_idle": idle, "ours_model_gb": ours["model_peak_gb"]}
+    return seconds_of | {"ratio": seconds_of["peer"] / seconds_of["ours"]} | memory | others
 
 
 def profile(cases: list[str], as_json: bool) -> None:

@@ -6,12 +6,15 @@ It imports only the standard library, since the peers' environment and a bare GP
 import argparse
 import json
 import os
+import shlex
 import statistics
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from parts.peak_memory import PeakMemory
 
 BENCHMARKS = Path(__file__).absolute().parents[1]
 PEER_PYTHON = BENCHMARKS.parent / ".venv-bench/bin/python"
@@ -51,13 +54,44 @@ def run_part(
     module: str, *arguments: str, is_peer: bool = False, env: Mapping[str, str] | None = None, cwd: str | None = None
 ) -> Any:
     """Run that module in a fresh process, with `env` added to its environment. Returns what it gives `send_result`."""
+    with _start_part(module, arguments, is_peer, env, cwd) as process:
+        return _result_of(module, process)
+
+
+def measure_part(
+    module: str, *arguments: str, is_peer: bool = False, env: Mapping[str, str] | None = None
+) -> tuple[Any, Figures]:
+    """As `run_part`, and with the part's peak memory."""
+    with _start_part(module, arguments, is_peer, env, None) as process, PeakMemory(process.pid) as memory:
+        result = _result_of(module, process)
+    return result, memory.figures
+
+
+def measure_command(command: Sequence[str | Path]) -> Figures:
+    """Run a command, such as `tidemill train`, without its output. Returns its peak memory."""
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process, PeakMemory(process.pid) as memory:
+        require(process.wait() == 0, f"{shlex.join(map(str, command))} failed")
+    return memory.figures
+
+
+def _start_part(
+    module: str, arguments: Sequence[str], is_peer: bool, env: Mapping[str, str] | None, cwd: str | None
+) -> subprocess.Popen[str]:
     added = dict(env or {})
     paths = added.get("PYTHONPATH"), str(BENCHMARKS), os.environ.get("PYTHONPATH")
     added["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     command = [PEER_PYTHON if is_peer else sys.executable, "-P", "-m", module, *arguments]
-    finished = subprocess.run(command, env=os.environ | added, cwd=cwd, capture_output=True, text=True)
-    require(finished.returncode == 0, f"{module} failed:\n{finished.stderr[-3000:]}")
-    return json.loads(finished.stdout.partition(_RESULT)[2].splitlines()[0])
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, env=os.environ | added, cwd=cwd, stdout=pipe, stderr=pipe, text=True)
+
+
+def _result_of(module: str, process: subprocess.Popen[str]) -> Any:
+    try:
+        output, errors = process.communicate()
+    finally:
+        process.kill()  # if the wait was interrupted
+    require(process.returncode == 0, f"{module} failed:\n{errors[-3000:]}")
+    return json.loads(output.partition(_RESULT)[2].splitlines()[0])
 
 
 def send_result(result: object) -> None:

@@ -2,8 +2,10 @@
 
 import importlib
 import json
+import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 import torch
@@ -90,3 +92,26 @@ def test_the_gpu_check_fails_on_an_estimate_that_is_far_off(gpu_step, estimate, 
     *_, measured, left_out = memory_table(report, ["small", "large"])
     assert measured == f"| small | 8,192 | 40.0 | {estimate}.0 | 1.0 | 1.0 | 3 s | 9 s |" and "too much" in left_out
     assert report.has_failed == fails
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_peak_memory_has_a_child_s_past_spike_and_shared_pages_once(gpu_step, tmp_path):
+    from parts.peak_memory import PeakMemory
+
+    (tmp_path / "shared").write_bytes(bytes(100_000_000))
+    (tmp_path / "hold.py").write_text("""import mmap, subprocess, sys
+with open("shared", "rb") as file:
+    pages = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+pages.find(b"x")
+if not sys.argv[1:]:
+    sys.exit(subprocess.call([sys.executable, "hold.py", "child"]))
+b"x" * 200_000_000
+print(flush=True)
+sys.stdin.read()
+""")
+    with subprocess.Popen([sys.executable, "hold.py"], cwd=tmp_path, stdin=PIPE, stdout=PIPE) as parent:
+        parent.stdout.readline()
+        memory = PeakMemory(parent.pid)
+        memory.look()
+        memory.look()
+    assert 0.3 < memory.figures["model_peak_gb"] < memory.figures["peak_gb"] < 0.36
