@@ -1,66 +1,113 @@
-"""Where the time of `step.py`'s cases goes: the engine and the trainer, without Ray, under torch's profiler.
+"""Where the time of a case of `step.py` goes: the engine and the trainer, without Ray, under torch's profiler.
 
-Each figure is the mean of three steps, after one to warm up. The profiler's own cost counts as "the rest".
+Its argument is the job as JSON. Its result has, for each stage and part, a step's seconds and the operations that it
+needs: what is computed twice or masked takes time, and counts as none. The profiler's own cost goes to "the rest".
 """
 
-import os
+import json
 import re
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from parts.harness import MODEL, send_result
-from parts.step.cases import CASES, GROUP_SIZE, encode
+from parts.harness import send_result
+from parts.step.cases import GROUP_SIZE, Case, between_turns, encode
+from parts.step.floor import attention_operations, product_operations
 from parts.step.loops import TidemillLoop, Work
 
 from tidemill.engine.config import EngineConfig
-from tidemill.model import attention
+from tidemill.engine.request import Request
+from tidemill.model.attention import decoding
+from tidemill.model.config import ModelConfig
 from tidemill.model.cpu import kernels
-from tidemill.model.language_model import LanguageModel, load_module
-from tidemill.model.source import find_model
+from tidemill.model.language_model import load_model
 from tidemill.model.text import Tokenizer
-from tidemill.serving.actors.shell import cpu_environment
 from tidemill.trainer.config import TrainerConfig
 
-STEPS = 3
-KINDS = {"matrix products": r"::(add)?mm|mkldnn|thin_product", "attention": "attention", "AdamW": "adam"}
+# Our C kernels, which torch can't see, each with the module that it is called through.
+KERNELS = ((kernels, "thin_product"), (decoding, "path_attention"))
+# By the whole name of an operator or kernel. Whatever one calls counts as its own.
+PARTS = {
+    "matrix products": r"aten::(add)?mm_?|mkldnn::.*|thin_product",
+    "attention": r"_TiledAttention(Backward)?|aten::.*attention.*|path_attention",
+    "AdamW": r"aten::.*adam.*",
+}
+
+Parts = dict[str, Counter[str]]
 
 
-def profiled(work: Callable[[], Any], seconds: Counter[str]) -> Any:
+@cache
+def part_of(name: str) -> str | None:
+    return next((part for part, pattern in PARTS.items() if re.fullmatch(pattern, name)), None)
+
+
+def profiled(work: Callable[[], Any], parts: Parts) -> Any:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         started, result = time.perf_counter(), work()
-        seconds["the rest"] += time.perf_counter() - started
-    for event in profile.key_averages():
-        if kind := next((kind for kind, pattern in KINDS.items() if re.search(pattern, event.key)), None):
-            seconds.update({kind: event.self_cpu_time_total / 1e6, "the rest": -event.self_cpu_time_total / 1e6})
+        parts["the rest"]["seconds"] += time.perf_counter() - started
+    # The raw events: `key_averages` makes a tree of Python objects, which is too slow for a long decode.
+    events, counted_until = profile.profiler.kineto_results.events(), 0
+    spans = [(each.start_ns(), each.end_ns(), part) for each in events if (part := part_of(each.name()))]
+    for start, end, part in sorted(spans):
+        if start >= counted_until:
+            counted_until = end
+            parts[part]["seconds"] += (end - start) / 1e9
+            parts["the rest"]["seconds"] -= (end - start) / 1e9
     return result
 
 
-def main() -> None:
-    # A run's model process gets this environment, which is read only when a process starts.
-    if not cpu_environment().items() <= os.environ.items():
-        os.execve(sys.executable, sys.orig_argv, os.environ | cpu_environment())
-    for module, name in ((kernels, "thin_product"), (attention, "path_attention")):  # which torch can't see
-        setattr(module, name, torch.profiler.record_function(name)(getattr(module, name)))
+def play(loop: TidemillLoop, between: list[list[int]]) -> list[tuple[Request, ...]]:
+    turns = [loop.sample()]
+    for following in between:
+        turns.append(loop.complete([turn.tokens + following for turn in turns[-1]]))
+    return list(zip(*turns, strict=True))
 
-    tokenizer = Tokenizer(folder := find_model(MODEL, weights=True))
-    model, results = LanguageModel(load_module(folder)), {}
-    for name in sys.argv[1:]:
-        case = CASES[name](tokenizer)
-        prompts = [encode(tokenizer, chat) for chat in case.chats]
-        work = Work(prompts, GROUP_SIZE, case.max_new_tokens, tokenizer.end_ids)
-        (loop := TidemillLoop(work, model, EngineConfig(), TrainerConfig())).step()
-        sampling, training = Counter[str](), Counter[str]()
-        for _ in range(STEPS):
-            completions = profiled(loop.sample, sampling)
-            profiled(partial(loop.train, completions, loop.random.normal(size=len(completions)).tolist()), training)
-        for stage, seconds in (("sampling", sampling), ("training", training)):
-            results[f"{name}, {stage}"] = {kind: each / STEPS for kind, each in seconds.most_common()}
-    send_result(results)
+
+def profile_step(loop: TidemillLoop, between: list[list[int]], folder: Path, stages: dict[str, Parts]) -> None:
+    before, episodes = loop.tokens_through_engine, profiled(partial(play, loop, between), stages["sampling"])
+    advantages = loop.random.normal(size=len(episodes)).tolist()
+    figures = profiled(partial(loop.train_episodes, episodes, advantages), stages["training"])
+    attention = attention_operations(folder, [turns[-1].tokens[:-1] for turns in episodes])
+    computed = {"sampling": loop.tokens_through_engine - before, "training": figures["tokens_through_trainer"]}
+    for stage, passes in (("sampling", 1), ("training", 3)):
+        products = product_operations(folder, computed[stage], figures["response_tokens"])
+        for part, operations in (("matrix products", products), ("attention", attention)):
+            if part in stages[stage]:
+                stages[stage][part]["operations"] += passes * operations
+
+
+def main() -> None:
+    for module, name in KERNELS:
+        setattr(module, name, torch.profiler.record_function(name)(getattr(module, name)))
+    job = json.loads(sys.argv[1])
+    case, tokenizer = Case(**job["case"]), Tokenizer(folder := Path(job["model"]))
+    between = [between_turns(tokenizer, result) for result in case.tool_results]
+    prompts, later = (
+        [encode(tokenizer, chat) for chat in case.chats],
+        sum(len(each) + case.max_new_tokens for each in between),
+    )
+    work = Work(prompts, GROUP_SIZE, case.max_new_tokens, tokenizer.end_ids, later_tokens=later)
+    model = load_model(folder, ModelConfig(name=job["model"], device="cpu", dtype=case.dtype))
+    loop = TidemillLoop(work, model, EngineConfig(), TrainerConfig())
+
+    loop.work = replace(work, max_new_tokens=min(64, work.max_new_tokens))  # a brief warm-up, of one turn
+    loop.step()
+    loop.work = work
+    stages: dict[str, Parts] = {"sampling": defaultdict(Counter), "training": defaultdict(Counter)}
+    for _ in range(job["steps"]):
+        profile_step(loop, between, folder, stages)
+
+    def per_step(parts: Parts) -> dict[str, dict[str, float]]:
+        found = (part for part in (*PARTS, "the rest") if part in parts)
+        return {part: {name: total / job["steps"] for name, total in parts[part].items()} for part in found}
+
+    send_result({stage: per_step(parts) for stage, parts in stages.items()})
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
-"""The floor under a step: its matrix products with the weights, at the best float32 speed that this machine shows.
+"""The operations that a step needs, and the best speed that this machine shows.
 
-It leaves out attention, the optimiser and everything elementwise, and that decoding waits for memory.
+The floor under a step is its matrix products with the weights at that speed. It leaves out attention, the optimiser and
+everything elementwise, and that decoding waits for memory.
 """
 
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -13,21 +16,39 @@ from tidemill.model.language_model import blank_module
 
 _SIZES = 1024, 2048
 _TRIES = 12
+_BF16_FLAGS = {"amx_bf16": "AMX", "avx512_bf16": "AVX-512 BF16"}
 
 
-def operations(model: Path, through_engine: float, through_trainer: float, sampled: float) -> float:
-    """For that many tokens. A weight costs two operations a token forward, and four more backward."""
+def product_operations(model: Path, computed: float, sampled: float) -> float:
+    """Of a forward pass in which `sampled` of the tokens get logits. The backward pass takes twice as many."""
     module = blank_module(model, torch.device("meta"))
     body = sum(layer.weight.numel() for layer in module.base_model.modules() if isinstance(layer, torch.nn.Linear))
-    head = module.get_output_embeddings().weight.numel()
-    return body * (2 * through_engine + 6 * through_trainer) + head * (2 + 6) * sampled
+    return 2 * (body * computed + module.get_output_embeddings().weight.numel() * sampled)
 
 
-def peak_speed() -> float:
-    """Operations a second in the quickest square product, by BLAS or by oneDNN."""
-    speeds = []
+def attention_operations(model: Path, sequences: Iterable[list[int]]) -> float:
+    """Of a forward pass that computes a common prefix once, and no masked score. The backward takes twice as many."""
+    config, pairs = blank_module(model, torch.device("meta")).config, 0
+    for before, sequence in pairwise([[], *sorted(sequences)]):
+        common = len(os.path.commonprefix([before, sequence]))  # noqa: RUF071
+        pairs += sum(range(common + 1, len(sequence) + 1))
+    return 4 * config.num_hidden_layers * config.num_attention_heads * config.head_dim * pairs
+
+
+def bf16_instructions() -> list[str]:
+    """Which of AMX and AVX-512 BF16 this CPU has."""
+    flags = Path("/proc/cpuinfo").read_text().split()
+    return [name for flag, name in _BF16_FLAGS.items() if flag in flags]
+
+
+def peak_speed(dtype: str = "float32") -> float:
+    """Operations a second in the quickest square product, by BLAS or by oneDNN.
+
+    A CPU without instructions for bfloat16 can at best multiply it as float32.
+    """
+    speeds, kind = [], getattr(torch, dtype) if bf16_instructions() else torch.float32
     for size in _SIZES:
-        square, result = torch.randn(size, size), torch.empty(size, size)
+        square, result = torch.randn(size, size, dtype=kind), torch.empty(size, size, dtype=kind)
         speeds.append(2 * size**3 / _least_seconds(torch.mm, square, square, out=result))
         if torch.backends.mkldnn.is_available():
             packed = square.to_mkldnn()

@@ -33,10 +33,12 @@ class Work:
     max_new_tokens: int
     end_ids: frozenset[int]
     seed: int = 0
+    later_tokens: int = 0
+    """What an episode adds after its first turn."""
 
     @property
     def context_length(self) -> int:
-        return max(map(len, self.prompts)) + self.max_new_tokens
+        return max(map(len, self.prompts)) + self.max_new_tokens + self.later_tokens
 
     @property
     def repeated_prompts(self) -> list[list[int]]:
@@ -76,9 +78,12 @@ class TidemillLoop(Loop):
         self._config = trainer
 
     def sample(self) -> list[Request]:
+        return self.complete(self.work.repeated_prompts)
+
+    def complete(self, prompts: list[list[int]]) -> list[Request]:
         requests = [
             Request(prompt, Sampling(max_new_tokens=self.work.max_new_tokens, seed=int(self.random.integers(2**63))))
-            for prompt in self.work.repeated_prompts
+            for prompt in prompts
         ]
         for request in requests:
             self._engine.add(request)
@@ -87,18 +92,27 @@ class TidemillLoop(Loop):
         return requests
 
     def train(self, completions: list[Request], advantages: list[float]) -> Figures:
+        return self.train_episodes([[completion] for completion in completions], advantages)
+
+    def train_episodes(self, episodes: Sequence[Sequence[Request]], advantages: list[float]) -> Figures:
+        """Each turn of an episode extends the one before."""
         samples = []
-        for rollout, (completion, advantage) in enumerate(zip(completions, advantages, strict=True)):
-            tokens, positions = np.array(completion.tokens), np.arange(completion.prompt_length, len(completion.tokens))
-            samples.append(
-                Sample(tokens, positions, 1.0, np.array(completion.logprobs, np.float32), advantage, rollout)
-            )
+        for rollout, (turns, advantage) in enumerate(zip(episodes, advantages, strict=True)):
+            positions = np.concatenate([np.arange(turn.prompt_length, len(turn.tokens)) for turn in turns])
+            logprobs = np.concatenate([turn.logprobs for turn in turns], dtype=np.float32)
+            samples.append(Sample(np.array(turns[-1].tokens), positions, 1.0, logprobs, advantage, rollout))
         self._engine.release_cache()
         report = self._trainer.step(
             samples, plan_updates(samples, self._config, self.work.max_new_tokens), learning_rate=0.0
         )
         self._engine.publish(self._engine.version + 1)
-        return {"response_tokens": report["tokens"]} | {key: report[key] for key in ("grad_norm", "logprob_gap")}
+        counts = {"response_tokens": report["tokens"], "tokens_through_trainer": report["computed_tokens"]}
+        return counts | {key: report[key] for key in ("grad_norm", "logprob_gap")}
+
+    @property
+    def tokens_through_engine(self) -> int:
+        """In all steps so far."""
+        return self._engine.computed_tokens
 
 
 class PlainLoop(Loop):
