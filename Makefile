@@ -52,8 +52,17 @@ lint: install
 docs: install
 	$(BIN)/python -m tidemill.run.config.reference > docs/reference/config.md
 
+# llama.cpp is built for this CPU, which takes five minutes of one core. Its source stays, for its converter.
+bench-env: LLAMA_CPP := .venv-bench/llama-cpp
 bench-env: install
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/python -m pip install --constraint constraints.txt --editable . trl==1.20.0 transferqueue==0.1.11 \
 		parsl==2026.10.26 omegaconf httpx pillow sqlalchemy greenlet aiosqlite jsonlines pybase64 tensorboard sortedcontainers
 	.venv-bench/bin/python -m pip install --no-deps trinity-rft==0.6.0 # its own requirements need a GPU
+	rm -rf $(LLAMA_CPP) && mkdir $(LLAMA_CPP)
+	.venv-bench/bin/python -m pip download --constraint constraints.txt --no-deps --no-binary llama-cpp-python \
+		--dest $(LLAMA_CPP) llama-cpp-python
+	tar --extract --file $(LLAMA_CPP)/*.tar.gz --directory $(LLAMA_CPP) --strip-components 1
+	echo 'set(LLAMA_BUILD_COMMON OFF)' > $(LLAMA_CPP)/library-only.cmake # a flag can't: the package overrides it
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/$(LLAMA_CPP)/library-only.cmake" \
+		.venv-bench/bin/python -m pip install $(LLAMA_CPP)/ sentencepiece
