@@ -1,4 +1,4 @@
-"""The benchmarks' plain loop is a fair peer only if it does the same work."""
+"""A benchmark is fair only if every side does the same work."""
 
 import importlib
 import json
@@ -12,12 +12,15 @@ import torch
 
 from tidemill.engine.config import EngineConfig
 from tidemill.model.language_model import LanguageModel
+from tidemill.model.text import Tokenizer
 from tidemill.trainer.config import TrainerConfig
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
 @pytest.fixture
 def gpu_step(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.syspath_prepend(BENCHMARKS)
     return importlib.import_module("gpu_step")
 
 
@@ -115,3 +118,44 @@ sys.stdin.read()
         memory.look()
         memory.look()
     assert 0.3 < memory.figures["model_peak_gb"] < memory.figures["peak_gb"] < 0.36
+
+
+@pytest.fixture
+def step(gpu_step):
+    return importlib.import_module("step")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "given", "sampled"), [("reasoning", 44, 256), ("agent", 44 + 5 * 64, 6 * 24)])
+def test_the_slow_cases_have_the_stated_tokens_and_no_answer_can_end(step, real_model, tmp_path, name, given, sampled):
+    run = step.prepare(name, tmp_path, None, is_tiny=False)
+    assert step.token_counts(run.tokenizer, run.case) == {"prompt_tokens": 16 * given, "response_tokens": 16 * sampled}
+    assert step.encode(run.tokenizer, run.case.chats[0]) == step.encode(Tokenizer(real_model), run.case.chats[0])
+    assert min(run.tokenizer.end_ids) >= json.loads((real_model / "config.json").read_text())["vocab_size"]
+
+
+@pytest.fixture
+def compare_agents(step, model_folder, monkeypatch):
+    """Compares two sides that report the stated work of `agent`, but for these figures of the peer's."""
+    monkeypatch.setattr(step, "peak_speed", lambda _: 1e11)
+    tokenizer = Tokenizer(model_folder)
+    run = step.Run(step.CASES["agent"](tokenizer), model_folder, tokenizer, steps=2)
+    ours = step.token_counts(tokenizer, run.case) | {"seconds": 2, "seconds_in_model": 1, "grad_norm": 1}
+    ours |= {"tokens_through_engine": 1, "tokens_through_trainer": 1, "peak_gb": 4, "model_peak_gb": 3}
+
+    def compare(**peer):
+        sides = {"ours": ("Tidemill", lambda _: [{}, ours]), "peer": ("TRL", lambda _: [{}, ours | peer])}
+        return step.compare("agent", run, sides, runs=1)
+
+    return compare
+
+
+def test_the_step_benchmark_gives_memory_beside_time(compare_agents):
+    expected = {"ours": 2, "peer": 6, "ratio": 3, "ours_gb": 4, "ours_model_gb": 3, "peer_gb": 5}
+    assert compare_agents(seconds=6, peak_gb=5).items() >= expected.items()
+
+
+@pytest.mark.parametrize("wrong", [{"response_tokens": 2303}, {"prompt_tokens": 1}, {"grad_norm": 0}], ids=str)
+def test_the_step_benchmark_gives_no_result_for_a_side_that_did_other_work(compare_agents, wrong):
+    with pytest.raises(SystemExit, match="No result: peer"):
+        compare_agents(**wrong)

@@ -102,7 +102,7 @@ class Side(TrainerCallback):
         """Not TRL's doing: it reads the whole episode again in every turn. This works only as all grow alike."""
         inputs = self._tokenizer.pad({"input_ids": episodes}, padding_side="left", return_tensors="pt")
         trainer, width = self.trainer, inputs["input_ids"].shape[1]
-        tokens = trainer.model.generate(**inputs, past_key_values=cache, generation_config=trainer.generation_config)
+        tokens = trainer.model.generate(**inputs, cache=cache, generation_config=trainer.generation_config)
         return tokens[:, width:].tolist()
 
     def _grow_heap(self) -> None:
