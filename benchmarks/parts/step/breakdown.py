@@ -16,26 +16,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from parts.harness import send_result
+from parts.harness import require, send_result
 from parts.step.cases import GROUP_SIZE, Case, between_turns, encode
 from parts.step.floor import attention_operations, product_operations
 from parts.step.loops import TidemillLoop, Work
 
 from tidemill.engine.config import EngineConfig
 from tidemill.engine.request import Request
-from tidemill.model.attention import decoding
 from tidemill.model.config import ModelConfig
-from tidemill.model.cpu import kernels
+from tidemill.model.cpu import decode_step, kernels, tiled_attention
 from tidemill.model.language_model import load_model
 from tidemill.model.text import Tokenizer
 from tidemill.trainer.config import TrainerConfig
 
-# Our C kernels, which torch can't see, each with the module that it is called through.
-KERNELS = ((kernels, "thin_product"), (decoding, "path_attention"))
 # By the whole name of an operator or kernel. Whatever one calls counts as its own.
 PARTS = {
-    "matrix products": r"aten::(add)?mm_?|mkldnn::.*|thin_product",
-    "attention": r"_TiledAttention(Backward)?|aten::.*attention.*|path_attention",
+    "matrix products": r"aten::(add)?mm_?|mkldnn::.*|(thin_)?product",
+    "attention": r"_TiledAttention(Backward)?|aten::.*attention.*|(path|tiled)_attention.*",
+    "decode steps": "decode_step",
     "AdamW": r"aten::.*adam.*",
 }
 
@@ -45,6 +43,15 @@ Parts = dict[str, Counter[str]]
 @cache
 def part_of(name: str) -> str | None:
     return next((part for part, pattern in PARTS.items() if re.fullmatch(pattern, name)), None)
+
+
+def show_kernels_to_profiler() -> None:
+    def named(name: str, *arguments: Any, call: Callable[..., None] = kernels.call) -> None:
+        with torch.profiler.record_function(name):
+            call(name, *arguments)
+
+    for module in (kernels, decode_step, tiled_attention):
+        module.call = named
 
 
 def profiled(work: Callable[[], Any], parts: Parts) -> Any:
@@ -77,14 +84,22 @@ def profile_step(loop: TidemillLoop, between: list[list[int]], folder: Path, sta
     computed = {"sampling": loop.tokens_through_engine - before, "training": figures["tokens_through_trainer"]}
     for stage, passes in (("sampling", 1), ("training", 3)):
         products = product_operations(folder, computed[stage], figures["response_tokens"])
-        for part, operations in (("matrix products", products), ("attention", attention)):
-            if part in stages[stage]:
-                stages[stage][part]["operations"] += passes * operations
+        stages[stage]["matrix products"]["operations"] += passes * products
+        stages[stage]["attention"]["operations"] += passes * attention
+
+
+def per_step(parts: Parts, steps: int) -> dict[str, dict[str, float]]:
+    found = {part: parts[part] for part in (*PARTS, "the rest") if part in parts}
+    if "decode steps" in found:  # the profiler can't see inside them
+        together = sum((found.pop(part) for part in ("matrix products", "attention", "decode steps")), Counter[str]())
+        found = {"matrix products and attention, with whole decode steps": together} | found
+    for part, its in found.items():
+        require("seconds" in its, f"nothing that ran has a name that PARTS gives for {part}")
+    return {part: {name: total / steps for name, total in its.items()} for part, its in found.items()}
 
 
 def main() -> None:
-    for module, name in KERNELS:
-        setattr(module, name, torch.profiler.record_function(name)(getattr(module, name)))
+    show_kernels_to_profiler()
     job = json.loads(sys.argv[1])
     case, tokenizer = Case(**job["case"]), Tokenizer(folder := Path(job["model"]))
     between = [between_turns(tokenizer, result) for result in case.tool_results]
@@ -102,12 +117,7 @@ def main() -> None:
     stages: dict[str, Parts] = {"sampling": defaultdict(Counter), "training": defaultdict(Counter)}
     for _ in range(job["steps"]):
         profile_step(loop, between, folder, stages)
-
-    def per_step(parts: Parts) -> dict[str, dict[str, float]]:
-        found = (part for part in (*PARTS, "the rest") if part in parts)
-        return {part: {name: total / job["steps"] for name, total in parts[part].items()} for part in found}
-
-    send_result({stage: per_step(parts) for stage, parts in stages.items()})
+    send_result({stage: per_step(parts, job["steps"]) for stage, parts in stages.items()})
 
 
 if __name__ == "__main__":

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import torch
 
+from tidemill.model.cpu import processor
 from tidemill.model.language_model import blank_module
 
 _SIZES = 1024, 2048
 _TRIES = 12
-_BF16_FLAGS = {"amx_bf16": "AMX", "avx512_bf16": "AVX-512 BF16"}
 
 
 def product_operations(model: Path, computed: float, sampled: float) -> float:
@@ -37,8 +37,8 @@ def attention_operations(model: Path, sequences: Iterable[list[int]]) -> float:
 
 def bf16_instructions() -> list[str]:
     """Which of AMX and AVX-512 BF16 this CPU has."""
-    flags = Path("/proc/cpuinfo").read_text().split()
-    return [name for flag, name in _BF16_FLAGS.items() if flag in flags]
+    has = {"AMX": processor.has_amx(), "AVX-512 BF16": processor.has_avx512_bf16()}
+    return [name for name in has if has[name]]
 
 
 def peak_speed(dtype: str = "float32") -> float:
