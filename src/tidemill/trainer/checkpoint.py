@@ -5,6 +5,7 @@ pieces in the files' order, joined along the first dimension. A scalar is the sa
 """
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate
@@ -25,6 +26,8 @@ def write_shard(folder: Path, stem: str, tensors: Mapping[str, Tensor], rank: in
         for each in tensors.values():
             assert each.dtype == torch.float32
             file.write(each.detach().cpu().reshape(-1).numpy().data)
+            if hasattr(os, "posix_fadvise"):  # the disk starts on it at once, and the page cache's memory is used again
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def safetensors_header(tensors: Mapping[str, Tensor], dtype: str) -> bytes:
