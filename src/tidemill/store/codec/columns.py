@@ -6,6 +6,8 @@ column of tensors or arrays, and tensordict only by `to_tensordict`.
 
 import sys
 from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -46,7 +48,16 @@ def to_cells(name: str, column: Any, like: FieldType | None = None) -> Cells:
     return cells
 
 
+@cache
+def _tensors() -> Any:
+    """The module that needs torch. An import statement would look it up again for every column."""
+    return import_module("tidemill.store.codec.tensors")
+
+
 def _encode(column: Any, like: FieldType | None) -> Cells:
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    if isinstance(column, tensor):
+        return _tensors().encode(column, like)
     if isinstance(column, np.ndarray) and column.dtype.kind not in "biufc":
         column = column.tolist()
     if tensordict := sys.modules.get("tensordict"):
@@ -54,12 +65,9 @@ def _encode(column: Any, like: FieldType | None) -> Cells:
             column = column.tolist()
         elif isinstance(column, tensordict.TensorDictBase):
             raise ValueError("it is a nested TensorDict. Put the result of flatten_keys()")
-    arrays = (np.ndarray, getattr(sys.modules.get("torch"), "Tensor", np.ndarray))
     rows = column if isinstance(column, list | tuple) else [column]
-    if rows and all(isinstance(each, arrays) for each in rows):
-        from tidemill.store.codec import tensors
-
-        return tensors.encode(column, like)
+    if rows and all(isinstance(each, (np.ndarray, tensor)) for each in rows):
+        return _tensors().encode(column, like)
     if rows is not column:
         raise ValueError("it must be a tensor or a list, with an entry for each row")
     try:
@@ -85,9 +93,7 @@ def from_cells(fields: Mapping[str, Cells], *, nested: bool) -> dict[str, Column
 def _decode(cells: Cells, offsets: "dict[tuple[int, ...], Tensor] | None") -> Column:
     if cells.type.kind == "values":
         return decode_values(cells.values.data, len(cells.sizes))
-    from tidemill.store.codec import tensors
-
-    return tensors.decode(cells, offsets)
+    return _tensors().decode(cells, offsets)
 
 
 def to_tensordict(fields: Mapping[str, Cells], rows: int) -> Any:

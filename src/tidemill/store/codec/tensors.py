@@ -131,4 +131,4 @@ def _decode_irregular(cell: Buffer, dtype: torch.dtype, axes: int) -> Tensor:
 
 def _tensor(buffer: Buffer, dtype: torch.dtype, shape: list[int]) -> Tensor:
     flat = torch.frombuffer(buffer, dtype=dtype) if len(buffer) else torch.empty(0, dtype=dtype)
-    return flat if [len(flat)] == shape else flat.view(shape)
+    return flat if [flat.numel()] == shape else flat.view(shape)
