@@ -87,10 +87,10 @@ def test_an_ack_that_meets_a_closed_connection_is_sent_on_a_new_one(client, step
 
     def send(connection, *request):
         monkeypatch.undo()
-        connection.has_failed = True
+        connection.fail()
         connection.send(*request)
 
-    monkeypatch.setattr("tidemill.store.protocol.connection.ZmqConnection.send", send)
+    monkeypatch.setattr("tidemill.store.protocol.connection.Connection.send", send)
     with pytest.raises(store.StaleRowsError):
         client.ack(meta)
 

@@ -1,7 +1,7 @@
 """The experience store: rows of named fields, from many producers to many consumers.
 
 A controller knows which fields of which rows are ready and who has consumed them. Storage units hold the bytes.
-Ray places those processes. Clients reach them over ZeroMQ, and through shared memory on the same host.
+Ray places those processes. Clients reach them over TCP, and through shared memory on the same host.
 """
 
 from typing import TYPE_CHECKING

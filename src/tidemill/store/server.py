@@ -110,17 +110,14 @@ def serve(
             except ray.exceptions.RayTaskError as error:
                 raise error.cause from None
 
-        nodes = list(zip(range(units), cycle(unit_nodes or [here]), strict=False))
-        local_units = [number for number, node in nodes if node == here]
+        nodes = zip(range(units), cycle(unit_nodes or [here]), strict=False)
         unit_actors = [start(Unit, node, number, capacity_bytes // units) for number, node in nodes]
         controller_actors = [
             start(Controller, here, each, controllers, capacity_bytes, lease_s) for each in range(controllers)
         ]
         quota_server = endpoints([start(QuotaServer, here, capacity_bytes)])[0] if controllers > 1 else None
         address = Address(token, tuple(endpoints(controller_actors)), tuple(endpoints(unit_actors)))
-        ray.get(
-            [controller.join.remote(list(address.units), quota_server, local_units) for controller in controller_actors]
-        )
+        ray.get([controller.join.remote(list(address.units), quota_server) for controller in controller_actors])
         stack.callback(_stop, unit_actors)
         on_failure.pop_all()
     return Server(address, stack, list(listening))

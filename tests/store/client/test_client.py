@@ -57,6 +57,15 @@ async def test_a_put_larger_than_a_unit_is_spread_and_gains_fields_in_any_order(
         assert [bool(client._context.mapped_units.file(unit)) for unit in (0, 1)] == [shared_memory] * 2
 
 
+def test_large_and_small_rows_cross_tcp_together_in_any_order(server, step):
+    rows = [torch.randint(256, [size], dtype=torch.uint8) for size in (9 * MIB + 1, 5, 0, MIB // 2, 300_000, MIB, 7)]
+    with store.connect(server.address, shared_memory=False) as client:
+        meta = client.put({"x": rows, "n": list(range(7))}, global_step=step)
+        for order in ([0, 1, 2, 3, 4, 5, 6], [6, 0, 4, 2, 5, 1, 3, 0]):
+            back = client.get_columns(meta.select(order))
+            assert back["n"] == order and all(map(torch.equal, back["x"], [rows[n] for n in order]))
+
+
 def test_memory_is_reused_only_once_nothing_refers_to_it(client, step):
     ones, zeros = (client.put({"x": torch.full([2, MIB], value)}, global_step=step) for value in (1, 0))
     kept = client.get_data(ones)["x"][1].numpy()

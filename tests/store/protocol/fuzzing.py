@@ -5,6 +5,7 @@ It runs a real controller and unit in this process, since the cap must hold for 
 
 import asyncio
 import resource
+import select
 import threading
 import time
 
@@ -12,11 +13,11 @@ import msgspec
 import numpy as np
 import psutil
 import torch
-import zmq
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from tensordict import NonTensorStack, TensorDict
 
+from tests.store.protocol.raw_client import RawClient
 from tidemill import store
 from tidemill.store.codec.columns import Cells, from_cells
 from tidemill.store.controller.actor import Controller
@@ -97,13 +98,13 @@ def messages(draw):
     good_header, good_payload = draw(st.sampled_from([(0, 1), (0, 1), (1, 0), (1, 1)]))
     return [
         header if good_header else draw(spoiled(header)),
-        *(payload if good_payload else draw(st.lists(frames, max_size=3))),
+        *(payload if good_payload else draw(st.lists(frames, max_size=2))),
     ]
 
 
 def serve():
     async def start():
-        unit, controller = Unit(TOKEN, 0, 2**20), Controller(TOKEN, 0, 1, 2**20, 60)
+        unit, controller = Unit(TOKEN, 0, 2**20), Controller(TOKEN, 0, 1, 2**20, 3600)
         address = Address(TOKEN, (await controller.listen("127.0.0.1"),), (await unit.listen("127.0.0.1"),))
         await controller.join(list(address.units), None)
         return address
@@ -117,14 +118,13 @@ def serve():
 def ask(socket, frames):
     """Whatever the call was, it has one reply once it has been cancelled."""
     number = ask.number = getattr(ask, "number", 0) + 1
-    socket.send_multipart([TOKEN.encode(), number.to_bytes(8, "little"), *frames])
-    if not socket.poll(100):
-        socket.send_multipart([TOKEN.encode(), b"", wire.encode(wire.Cancel(number))])
+    socket.request(number, *frames)
+    if not select.select([socket], [], [], 0.1)[0]:
+        socket.request(0, wire.encode(wire.Cancel(number)))
     while True:
-        assert socket.poll(1000 * QUICKLY_S), "no quick reply"
-        answered, *reply = socket.recv_multipart()
-        if answered == number.to_bytes(8, "little"):
-            return wire.decode_reply(reply[0])
+        answered, reply = socket.reply()
+        if answered == number:
+            return reply
 
 
 @fuzz
@@ -174,10 +174,9 @@ if __name__ == "__main__":
     unhandled, address = [], serve()
     client = store.connect(address.text())
     kept = client.put({"kept": torch.arange(5)}, global_step=77)
-    sockets = [zmq.Context.instance().socket(zmq.DEALER) for _ in range(2)]
-    for socket, endpoint in zip(sockets, address.controllers + address.units, strict=True):
-        socket.linger = 0
-        socket.connect(f"tcp://{endpoint}")
+    sockets = [RawClient(endpoint, TOKEN) for endpoint in address.controllers + address.units]
+    for socket in sockets:
+        socket.settimeout(QUICKLY_S)
         ask(socket, [b""])
     limit = psutil.Process().memory_info().vms + SPARE_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))

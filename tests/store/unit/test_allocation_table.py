@@ -33,7 +33,8 @@ def store_block(table, number, rows, cells):
     """`cells` has each field's bytes, by row."""
     types = dict.fromkeys(cells, FieldType("values"))
     table.open(number, rows, types, [list(map(len, column)) for column in cells.values()])
-    table.write(number, 0, b"".join(cell for column in cells.values() for cell in column))
+    values = b"".join(cell for column in cells.values() for cell in column)
+    table.writable(number, 0, len(values))[:] = values
     table.publish(number)
 
 
@@ -72,7 +73,7 @@ def test_a_block_is_invisible_until_it_is_published():
     with pytest.raises(StaleRowsError):
         table.locate([2], "b")
     with pytest.raises(StoreError, match="past the end"):
-        table.write(1, 1, b"xx")
+        table.writable(1, 1, 2)
 
 
 @linux_only

@@ -57,7 +57,7 @@ class Client:
     def __init__(self, address: str, shared_memory: bool) -> None:
         self._reconnect = partial(connect, address, shared_memory=shared_memory)
         self._context = ClientContext(Address.parse(address), shared_memory=shared_memory)
-        self._transports = TransportPool(self._context.address)
+        self._transports = TransportPool(self._context.address.token)
         weakref.finalize(self, self._transports.close)
 
     @_blocking

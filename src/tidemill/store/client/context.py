@@ -54,8 +54,10 @@ class ClientContext:
         for response in (yield [StoreRequest(self.address.controller_of(call.step), call) for call in calls]):
             response.checked()
 
-    def to_unit(self, unit: int, call: wire.CallHeader, *payload: wire.Bytes) -> StoreRequest:
-        return StoreRequest(self.address.units[unit], call, payload)
+    def to_unit(
+        self, unit: int, call: wire.CallHeader, *payload: wire.Bytes, into: memoryview | None = None
+    ) -> StoreRequest:
+        return StoreRequest(self.address.units[unit], call, payload, into)
 
     def check_units(self, units: Sequence[int], responses: Sequence[Response], meta: BatchMeta) -> None:
         """Raise the first failure among the units' responses. If a unit is unavailable, its rows of `meta` are lost."""

@@ -19,6 +19,7 @@ Transfer = tuple[StoreRequest, Callable[[Response], None]]
 """The request that moves one chunk, and the handler of its response."""
 
 _CHUNKS_IN_FLIGHT = 8
+_ALONE_BYTES = 2**19
 _LONG_COPY_BYTES = 8 * 2**20
 
 
@@ -61,16 +62,17 @@ def run_copy(copy: Callable[[], None], size: int) -> Operation[None]:
 
 
 def chunks(parts: Iterable[Piece]) -> Iterator[list[Piece]]:
-    """Split and regroup the pieces into chunks of at most `CHUNK_BYTES`."""
+    """Chunks of at most `CHUNK_BYTES`, in order. Small pieces are grouped. Large ones go alone, which needs no copy."""
     chunk: list[Piece] = []
     free_bytes = CHUNK_BYTES
     for part, address in parts:
         for at in range(0, len(part), CHUNK_BYTES):
-            if len(cut := part[at : at + CHUNK_BYTES]) > free_bytes:
+            cut = part[at : at + CHUNK_BYTES]
+            if (size := len(cut) if len(cut) < _ALONE_BYTES else CHUNK_BYTES) > free_bytes:
                 yield chunk
                 chunk, free_bytes = [], CHUNK_BYTES
             chunk.append((cut, address + at))
-            free_bytes -= len(cut)
+            free_bytes -= size
     if chunk:
         yield chunk
 

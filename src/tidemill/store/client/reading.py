@@ -96,6 +96,8 @@ def _gather(
 def _fetches(context: ClientContext, meta: BatchMeta, unit: int, parts: list[Piece]) -> Iterator[Transfer]:
     def unpack(chunk: list[Piece], response: Response) -> None:
         context.check_units([unit], [response], meta)
+        if not response.payload:  # it was received in place
+            return
         values, at = np.frombuffer(response.payload[0], np.uint8), 0
         for part, _ in chunk:
             part[:] = values[at : at + len(part)]
@@ -103,4 +105,4 @@ def _fetches(context: ClientContext, meta: BatchMeta, unit: int, parts: list[Pie
 
     for chunk in copying.chunks(parts):
         call = wire.Fetch([address for _, address in chunk], [len(part) for part, _ in chunk])
-        yield context.to_unit(unit, call), partial(unpack, chunk)
+        yield context.to_unit(unit, call, into=chunk[0][0].data if len(chunk) == 1 else None), partial(unpack, chunk)

@@ -4,23 +4,15 @@ A lease lasts as long as the connection that it came through, so no transport is
 """
 
 import asyncio
-import contextlib
 import os
 import threading
-import weakref
-from pathlib import Path
 
-import psutil
-
-from tidemill.store.protocol.address import Address
 from tidemill.store.protocol.transport import AsyncTransport, BlockingTransport, Operation, Result
 
 
 class TransportPool:
-    def __init__(self, address: Address) -> None:
-        self._token = address.token
-        self.controllers = address.controllers
-        _pools.add(self)
+    def __init__(self, token: str) -> None:
+        self._token = token
         self._reset()
 
     def run(self, operation: Operation[Result]) -> Result:
@@ -52,7 +44,7 @@ class TransportPool:
             self._by_loop.popitem()[1].close()
 
     def _reset_after_fork(self) -> None:
-        if self._pid != os.getpid():  # a forked child may neither use its parent's sockets nor close them
+        if self._pid != os.getpid():  # a forked child may neither use its parent's connections nor end them
             self._reset()
 
     def _reset(self) -> None:
@@ -60,16 +52,3 @@ class TransportPool:
         self._lock = threading.Lock()
         self._idle: list[BlockingTransport] = []
         self._by_loop: dict[asyncio.AbstractEventLoop, AsyncTransport] = {}
-
-
-def _close_inherited_connections() -> None:
-    """A forked child's copies would keep the parent's connections, and so its leases, alive after the parent ends."""
-    if controllers := {endpoint.replace("[", "").replace("]", "") for pool in _pools for endpoint in pool.controllers}:
-        with contextlib.suppress(psutil.Error, OSError), Path(os.devnull).open() as devnull:
-            for connection in psutil.Process().net_connections("tcp"):
-                if ":".join(map(str, connection.raddr)) in controllers:
-                    os.dup2(devnull.fileno(), connection.fd, inheritable=False)
-
-
-_pools: weakref.WeakSet[TransportPool] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_close_inherited_connections)

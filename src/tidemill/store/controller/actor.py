@@ -4,8 +4,6 @@ A unit gets its commands in the order in which the index changed, and `clear` re
 the rows. Clients take no part in that, so one that dies at any point leaves nothing half done.
 """
 
-from collections.abc import Sequence
-
 from tidemill.store.controller.consumers import WaitingConsumers
 from tidemill.store.controller.index import Index
 from tidemill.store.controller.puts import PutCoordinator
@@ -23,15 +21,13 @@ class Controller(RpcServer):
         super().__init__(token, heartbeat_timeout_s=lease_s)
         self._number, self._controllers, self._capacity_bytes = number, controllers, capacity_bytes
 
-    async def join(self, units: list[str], quota_server: str | None, local_units: Sequence[int] = ()) -> None:
+    async def join(self, units: list[str], quota_server: str | None) -> None:
         """Connect to the units and the quota server. Call it after `listen`, and before any client connects."""
-        token = self._token.decode()
-        quota = RemoteQuota(quota_server, token) if quota_server else LocalQuota(self._capacity_bytes)
+        quota = RemoteQuota(quota_server, self._token) if quota_server else LocalQuota(self._capacity_bytes)
         self._index = Index(len(units), self._capacity_bytes // len(units), self._number, self._controllers)
         self._consumers = WaitingConsumers(self._index, self._reply)
-        self._units = UnitConnections(units, token, self._on_unit_death)
+        self._units = UnitConnections(units, self._token, self._on_unit_death)
         self._puts = PutCoordinator(self._index, self._units, quota, self._reply, self._consumers.wake)
-        await self._units.open_streams(local_units)
 
     def _handle(self, call: wire.AnyCall, payload: list[Bytes], call_id: CallId) -> HandlerResult:
         match call:
@@ -58,9 +54,6 @@ class Controller(RpcServer):
             case wire.GetStats():
                 return Response(ReplyHeader(stats=self._stats()))
         raise StoreError(f"A controller takes no {type(call).__name__} call.")
-
-    def _peers_with_state(self) -> set[bytes]:
-        return self._index.lease_holders() | {call_id.peer for call_id in self._puts.opened}
 
     def _revoke(self, peer: bytes, number: int | None) -> None:
         super()._revoke(peer, number)

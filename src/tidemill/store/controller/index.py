@@ -183,9 +183,6 @@ class Index:
         else:
             self._count_redelivered(step, step.task(call.task_name).release(call.rows, call.leases))
 
-    def lease_holders(self) -> set[bytes]:
-        return {lease.holder[0] for _, task in self._tasks() for lease in task.leases.values()}
-
     def revoke(self, peer: bytes, request: int | None = None) -> None:
         """End a peer's leases, or only the one that it got with this request."""
         for step, task in self._tasks():

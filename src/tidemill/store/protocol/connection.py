@@ -1,24 +1,24 @@
-"""The calling side of a ZeroMQ connection to one process of the store.
+"""The calling side of a connection to one process of the store.
 
 Every request gets one response: its reply, or a failure once the process has died or stopped. A reply repeats its
 request's number, so a late one is dropped and never mistaken for another. A failed connection is not used again.
 """
 
-import asyncio
-import math
+import contextlib
+import os
+import select
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-import zmq
-
-from tidemill.store.protocol import sockets, wire
+from tidemill.store.protocol import wire
+from tidemill.store.protocol.address import derive
+from tidemill.store.protocol.heartbeats import HeartbeatClient
+from tidemill.store.protocol.stream import Loop, Reader, Stream, message, open_tcp
 from tidemill.store.protocol.wire import Bytes, ReplyHeader, Response
 
-# With these, a death is noticed within 10 s even if no TCP connection is closed.
-_HEARTBEAT_MS, _HEARTBEAT_TIMEOUT_MS = 1000, 7000
 _REPLY_TIMEOUT_S = 120.0
-_DISCONNECT_EVENTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
 
 
 @dataclass(slots=True)
@@ -26,6 +26,8 @@ class StoreRequest:
     to: str
     call: wire.CallHeader
     payload: Sequence[Bytes] = ()
+    into: memoryview | None = None
+    """If the reply's payload is one frame of this size, it is received here, and the response has none."""
     number: int = field(default_factory=count(1).__next__)
 
     @property
@@ -34,91 +36,107 @@ class StoreRequest:
         return _REPLY_TIMEOUT_S + (self.call.timeout_s if isinstance(self.call, wire.Waiting) else 0)
 
 
-class ZmqConnection:
-    def __init__(self, endpoint: str, token: str) -> None:
+class Connection:
+    def __init__(self, endpoint: str, token: str, loop: Loop, on_failure: Callable[[], None] = lambda: None) -> None:
         self._endpoint = endpoint
-        self._token = token.encode()
-        self._pending: dict[bytes, Callable[[Response], None]] = {}
-        self.has_failed = False
-        socket = sockets.open_socket(zmq.DEALER, endpoint)
-        socket.heartbeat_ivl = _HEARTBEAT_MS
-        socket.heartbeat_timeout = socket.connect_timeout = socket.handshake_ivl = _HEARTBEAT_TIMEOUT_MS
-        socket.reconnect_ivl = -1
-        self.sockets = (socket, sockets.monitor(socket, _DISCONNECT_EVENTS))
-        self._polled = [(each, int(zmq.POLLIN)) for each in self.sockets]
-        try:
-            socket.connect(f"tcp://{endpoint}")
-        except zmq.ZMQError:
-            self.has_failed = True
+        self._on_failure = on_failure
+        self._pending: dict[int, tuple[memoryview | None, Callable[[Response], None]]] = {}
+        self.failure: Response | None = None
+        (host, _, port), peer = endpoint.rpartition(":"), os.urandom(wire.PEER_BYTES)
+        tcp = open_tcp(host)
+        self.stream = Stream(tcp, self._read_replies, derive(token, "connect").encode() + peer)
+        self.stream.on_close = self.fail
+        _streams.add(self.stream)
+        with contextlib.suppress(OSError, OverflowError):  # the first read reports it
+            tcp.connect((host.strip("[]"), int(port)))
+        self._heartbeats = HeartbeatClient(host, int(port), peer)
+        self._events = select.poll()
+        for descriptor in (tcp.fileno(), self._heartbeats.descriptor):
+            self._events.register(descriptor, select.POLLIN)
+        self.attach(loop)
+
+    def attach(self, loop: Loop) -> None:
+        """Handle responses on this loop as they arrive."""
+        if not self.failure:
+            self._loop = loop
+            self.stream.attach(loop)
+            loop.add_reader(self._heartbeats.descriptor, self._check_heartbeats)
 
     def send(self, request: StoreRequest, on_response: Callable[[Response], None]) -> None:
-        """A later `drain` or `wait` calls `on_response`."""
-        number, header = request.number.to_bytes(8, "little"), wire.encode(request.call)
-        if isinstance(request.call, wire.Cancel):
-            on_response(wire.DONE)
+        """The loop calls `on_response` later, unless the connection has already failed or the call has no reply."""
+        parts = message(request.number, wire.encode(request.call), request.payload)
+        if self.failure or isinstance(request.call, wire.Cancel):
+            on_response(self.failure or wire.DONE)
         else:
-            self._pending[number] = on_response
-        try:
-            if not self.has_failed:
-                sockets.send(self.sockets[0], [self._token, number, header, *request.payload])
-        except zmq.ZMQError:
-            self.has_failed = True
-        except BaseException:  # Ctrl-C between two frames would leave half a message for the next one to join
-            self.has_failed = True
-            raise
+            self._pending[request.number] = request.into, on_response
+        self.stream.send(parts)
 
     def forget(self, number: int) -> None:
-        self._pending.pop(number.to_bytes(8, "little"), None)
-
-    def drain(self) -> None:
-        """Handle all the responses that have arrived."""
-        socket = self.sockets[0]
-        while not socket.closed and sockets.is_readable(socket):
-            self._receive()
-        if not self.is_usable():
-            self.fail()
-
-    def wait(self, timeout_s: float) -> None:
-        """Block until a response arrives or the connection fails, and handle that."""
-        ready = [] if self.has_failed else zmq.zmq_poll(self._polled, math.ceil(1000 * min(timeout_s, 3600)))
-        if ready and ready[0][0] is self.sockets[0]:
-            self._receive()
-        else:
-            self.drain()
-
-    def add_to_loop(self, loop: asyncio.AbstractEventLoop) -> None:
-        """Handle responses on this event loop as they arrive."""
-        for socket in self.sockets:
-            loop.add_reader(socket.fd, self.drain)
+        self._pending.pop(number, None)
 
     def is_usable(self) -> bool:
-        return not (self.has_failed or sockets.is_readable(self.sockets[1]))
-
-    def _receive(self) -> None:
-        number, *frames = sockets.receive(self.sockets[0])
-        if on_response := self._pending.pop(bytes(number), None):
-            on_response(decode_response(frames))
+        """Also notices a failure that the loop has not come to yet."""
+        for descriptor, _ in () if self.failure else self._events.poll(0):
+            if descriptor == self._heartbeats.descriptor:
+                self._check_heartbeats()
+            else:
+                self.stream.receive()
+        return not self.failure
 
     def fail(self, why: str = "has died, or can't be reached") -> None:
-        self.has_failed = True
-        response = Response(ReplyHeader("unavailable", f"The store's process at {self._endpoint} {why}."))
+        if self.failure:
+            return
+        self.failure = Response(ReplyHeader("unavailable", f"The store's process at {self._endpoint} {why}."))
+        self.stream.close()
+        self._loop.remove_reader(self._heartbeats.descriptor)
+        self._heartbeats.close()
+        self._on_failure()
         while self._pending:
-            self._pending.popitem()[1](response)
+            self._pending.popitem()[1][1](self.failure)
 
     def time_out(self, request: StoreRequest) -> None:
         self.fail(f"did not answer within {request.reply_timeout_s:g} s")
 
     def close(self) -> None:
         self.fail("is no longer connected: this client has been closed")
-        socket, monitor = self.sockets
-        if not socket.closed:
-            socket.monitor(None, 0)  # an event that nobody receives would block ZeroMQ's I/O thread
-            socket.close()
-            monitor.close()
+
+    def _check_heartbeats(self) -> None:
+        if not self.failure and self._heartbeats.has_failed():
+            self.fail()
+
+    def _read_replies(self, stream: Stream) -> Reader[None]:
+        while True:
+            yield from self._read_reply(stream)
+            yield
+
+    def _read_reply(self, stream: Stream) -> Reader[None]:
+        def destination() -> memoryview | None:
+            return self._pending[number][0] if number in self._pending else None
+
+        number, header_size, sizes = yield from stream.read_prefix()
+        if header_size + sum(sizes) > wire.MAX_REPLY_BYTES:
+            raise EOFError  # something other than a store listens there
+        header, payload = (yield from stream.read(header_size)), []
+        if destination() and sizes == [len(destination() or b"")]:
+            yield from stream.read_into(sizes[0], destination)
+        else:
+            payload = yield from stream.read_frames(sizes)
+        if number in self._pending:
+            self._pending.pop(number)[1](_response(header, payload))
 
 
-def decode_response(frames: Sequence[Bytes]) -> Response:
+def _response(header: Bytes, payload: list[Bytes]) -> Response:
     try:
-        return Response(wire.decode_reply(frames[0]), frames[1:])
-    except (IndexError, ValueError) as error:
+        return Response(wire.decode_reply(header), payload)
+    except ValueError as error:
         return Response(ReplyHeader("refused", f"The reply is not one of a store of this release: {error}"))
+
+
+def _close_inherited_sockets() -> None:
+    """A forked child's copies would keep the parent's connections, and so its leases, alive after the parent ends."""
+    for stream in _streams:
+        stream.socket.close()
+
+
+_streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_close_inherited_sockets)

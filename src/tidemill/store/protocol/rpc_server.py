@@ -1,33 +1,32 @@
-"""The base of the store's processes: a ROUTER socket that checks the token, decodes calls and survives bad input.
+"""The base of the store's processes: a server that checks the token, decodes calls and survives bad input.
 
-A call that waits blocks no other. Heartbeats are ZeroMQ's own, so a busy peer counts as alive even while it holds the
-GIL, and one that is stopped or cut off does not.
+A call that waits blocks no other. Nothing is kept of a message that is oversized, or whose sender lacks the token.
 """
 
 import asyncio
+import errno
 import gc
 import hmac
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable
 from functools import partial
 from typing import NamedTuple
 
-import zmq
-
 from tidemill.store.errors import StoreError
-from tidemill.store.protocol import sockets, wire
+from tidemill.store.protocol import wire
+from tidemill.store.protocol.address import derive
+from tidemill.store.protocol.heartbeats import HeartbeatServer
+from tidemill.store.protocol.stream import Reader, Stream, message, open_tcp
 from tidemill.store.protocol.wire import MAX_MESSAGE_BYTES, Bytes, Response
 
 HandlerResult = Response | Awaitable[Response | None] | None
 DEFERRED = None
 """Returned by a handler that will call `_reply` itself."""
 
-# A frame above this isn't even received: its sender is disconnected.
-_MAX_FRAME_BYTES = 4 * MAX_MESSAGE_BYTES
-_MESSAGES_PER_CALLBACK = 64
-# ZeroMQ reports a disconnect without naming the peer, and shortly before a send to that peer would fail.
-# So after each disconnect, peers are probed with an empty frame at these intervals.
-_PROBE_DELAYS_S = (0.01, 0.3, 3.0)
+_BIND_ATTEMPTS = 100
+_LAST_PORT = 2**16 - 1
+_ACCEPT_RETRY_S = 0.1
 
 
 class CallId(NamedTuple):
@@ -38,44 +37,41 @@ class CallId(NamedTuple):
 class RpcServer(ABC):
     def __init__(self, token: str, heartbeat_timeout_s: float | None = None) -> None:
         """A peer that answers no heartbeat for `heartbeat_timeout_s` is disconnected."""
-        self._token = token.encode()
+        self._token = token
+        self._proof = derive(token, "connect").encode()
         self._heartbeat_timeout_s = heartbeat_timeout_s
+        self._streams: dict[bytes, Stream] = {}
         self._pending: dict[CallId, asyncio.Future[Response | None]] = {}
-        self._probe: asyncio.TimerHandle | None = None
-        self._probe_delays: list[float] = []
-        self._dropping: set[bytes] = set()
-        self._is_receiving = False
+        self._is_stopped = False
 
     async def listen(self, host: str) -> str:
         """Start serving. Returns `host:port`."""
         host = f"[{host}]" if ":" in host else host
         self._loop = asyncio.get_running_loop()
-        self._socket = socket = sockets.open_socket(zmq.ROUTER, host)
-        socket.maxmsgsize, socket.router_mandatory, socket.backlog = _MAX_FRAME_BYTES, True, 4096
-        if self._heartbeat_timeout_s:
-            socket.heartbeat_ivl = int(1000 * min(self._heartbeat_timeout_s / 4, 5))
-            socket.heartbeat_timeout = int(1000 * self._heartbeat_timeout_s)
-        self._monitor = sockets.monitor(socket, zmq.EVENT_DISCONNECTED)
         try:
-            socket.bind(f"tcp://{host}:*")
-        except zmq.ZMQError as error:
+            listener = self._bind(host)
+        except OSError as error:
             raise StoreError(f"The store can't listen on {host}: {error.strerror}.") from None
-        for each, callback in ((socket, self._receive), (self._monitor, self._on_disconnects)):
-            self._loop.add_reader(each.fd, callback)
-            callback()
+        self._accepting = asyncio.create_task(self._accept(listener))
         gc.freeze()  # otherwise every collection would scan all that Ray has imported
-        return f"{host}:{socket.last_endpoint.decode().rpartition(':')[2]}"
+        return f"{host}:{listener.getsockname()[1]}"
 
     async def watch(self) -> None:
         """Never returns, so that Ray fails the call when this process dies."""
         await asyncio.Event().wait()
 
+    async def stop(self) -> None:
+        """Close every connection, and serve no new one."""
+        self._is_stopped = True
+        for peer in list(self._streams):
+            self._disconnect(peer)
+
     @abstractmethod
     def _handle(self, call: wire.AnyCall, payload: list[Bytes], call_id: CallId) -> HandlerResult: ...
 
-    def _peers_with_state(self) -> set[bytes]:
-        """The peers that hold something to be revoked when they disconnect."""
-        return set()
+    def _read_payload(self, stream: Stream, call: wire.AnyCall, sizes: list[int]) -> Reader[list[Bytes]]:
+        """It may raise `StoreError`, once it has read all the frames."""
+        return stream.read_frames(sizes)
 
     def _revoke(self, peer: bytes, number: int | None) -> None:
         """Undo one request of a peer, or all of them."""
@@ -84,39 +80,67 @@ class RpcServer(ABC):
             if call_id in self._pending:
                 self._pending[call_id].cancel()
 
-    def _receive(self) -> None:
-        if self._is_receiving or self._socket.closed:
+    def _bind(self, host: str) -> socket.socket:
+        """Find two free ports in a row, for the streams and for the heartbeats."""
+        for _ in range(_BIND_ATTEMPTS):
+            with open_tcp(host) as listener:
+                listener.bind((host.strip("[]"), 0))
+                listener.listen(4096)
+                try:
+                    if (port := listener.getsockname()[1]) < _LAST_PORT:
+                        self._heartbeats = HeartbeatServer(host, port, self._heartbeat_timeout_s, self._disconnect)
+                        return listener.dup()
+                except OSError as error:
+                    if error.errno != errno.EADDRINUSE:
+                        raise
+        raise OSError(errno.EADDRINUSE, "no two ports in a row are free")
+
+    async def _accept(self, listener: socket.socket) -> None:
+        listener.setblocking(False)
+        while True:
+            try:
+                connected, _ = await self._loop.sock_accept(listener)
+            except OSError:  # such as too many open files, of whose end the system gives no notice
+                await asyncio.sleep(_ACCEPT_RETRY_S)
+            else:
+                Stream(connected, self._serve).attach(self._loop)
+
+    def _serve(self, stream: Stream) -> Reader[None]:
+        greeting = bytes((yield from stream.read(len(self._proof) + wire.PEER_BYTES)))
+        proof, peer = greeting[: len(self._proof)], greeting[len(self._proof) :]
+        if not hmac.compare_digest(proof, self._proof):
+            yield from _refuse_all(stream)
+        elif not (self._is_stopped or peer in self._streams):
+            self._streams[peer], stream.on_close = stream, partial(self._forget, peer)
+            self._heartbeats.expect(peer)
+            while True:
+                yield  # one message at a time, so that no peer holds up the others
+                yield from self._serve_call(stream, peer)
+
+    def _serve_call(self, stream: Stream, peer: bytes) -> Reader[None]:
+        number, header_size, sizes = yield from stream.read_prefix()
+        call_id = CallId(peer, number)
+        if (size := header_size + sum(sizes)) > MAX_MESSAGE_BYTES:
+            error = StoreError(f"A message may have at most {MAX_MESSAGE_BYTES:,} bytes.")
+            self._reply(call_id, Response.failure(error))
+            yield from stream.skip(size)
             return
-        self._is_receiving = True
+        header, unread = (yield from stream.read(header_size)), sum(sizes)
         try:
-            for _ in range(_MESSAGES_PER_CALLBACK):
-                if not sockets.is_readable(self._socket):
-                    return
-                self._dispatch(sockets.receive(self._socket))
-            self._loop.call_soon(self._receive)
-        finally:
-            self._is_receiving = False
-
-    def _process(self, call_id: CallId, frames: list[Bytes]) -> HandlerResult:
-        token, _, header, *payload = frames + [b""] * (3 - len(frames))
-        try:
-            if not hmac.compare_digest(token, self._token):
-                raise StoreError("The store refuses this token.")
-            if sum(map(len, frames)) > MAX_MESSAGE_BYTES:
-                raise StoreError(f"A message may have at most {MAX_MESSAGE_BYTES:,} bytes.")
-            if isinstance(call := wire.decode_call(header), wire.Cancel):
-                self._revoke(call_id.peer, call.request)
-                return None
-            if call_id in self._pending:
-                raise StoreError("A request of this number is still open.")
-            return self._handle(call, payload, call_id)
+            call, unread = wire.decode_call(header), 0
+            self._dispatch(call, (yield from self._read_payload(stream, call, sizes)), call_id)
+        except EOFError:
+            raise
         except Exception as error:  # the sender gets the error, and the server carries on
-            return Response.failure(error)
+            self._reply(call_id, Response.failure(error))
+        yield from stream.skip(unread)
 
-    def _dispatch(self, frames: list[Bytes]) -> None:
-        call_id = CallId(bytes(frames[0]), int.from_bytes(frames[2][:8], "little") if len(frames) > 2 else 0)
-        result = self._process(call_id, frames[1:])
-        if isinstance(result, Response):
+    def _dispatch(self, call: wire.AnyCall, payload: list[Bytes], call_id: CallId) -> None:
+        if isinstance(call, wire.Cancel):
+            self._revoke(call_id.peer, call.request)
+        elif call_id in self._pending:
+            raise StoreError("A request of this number is still open.")
+        elif isinstance(result := self._handle(call, payload, call_id), Response):
             self._reply(call_id, result)
         elif result is not DEFERRED:
             self._pending[call_id] = asyncio.ensure_future(result)
@@ -129,37 +153,23 @@ class RpcServer(ABC):
             self._reply(call_id, response)
 
     def _reply(self, call_id: CallId, response: Response) -> None:
-        self._send(call_id.peer, [call_id.number.to_bytes(8, "little"), wire.encode(response.reply), *response.payload])
+        if stream := self._streams.get(call_id.peer):
+            stream.send(message(call_id.number, wire.encode(response.reply), response.payload))
 
-    def _send(self, peer: bytes, frames: list[Bytes]) -> None:
-        try:
-            sockets.send(self._socket, [peer, *frames])
-        except zmq.ZMQError:
-            if peer not in self._dropping:  # drop it once, however many replies to it fail
-                self._dropping.add(peer)
-                self._loop.call_soon(self._drop_peer, peer)
-        if not self._is_receiving:
-            self._loop.call_soon(self._receive)  # a send can consume the edge-triggered signal of a new message
+    def _disconnect(self, peer: bytes) -> None:
+        if stream := self._streams.get(peer):
+            stream.close()
 
-    def _drop_peer(self, peer: bytes) -> None:
-        self._dropping.remove(peer)
+    def _forget(self, peer: bytes) -> None:
+        del self._streams[peer]
         self._revoke(peer, None)
 
-    def _on_disconnects(self) -> None:
-        while sockets.is_readable(self._monitor):
-            sockets.receive(self._monitor)
-            is_soon = len(self._probe_delays) == len(_PROBE_DELAYS_S) - 1
-            if not is_soon:
-                self._probe_delays = list(_PROBE_DELAYS_S)
-                self._probe_later()
 
-    def _probe_later(self) -> None:
-        if self._probe:
-            self._probe.cancel()
-        if self._probe_delays:
-            self._probe = self._loop.call_later(self._probe_delays.pop(0), self._probe_peers)
-
-    def _probe_peers(self) -> None:
-        for peer in self._peers_with_state() | {call_id.peer for call_id in self._pending}:
-            self._send(peer, [b""])
-        self._probe_later()
+def _refuse_all(stream: Stream) -> Reader[None]:
+    """Answer each request of a peer without the token, for as long as it reads the answers."""
+    refusal = wire.encode(Response.failure(StoreError("The store refuses this token.")).reply)
+    while not stream.unsent:
+        number, header_size, sizes = yield from stream.read_prefix()
+        stream.send(message(number, refusal))
+        yield from stream.skip(header_size + sum(sizes))
+        yield

@@ -10,8 +10,10 @@ import time
 from collections.abc import Callable, Generator
 from typing import NamedTuple, TypeVar
 
-from tidemill.store.protocol.connection import StoreRequest, ZmqConnection
-from tidemill.store.protocol.wire import Response
+from tidemill.store.protocol.connection import Connection, StoreRequest
+from tidemill.store.protocol.poller import Poller
+from tidemill.store.protocol.stream import Loop
+from tidemill.store.protocol.wire import Cancel, Response
 
 
 class Pipelined(NamedTuple):
@@ -28,35 +30,33 @@ Operation = Generator[Action, list[Response], Result]
 class _Transport:
     """One connection to each process of the store, opened on first use and replaced if it has failed."""
 
+    loop: Loop
+
     def __init__(self, token: str) -> None:
         self._token = token
-        self._connections: dict[str, ZmqConnection] = {}
+        self._connections: dict[str, Connection] = {}
 
     def close(self) -> None:
-        for endpoint in list(self._connections):
-            self._close(endpoint)
+        while self._connections:
+            self._connections.popitem()[1].close()
 
-    def _connection(self, endpoint: str) -> ZmqConnection:
-        if connection := self._connections.get(endpoint):
-            if connection.is_usable():
-                return connection
-            connection.drain()
-            self._close(endpoint)
-        return self._open(endpoint)
-
-    def _open(self, endpoint: str) -> ZmqConnection:
-        connection = self._connections[endpoint] = ZmqConnection(endpoint, self._token)
+    def _connection(self, endpoint: str) -> Connection:
+        if not ((connection := self._connections.get(endpoint)) and connection.is_usable()):
+            connection = self._connections[endpoint] = Connection(endpoint, self._token, self.loop)
         return connection
-
-    def _close(self, endpoint: str) -> None:
-        self._connections.pop(endpoint).close()
 
 
 class BlockingTransport(_Transport):
     """Runs one operation at a time, in the calling thread. That is faster than a hop to an event loop's thread."""
 
+    loop: Poller
+
+    def __init__(self, token: str) -> None:
+        super().__init__(token)
+        self.loop = Poller()
+
     def run(self, operation: Operation[Result]) -> Result:
-        sent: dict[int, tuple[ZmqConnection, list[Response]]] = {}
+        sent: dict[int, tuple[Connection, list[Response]]] = {}
         try:
             action = next(operation)
             while True:
@@ -71,8 +71,10 @@ class BlockingTransport(_Transport):
         finally:
             for number, (connection, _) in sent.items():
                 connection.forget(number)
+                if connection.stream.unsent:  # nothing would send the rest, which holds on to the caller's memory
+                    connection.close()
 
-    def _perform(self, action: Action, sent: dict[int, tuple[ZmqConnection, list[Response]]]) -> list[Response]:
+    def _perform(self, action: Action, sent: dict[int, tuple[Connection, list[Response]]]) -> list[Response]:
         if callable(action):
             action()
             return []
@@ -84,16 +86,18 @@ class BlockingTransport(_Transport):
             return []
         for request in action:
             (connection, arrived), deadline = sent[request.number], time.monotonic() + request.reply_timeout_s
-            while not arrived:
+            while not arrived or (connection.stream.unsent and isinstance(request.call, Cancel)):
                 if (left_s := deadline - time.monotonic()) <= 0:
                     connection.time_out(request)
                 else:
-                    connection.wait(left_s)
+                    self.loop.run_once(left_s)
         return [sent.pop(request.number)[1][0] for request in action]
 
 
 class AsyncTransport(_Transport):
     """Runs any number of operations at once, on one event loop."""
+
+    loop: asyncio.AbstractEventLoop
 
     def __init__(self, token: str) -> None:
         super().__init__(token)
@@ -103,7 +107,7 @@ class AsyncTransport(_Transport):
         """Call this once the previous loop is closed. The connections stay open, and so their leases survive."""
         self.loop = asyncio.get_running_loop()
         for connection in self._connections.values():
-            connection.add_to_loop(self.loop)
+            connection.attach(self.loop)
 
     async def run(self, operation: Operation[Result]) -> Result:
         sent: dict[int, asyncio.Future[Response]] = {}
@@ -144,7 +148,6 @@ class AsyncTransport(_Transport):
         except BaseException:
             response.cancel()
             raise
-        connection.drain()  # a send can consume the edge-triggered signal of a reply
         return response
 
     def close(self) -> None:
@@ -167,12 +170,3 @@ class AsyncTransport(_Transport):
             if request.number not in sent:
                 sent[request.number] = self.call(request)
         return [] if isinstance(action, Pipelined) else [await sent.pop(request.number) for request in action]
-
-    def _open(self, endpoint: str) -> ZmqConnection:
-        (connection := super()._open(endpoint)).add_to_loop(self.loop)
-        return connection
-
-    def _close(self, endpoint: str) -> None:
-        for socket in () if self.loop.is_closed() else self._connections[endpoint].sockets:
-            self.loop.remove_reader(socket.fd)
-        super()._close(endpoint)

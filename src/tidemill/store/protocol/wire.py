@@ -1,8 +1,7 @@
 """The store's messages and their limits. Nothing here is pickled.
 
-A request is the frames `token, number, header, *payload`, and its reply `number, header, *payload`. A header is
-MessagePack, checked against the types below. A cell is one field of one row. A table is a frame with a little-endian
-int64 for each cell, field after field.
+A request or a reply is a header and a payload of up to two frames. A header is MessagePack, checked against the types
+below. A cell is one field of one row. A table is a frame with a little-endian int64 for each cell, field after field.
 """
 
 from array import array
@@ -19,6 +18,7 @@ from tidemill.store.errors import LostRowsError, StaleRowsError, StoreError, Una
 from tidemill.store.stats import Stats
 
 MAX_MESSAGE_BYTES = 64 * 2**20
+MAX_REPLY_BYTES = 2**31
 MAX_ROWS = 2**20  # per call
 MAX_CELLS = 2**22  # per call
 MAX_FIELDS = 1024  # per step
@@ -26,6 +26,8 @@ MAX_NAME = 256
 MAX_ROW_AXES = 16
 CHUNK_BYTES = 4 * 2**20
 """Values cross a socket in chunks of this size, so no message grows with the size of a put."""
+PEER_BYTES = 16
+"""A connection begins with a proof of the token, and then a random id of this size."""
 
 Bytes = bytes | memoryview
 Buffer = NDArray[np.uint8]
@@ -161,10 +163,6 @@ class GetStats(CallHeader, tag="Report"):
 # From a controller to a unit.
 
 
-class Watch(CallHeader):
-    """Never answered. It fails when the unit dies, which is how the controller finds out."""
-
-
 class Open(CallHeader):
     """Allocate a block for a put. The payload is that of `Put`. If it has the values, the block is also published."""
 
@@ -230,7 +228,7 @@ class GiveBack(CallHeader):
 AnyCall = (
     Cancel
     | (Put | Commit | Lease | Offer | Claim | Settle | Clear | ListLost | GetStats)
-    | (Watch | Open | Publish | Discard | Drop | Write | Read | Fetch | Verify)
+    | (Open | Publish | Discard | Drop | Write | Read | Fetch | Verify)
     | (Take | GiveBack)
 )
 

@@ -13,7 +13,7 @@ from tensordict import TensorDict
 from tidemill.core.errors import quote
 from tidemill.store.codec.columns import Column, from_cells, to_cells, to_tensordict
 from tidemill.store.errors import StoreError, UnavailableError
-from tidemill.store.protocol import sockets
+from tidemill.store.protocol.heartbeats import open_socket
 from tidemill.store.transferqueue.messages import PORTS, ZMQMessage, ZMQRequestType, ZMQServerInfo
 from tidemill.store.transferqueue.metadata import BatchMeta
 
@@ -81,7 +81,7 @@ class ExternalServers:
         if (info := by_id.get(server)) is None:
             raise StoreError(f"The metadata names the {role} {quote(server)}, which this client was not given.")
         endpoint = f"{f'[{info.ip}]' if ':' in info.ip else info.ip}:{info.ports[PORTS[role]]}"
-        with sockets.open_socket(zmq.DEALER, endpoint) as socket:
+        with open_socket(zmq.DEALER, endpoint) as socket:
             socket.connect(f"tcp://{endpoint}")
             socket.send(ZMQMessage(ZMQRequestType[request], self._client_id, body, info.id).serialize())
             if not socket.poll(1000 * self._timeout_s):

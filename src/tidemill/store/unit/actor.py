@@ -1,13 +1,12 @@
 """The `Unit` actor, which serves its allocation table to controllers and clients."""
 
-import asyncio
-import sys
+import contextlib
 
 from tidemill.store.errors import StaleRowsError, StoreError
 from tidemill.store.protocol import wire
-from tidemill.store.protocol.rpc_server import CallId, HandlerResult, RpcServer
+from tidemill.store.protocol.rpc_server import DEFERRED, CallId, HandlerResult, RpcServer
 from tidemill.store.protocol.shared_memory import serve_descriptor
-from tidemill.store.protocol.unix_stream import UnixStream, stream_name
+from tidemill.store.protocol.stream import Reader, Stream
 from tidemill.store.protocol.wire import DONE, Bytes, ReplyHeader, Response
 from tidemill.store.unit.allocation_table import AllocationTable
 from tidemill.store.unit.arena import Arena
@@ -18,26 +17,26 @@ class Unit(RpcServer):
         super().__init__(token)
         self._arena = Arena(kept_bytes=share_bytes)
         self._table = AllocationTable(self._arena)
-        self._stream_name = stream_name(token, number)
         serve_descriptor(self._arena.file, token, number)
-
-    async def listen(self, host: str) -> str:
-        endpoint = await super().listen(host)
-        if sys.platform == "linux":
-            await self._loop.create_unix_server(
-                lambda: UnixStream(self._handle_command, lambda _: None), self._stream_name
-            )
-        return endpoint
 
     async def stop(self) -> None:
         """Free the memory now, even if clients that were never closed still have it mapped."""
-        self._socket.close()  # first, so that no reader can verify a copy of the freed pages
+        await super().stop()  # first, so that no reader can verify a copy of the freed pages
         self._arena.file.release(0, len(self._arena.memory))
 
-    def _handle_command(self, stream: UnixStream, frames: list[bytes]) -> None:
-        result = self._process(CallId(b"", 0), list(frames))
-        if isinstance(result, Response):
-            stream.send([b"", wire.encode(result.reply), *result.payload])
+    def _read_payload(self, stream: Stream, call: wire.AnyCall, sizes: list[int]) -> Reader[list[Bytes]]:
+        if isinstance(call, wire.Write) and len(sizes) == 1:
+            return self._read_into_block(stream, call, sizes[0])
+        return stream.read_frames(sizes)
+
+    def _read_into_block(self, stream: Stream, call: wire.Write, size: int) -> Reader[list[Bytes]]:
+        def destination() -> memoryview | None:
+            with contextlib.suppress(StoreError):  # the put may be aborted while its values arrive
+                return self._table.writable(call.block, call.offset, size)
+            return None
+
+        yield from stream.read_into(size, destination)
+        return [self._table.writable(call.block, call.offset, size)]
 
     def _handle(self, call: wire.AnyCall, payload: list[Bytes], call_id: CallId) -> HandlerResult:
         table = self._table
@@ -45,14 +44,16 @@ class Unit(RpcServer):
             case wire.Open():
                 sizes, _ = wire.unpack_sizes(payload, len(call.types), len(call.rows))
                 start = table.open(call.block, call.rows, call.types, sizes)
+                # The controller need not wait for the rest, which can't fail and precedes any other call.
+                self._reply(call_id, Response(ReplyHeader(number=start)))
                 if len(payload) == 2:
-                    table.write(call.block, 0, payload[1])
+                    table.writable(call.block, 0, len(payload[1]))[:] = payload[1]
                     table.publish(call.block)
-                return Response(ReplyHeader(number=start))
+                return DEFERRED
             case wire.Read():
                 return self._read(call)
             case wire.Write() if len(payload) == 1:
-                table.write(call.block, call.offset, payload[0])
+                pass  # the values were received in place
             case wire.Fetch():
                 return Response(ReplyHeader(), [table.fetch(call.starts, call.sizes)])
             case wire.Verify():
@@ -64,8 +65,6 @@ class Unit(RpcServer):
                 table.discard(call.block)
             case wire.Drop():
                 table.drop(call.rows, call.fields)
-            case wire.Watch():
-                return asyncio.Future()
             case _:
                 raise StoreError(f"A storage unit takes no such {type(call).__name__} call.")
         return DONE

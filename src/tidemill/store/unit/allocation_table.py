@@ -47,11 +47,12 @@ class AllocationTable:
         self._open[number] = block, sizes
         return block.start
 
-    def write(self, number: int, offset: int, values: Bytes) -> None:
+    def writable(self, number: int, offset: int, size: int) -> memoryview:
+        """A view of part of a block that is open."""
         block = self._opened(number)[0]
-        if offset + len(values) > block.size:
+        if offset + size > block.size:
             raise StoreError("These bytes go past the end of their block.")
-        self._arena.memory.data[block.start + offset : block.start + offset + len(values)] = values
+        return self._arena.memory.data[block.start + offset : block.start + offset + size]
 
     def publish(self, number: int) -> None:
         """Make a block visible. Its cells replace any that the same rows have in the same fields."""

@@ -1,0 +1,107 @@
+"""Liveness: beside each stream runs a ZeroMQ connection, to the next port, which carries nothing but heartbeats.
+
+ZeroMQ's own thread answers them, so a busy process counts as alive even while it holds the GIL, and one that is stopped
+or cut off does not. A client subscribes to its stream's id. An XPUB socket reports that, and the subscription's end
+when the connection is lost, so the server learns which stream to close.
+"""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import zmq
+
+# With these, a death is noticed within 10 s even if no TCP connection is closed.
+_INTERVAL_MS, _TIMEOUT_MS = 1000, 7000
+_DISCONNECT_EVENTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
+_MAX_FRAME_BYTES = 1024
+
+
+@cache
+def _context(pid: int) -> "zmq.Context[Any]":
+    """One context per process, since a forked child can't use its parent's."""
+    context: zmq.Context[Any] = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, min(context.get(zmq.SOCKET_LIMIT), 2**15))
+    return context
+
+
+def open_socket(kind: int, endpoint: str) -> Any:
+    socket = _context(os.getpid()).socket(kind)
+    socket.linger, socket.ipv6 = 0, endpoint.startswith("[")
+    return socket
+
+
+def _is_readable(socket: Any) -> bool:
+    """The check also re-arms the socket's descriptor, which is edge-triggered."""
+    return bool(socket.get(zmq.EVENTS) & zmq.POLLIN)
+
+
+class HeartbeatClient:
+    def __init__(self, host: str, stream_port: int, peer: bytes) -> None:
+        self._socket = socket = open_socket(zmq.SUB, host)
+        socket.heartbeat_ivl, socket.reconnect_ivl = _INTERVAL_MS, -1
+        socket.heartbeat_timeout = socket.connect_timeout = socket.handshake_ivl = _TIMEOUT_MS
+        socket.subscribe(peer)
+        socket.monitor(address := f"inproc://monitor-{peer.hex()}", _DISCONNECT_EVENTS)
+        self._monitor = open_socket(zmq.PAIR, address)
+        self._monitor.connect(address)
+        self.descriptor: int = self._monitor.fd
+        """Becomes readable when `has_failed` may have changed."""
+        _is_readable(self._monitor)
+        with contextlib.suppress(zmq.ZMQError):  # the stream fails on such an address too
+            socket.connect(f"tcp://{host}:{stream_port + 1}")
+
+    def has_failed(self) -> bool:
+        return _is_readable(self._monitor)
+
+    def close(self) -> None:
+        self._socket.monitor(None, 0)  # an event that nobody receives would block ZeroMQ's I/O thread
+        self._socket.close()
+        self._monitor.close()
+
+
+class HeartbeatServer:
+    def __init__(self, host: str, stream_port: int, timeout_s: float | None, on_loss: Callable[[bytes], None]) -> None:
+        """A peer is lost once it answers no heartbeat for `timeout_s`. Raises `OSError` if the port is taken."""
+        self._timeout_s = timeout_s
+        self._on_loss = on_loss
+        self._alive: set[bytes] = set()
+        self._expected: dict[bytes, asyncio.TimerHandle] = {}
+        self._loop = asyncio.get_running_loop()
+        self._socket = socket = open_socket(zmq.XPUB, host)
+        socket.maxmsgsize, socket.backlog = _MAX_FRAME_BYTES, 4096
+        if timeout_s:
+            socket.heartbeat_ivl, socket.heartbeat_timeout = int(1000 * min(timeout_s / 4, 5)), int(1000 * timeout_s)
+        try:
+            socket.bind(f"tcp://{host}:{stream_port + 1}")
+        except zmq.ZMQError as error:
+            socket.close()
+            raise OSError(error.errno, error.strerror) from None
+        self._loop.add_reader(socket.fd, self._receive)
+        self._receive()
+
+    def expect(self, peer: bytes) -> None:
+        """A peer whose heartbeats never begin is lost too. It may have been stopped between its two connects."""
+        if self._timeout_s and peer not in self._alive:
+            wait_s = max(self._timeout_s, _TIMEOUT_MS / 1000)
+            self._expected[peer] = self._loop.call_later(wait_s, self._stop_expecting, peer)
+
+    def _stop_expecting(self, peer: bytes) -> None:
+        self._receive()
+        if self._expected.pop(peer, None):
+            self._on_loss(peer)
+
+    def _receive(self) -> None:
+        while _is_readable(self._socket):
+            event = self._socket.recv()
+            has_begun, peer = event[:1] == b"\1", event[1:]
+            if has_begun:
+                self._alive.add(peer)
+                if timer := self._expected.pop(peer, None):
+                    timer.cancel()
+            elif peer in self._alive:
+                self._alive.remove(peer)
+                self._on_loss(peer)

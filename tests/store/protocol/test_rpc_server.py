@@ -1,0 +1,73 @@
+"""A unit in this process, so that a test can see its state."""
+
+import asyncio
+import errno
+import secrets
+
+import pytest
+
+from tests.store.protocol.raw_client import RawClient
+from tests.waiting import until_async
+from tidemill.store import StoreError
+from tidemill.store.protocol import heartbeats, rpc_server, wire
+from tidemill.store.protocol.connection import StoreRequest
+from tidemill.store.protocol.transport import AsyncTransport
+from tidemill.store.unit.actor import Unit
+
+OPEN = wire.encode(wire.Open(0, [0], {"x": wire.FieldType("values")})), wire.pack_table([[8]])
+
+
+@pytest.fixture
+def unit(monkeypatch):
+    monkeypatch.setattr(rpc_server.gc, "freeze", lambda: None)
+    monkeypatch.setattr("tidemill.store.unit.actor.serve_descriptor", lambda *_: None)
+    return Unit(secrets.token_hex(), 0, 2**20)
+
+
+async def test_a_put_that_is_aborted_while_its_values_arrive_gets_no_more_of_them(unit):
+    with RawClient(await unit.listen("127.0.0.1"), unit._token) as writer:
+        start = (await asyncio.to_thread(writer.ask, *OPEN)).number
+        block, header = unit._arena.memory[start : start + 8], wire.encode(wire.Write(0, 0))
+        writer.announce(2, len(header), 8)
+        writer.sendall(header + b"abcd")
+        await until_async(lambda: block[3])
+        unit._table.discard(0)
+        writer.sendall(b"efgh")
+        assert (await asyncio.to_thread(writer.reply))[1].error == "stale" and not block[4:].any()
+        assert (await asyncio.to_thread(writer.ask, *OPEN)).error is None
+    await unit.stop()
+
+
+async def test_a_peer_whose_heartbeats_never_begin_is_disconnected_and_others_are_not(unit, monkeypatch):
+    unit._heartbeat_timeout_s = 60
+    endpoint, transport = await unit.listen("127.0.0.1"), AsyncTransport(unit._token)
+    await transport.call(StoreRequest(endpoint, wire.Verify([])))
+    await until_async(lambda: unit._heartbeats._alive)
+    assert not unit._heartbeats._expected
+
+    monkeypatch.setattr(heartbeats, "_TIMEOUT_MS", 0)
+    unit._heartbeats._timeout_s = 0.01
+    with RawClient(endpoint, unit._token) as silent:
+        assert await asyncio.to_thread(silent.recv, 1) == b""
+    assert unit._streams.keys() == unit._heartbeats._alive
+    transport.close()
+    await unit.stop()
+
+
+async def test_a_server_whose_second_port_is_taken_tries_another_pair(unit, monkeypatch):
+    taken = []
+
+    def once_taken(host, port, *arguments):
+        monkeypatch.setattr(rpc_server, "HeartbeatServer", heartbeats.HeartbeatServer)
+        taken.append(port)
+        raise OSError(errno.EADDRINUSE, "taken")
+
+    monkeypatch.setattr(rpc_server, "HeartbeatServer", once_taken)
+    with RawClient(await unit.listen("127.0.0.1"), unit._token) as client:
+        assert taken and (await asyncio.to_thread(client.ask, *OPEN)).error is None
+    await unit.stop()
+
+
+async def test_a_host_that_is_not_this_machine_is_named(unit):
+    with pytest.raises(StoreError, match=r"can't listen on 192\.0\.2\.9: "):
+        await unit.listen("192.0.2.9")
