@@ -9,6 +9,7 @@
     stream    puts of one such row, a second
     latency   milliseconds from a put until a consumer that was waiting, in another process, has the data
     resident  milliseconds for a get_meta of 64 rows among 100,000
+    peak_gb   the peak memory of all of a side's processes, Ray's too, over those cases. `--cases` gives that of one
 
 Each run is a fresh process on a fresh Ray. The sides alternate, and a figure is the median over the runs. TransferQueue
 is run with each of its settings below, and its best counts, case by case. Every byte that is read back is compared,
@@ -17,7 +18,7 @@ outside the timing. Tidemill is also run at another size, to show what ten times
 
 import json
 
-from parts.harness import KEEP_PAGES, Figures, comparison, medians, new_parser, require_peers, run_part, show
+from parts.harness import KEEP_PAGES, Figures, comparison, measure_part, medians, new_parser, require_peers, show
 
 CASES = ["batch", "batch_tcp", "bulk", "bulk_tcp", "stream", "latency", "resident"]
 OTHER_SIZE = {"batch": 10, "batch_tcp": 10, "bulk": 0.1, "stream": 10, "resident": 0.1}
@@ -29,7 +30,11 @@ PARTS = {"tidemill": "ours", "transferqueue": "peer", "limits": "limits"}
 
 
 def run(side: str, cases: list[str], setting: str = "") -> Figures:
-    figures = run_part(f"parts.store.{PARTS[side]}", *cases, is_peer=bool(setting), env=PEER_SETTINGS.get(setting))
+    if not cases:
+        return {}
+    module = f"parts.store.{PARTS[side]}"
+    figures, memory = measure_part(module, *cases, is_peer=bool(setting), env=PEER_SETTINGS.get(setting))
+    figures["peak_gb"] = memory["peak_gb"]
     show(f"{side} {setting}".strip(), figures)
     return figures
 
@@ -50,12 +55,16 @@ def main() -> None:
     cases, plain = arguments.cases, list(dict.fromkeys(case.removesuffix("_tcp") for case in arguments.cases))
     scaled = [] if arguments.no_scaling else [case for case in cases if case in OTHER_SIZE]
     sides = [
-        ("tidemill", cases + [f"{case}*{OTHER_SIZE[case]}" for case in scaled], ""),
+        # In separate processes, so that no peak includes the other transport, or sizes that the peer is not given.
+        ("tidemill", [case for case in cases if not case.endswith("_tcp")], ""),
+        ("tidemill", [case for case in cases if case.endswith("_tcp")], ""),
+        ("tidemill", [f"{case}*{OTHER_SIZE[case]}" for case in scaled], ""),
         *(("transferqueue", plain, setting) for setting in PEER_SETTINGS),
         ("limits", plain, ""),
     ]
     rounds = [[run(*side) for side in sides] for _ in range(arguments.runs)]
-    ours, *peers, limits = map(medians, zip(*rounds, strict=True))
+    shared, tcp, other_sizes, *peers, limits = map(medians, zip(*rounds, strict=True))
+    ours = shared | tcp | other_sizes
 
     results = {}
     for case in cases:
@@ -65,6 +74,10 @@ def main() -> None:
         if case in scaled:
             results[case]["cost_of_ten_times"] = cost_of_ten_times(case, ours)
         show(f"{case} ({'puts/s' if is_rate else 'ms'})", results[case])
+    for name, figures in {"peak_gb": shared, "peak_gb_tcp": tcp}.items():
+        if figures:
+            results[name] = comparison(figures["peak_gb"], *(each["peak_gb"] for each in peers))
+            show(name, results[name])
     if arguments.json:
         print(json.dumps(results))
 

@@ -29,4 +29,5 @@ class Tidemill:
 
 if __name__ == "__main__":
     with store.serve(units=2) as server:
-        report(lambda case: Tidemill(server.address, shared_memory=not case.endswith("_tcp")))
+        shared, tcp = Tidemill(server.address, shared_memory=True), Tidemill(server.address, shared_memory=False)
+        report(lambda case: tcp if case.endswith("_tcp") else shared)
