@@ -23,6 +23,9 @@ class Trickling(socket.socket):
     def sendmsg(self, parts):
         return self.send(b"".join(parts)[: self._limit()])
 
+    def recv(self, size):
+        return super().recv(min(size, self._limit()))
+
     def recv_into(self, memory):
         return super().recv_into(memory[: self._limit()])
 

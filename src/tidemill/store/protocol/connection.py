@@ -107,7 +107,6 @@ class Connection:
     def _read_replies(self, stream: Stream) -> Reader[None]:
         while True:
             yield from self._read_reply(stream)
-            yield
 
     def _read_reply(self, stream: Stream) -> Reader[None]:
         def destination() -> memoryview | None:

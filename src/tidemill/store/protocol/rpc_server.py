@@ -114,7 +114,6 @@ class RpcServer(ABC):
             self._streams[peer], stream.on_close = stream, partial(self._forget, peer)
             self._heartbeats.expect(peer)
             while True:
-                yield  # one message at a time, so that no peer holds up the others
                 yield from self._serve_call(stream, peer)
 
     def _serve_call(self, stream: Stream, peer: bytes) -> Reader[None]:
@@ -133,7 +132,7 @@ class RpcServer(ABC):
             raise
         except Exception as error:  # the sender gets the error, and the server carries on
             self._reply(call_id, Response.failure(error))
-        yield from stream.skip(unread)
+            yield from stream.skip(unread)
 
     def _dispatch(self, call: wire.AnyCall, payload: list[Bytes], call_id: CallId) -> None:
         if isinstance(call, wire.Cancel):
@@ -172,4 +171,3 @@ def _refuse_all(stream: Stream) -> Reader[None]:
         number, header_size, sizes = yield from stream.read_prefix()
         stream.send(message(number, refusal))
         yield from stream.skip(header_size + sum(sizes))
-        yield

@@ -1,4 +1,4 @@
-"""Messages on a TCP socket that never blocks. Values go between the socket and their own memory with no copy between.
+"""Messages on a TCP socket that never blocks. Large values go straight between it and their own memory.
 
 A message is a prefix and then its frames: a header, and up to two of payload. The prefix has four little-endian
 integers of 8 bytes: the request's number, and the size of each frame, or -1 for a frame that is absent.
@@ -9,15 +9,21 @@ import socket
 import struct
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
+from functools import cache
 from itertools import islice
 from typing import Protocol, TypeVar
+
+import numpy as np
 
 from tidemill.store.protocol.wire import Bytes
 
 PREFIX = struct.Struct("<Qqqq")
 _PARTS_PER_SEND = 64
+_READ_AHEAD_BYTES = 2**16
+_MALLOC_BYTES = 31 * 2**20
 _SKIPPED = memoryview(bytearray(2**16))
 
+_Argument = TypeVar("_Argument")
 _Result = TypeVar("_Result")
 Reader = Generator[None, None, _Result]
 """Reads from a stream, and yields to wait until there is more to read. Raises `EOFError` if there never will be."""
@@ -44,6 +50,12 @@ def open_tcp(host: str) -> socket.socket:
     return tcp
 
 
+@cache
+def _keep_freed_pages() -> None:
+    """Freeing a block this large raises glibc's mmap threshold, so that the buffers of messages reuse their pages."""
+    bytes(_MALLOC_BYTES)
+
+
 class Stream:
     """It owns the socket. An exception half way through a message, such as Ctrl-C, closes it."""
 
@@ -51,11 +63,13 @@ class Stream:
         self, connected: socket.socket, read: Callable[["Stream"], Reader[None]], greeting: bytes = b""
     ) -> None:
         """The stream closes when `read` returns. The `greeting` is sent first, once the socket has connected."""
+        _keep_freed_pages()
         connected.setblocking(False)
         self.socket = connected
         self.is_closed = False
         self.unsent: deque[Bytes] = deque([greeting] if greeting else [])
         self.on_close: Callable[[], None] = lambda: None
+        self._ahead = memoryview(b"")
         self._reader = read(self)
 
     def attach(self, loop: Loop) -> None:
@@ -89,11 +103,17 @@ class Stream:
 
     def read_prefix(self) -> Reader[tuple[int, int, list[int]]]:
         """Returns the next message's number, the size of its header and the sizes of its payload's frames."""
+        if not self._ahead:
+            yield  # also so that a peer that keeps sending holds up no other
+            # Small messages then take one system call, even several of them.
+            self._ahead = memoryview(_received(self.socket.recv, _READ_AHEAD_BYTES) or b"")
         number, header_size, *sizes = PREFIX.unpack((yield from self.read(PREFIX.size)))
         return number, max(header_size, 0), [size for size in sizes if size >= 0]
 
     def read(self, size: int) -> Reader[Bytes]:
-        frame = memoryview(bytearray(size))
+        if size <= len(self._ahead):
+            return self._take(size)
+        frame = np.empty(size, np.uint8).data
         yield from self.read_into(size, lambda: frame)
         return frame
 
@@ -122,17 +142,18 @@ class Stream:
             self.socket.close()
             self.on_close()
 
+    def _take(self, most: int) -> memoryview:
+        taken, self._ahead = self._ahead[:most], self._ahead[most:]
+        return taken
+
     def _read_some(self, memory: memoryview | None, start: int, stop: int) -> int:
-        if start == stop:
-            return 0
-        try:
-            if count := self.socket.recv_into(_SKIPPED[: stop - start] if memory is None else memory[start:stop]):
-                return count
-        except BlockingIOError:
-            return 0
-        except OSError:
-            pass
-        raise EOFError
+        if not self._ahead and start < stop:
+            free = _SKIPPED[: stop - start] if memory is None else memory[start:stop]
+            return _received(self.socket.recv_into, free) or 0
+        taken = self._take(stop - start)
+        if memory is not None:
+            memory[start : start + len(taken)] = taken
+        return len(taken)
 
     def _on_writable(self) -> None:
         try:
@@ -159,3 +180,15 @@ class Stream:
         if count:
             unsent[0] = memoryview(unsent[0])[count:]
         return not unsent
+
+
+def _received(receive: Callable[[_Argument], _Result], argument: _Argument) -> _Result | None:
+    """Returns None if nothing has arrived."""
+    try:
+        if result := receive(argument):
+            return result
+    except BlockingIOError:
+        return None
+    except OSError:
+        pass
+    raise EOFError
