@@ -59,10 +59,7 @@ class Optimizer:
     def step(self, learning_rate: float) -> float:
         """Apply and clear the gradient, and return its norm before clipping. One that isn't finite is not applied."""
         weights = [each for each in self._accumulators.values() if each.grad is not None]
-        # On a CPU, torch's own norm is half as fast as a dot product, and wrong in the fourth digit.
-        flat = [weight.grad.ravel() for weight in weights if weight.grad is not None]
-        own = torch.stack([each @ each for each in flat]).sum() if flat else torch.zeros(())
-        total = self._rank.all_reduce(own).sqrt()
+        total = self._rank.all_reduce(_squared_norm([each.grad for each in weights if each.grad is not None])).sqrt()
         norm = float(total)
         if math.isfinite(norm):
             if 0 < self._max_grad_norm < norm:
@@ -139,6 +136,12 @@ def _saved_names(model: LanguageModel, saved: checkpoint.ShardReader) -> dict[st
     """
     present, earlier = set(saved.names()), text_only_names(model.module, trained_parameters(model))
     return {name if name in present else earlier[name]: name for name in earlier}
+
+
+def _squared_norm(gradients: list[Tensor]) -> Tensor:
+    if gradients and gradients[0].is_cpu:  # there torch's norm is half as fast, and wrong in the fourth digit
+        return torch.stack([each.ravel() @ each.ravel() for each in gradients]).sum()
+    return torch.nn.utils.get_total_norm(gradients).square()  # in a few launches
 
 
 def _move_gradient(weight: Tensor, parameter: Tensor) -> None:

@@ -24,15 +24,19 @@ typedef struct {
 } Step;
 
 /* Successive linear layers on one input. */
-static void project(const Step *step, const Linear *layers, long count, element *const *to, const element *from, long depth, int adds) {
+static void project(
+    const Step *step, const Linear *layers, long count, element *const *to, const element *from, long depth, int adds
+) {
+    long rows = step->rows, threads = step->threads;
     Product products[count];
-    for (long i = 0; i < count; i++) products[i] = (Product){to[i], layers[i].weight, layers[i].bias, layers[i].width, adds, 1};
-    thin_products(products, count, from, step->rows, depth, step->threads);
+    for (long i = 0; i < count; i++)
+        products[i] = (Product){to[i], layers[i].weight, layers[i].bias, layers[i].width, adds, 1};
+    thin_products(products, count, from, rows, depth, threads);
     for (const Linear *own = layers; own < layers + count; own++, to++) {
         if (!own->rank) continue;
-        element low[step->rows * own->rank];
-        thin_products(&(Product){low, own->lora_a, 0, own->rank, 0, 1}, 1, from, step->rows, depth, step->threads);
-        thin_products(&(Product){*to, own->lora_b, 0, own->width, 1, own->scale}, 1, low, step->rows, own->rank, step->threads);
+        element low[rows * own->rank];
+        thin_products(&(Product){low, own->lora_a, 0, own->rank, 0, 1}, 1, from, rows, depth, threads);
+        thin_products(&(Product){*to, own->lora_b, 0, own->width, 1, own->scale}, 1, low, rows, own->rank, threads);
     }
 }
 

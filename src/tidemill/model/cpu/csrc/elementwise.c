@@ -28,8 +28,8 @@ void rms_norm(
 /* The weight's gradient is added to `parts` rows of `of_weight`, whose sum then doesn't depend on the threads. Those
  * rows are of whole vectors. */
 void rms_norm_backward(
-    element *of_input, float *of_weight, const element *gradient, const element *input, const element *weight, long rows,
-    long width, long parts, long part_width, float epsilon, float offset, long threads
+    element *of_input, float *of_weight, const element *gradient, const element *input, const element *weight,
+    long rows, long width, long parts, long part_width, float epsilon, float offset, long threads
 ) {
     #pragma omp parallel for schedule(guided) num_threads(threads) if (rows * width >= SHARED)
     for (long part = 0; part < parts; part++) {

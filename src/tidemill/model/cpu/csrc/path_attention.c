@@ -21,7 +21,9 @@ INLINE vector load_at(const element *row, long d, long dim, int is_whole) {
     return is_whole ? load(row + d) : load_some(row + d, dim - d);
 }
 
-INLINE void score(float scores[][BLOCK], const element *query, States keys, const Block *block, int heads, int is_whole) {
+INLINE void score(
+    float scores[][BLOCK], const element *query, States keys, const Block *block, int heads, int is_whole
+) {
     for (long first = 0; first < block->count; first += LANES) {
         vector dots[HEADS][LANES];
         for (long k = 0; k < LANES; k += AT_ONCE) {
@@ -33,10 +35,12 @@ INLINE void score(float scores[][BLOCK], const element *query, States keys, cons
                     __builtin_prefetch(keys.first + slots[BLOCK + i] * keys.stride + d, 0, 2);
                     vector key = load_at(keys.first + slots[i] * keys.stride, d, keys.dim, is_whole);
                     #pragma GCC unroll 4
-                    for (int h = 0; h < heads; h++) own[h][i] += key * load_at(query + h * keys.dim, d, keys.dim, is_whole);
+                    for (int h = 0; h < heads; h++)
+                        own[h][i] += key * load_at(query + h * keys.dim, d, keys.dim, is_whole);
                 }
             #pragma GCC unroll 12
-            for (int i = 0; i < heads * AT_ONCE; i++) dots[i / AT_ONCE][k + i % AT_ONCE] = own[i / AT_ONCE][i % AT_ONCE];
+            for (int i = 0; i < heads * AT_ONCE; i++)
+                dots[i / AT_ONCE][k + i % AT_ONCE] = own[i / AT_ONCE][i % AT_ONCE];
         }
         for (int h = 0; h < heads; h++) AT(scores[h] + first) = totals(dots[h]);
     }
@@ -60,7 +64,9 @@ static void weigh(float *scores, Softmax *softmax, float *sums, long width, long
     for (long k = 0; k < count; k += LANES) softmax->weights += AT(scores + k) = exponential(AT(scores + k) - maximum);
 }
 
-INLINE void add_values(float *sums, float weights[][BLOCK], States values, const Block *block, int heads, int is_whole) {
+INLINE void add_values(
+    float *sums, float weights[][BLOCK], States values, const Block *block, int heads, int is_whole
+) {
     for (long d = 0, width = rounded_up(values.dim, AT_ONCE * LANES); d < width; d += AT_ONCE * LANES) {
         vector own[HEADS][AT_ONCE] = {0};
         for (long k = 0; k < block->count; k++) {

@@ -88,7 +88,8 @@ static void multiply_block(
                 }
                 fill(edge[0], PANEL, left, is_transposed, panels + j * depth, depth, 0, ahead);
                 for (long u = 0; u < least(UNITS, height - i); u++, corner += c_row)
-                    for (long n = 0; n < least(PANEL, columns - j); n++) corner[n] = edge[u][n] + (adds ? corner[n] : 0);
+                    for (long n = 0; n < least(PANEL, columns - j); n++)
+                        corner[n] = edge[u][n] + (adds ? corner[n] : 0);
             }
     }
 }

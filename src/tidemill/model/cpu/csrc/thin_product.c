@@ -67,10 +67,10 @@ static void multiply_panels(Sums sums, const element *weight, long units, const 
                 else for (long j = 0; j < count; j += LANES) AT(copy[i] + j) = load_some(from + j, count - j);
             }
             Ahead next = {(const float *)(weight + UNITS * (depth + k * each)), UNITS * each * sizeof(element) / 2};
+            const float *left = is_in_place ? (const float *)weight : copy[0];
             for (long row = 0; row < rows; row += PANEL) {
-                const float *left = is_in_place ? (const float *)weight : copy[0], *panel = panels + row * steps;
                 int flags = (rows - row <= LANES ? HALF : 0) | (each == 2 ? PAIRS : 0);
-                fill(sums[row / PANEL][u], left, is_in_place ? words : CONVERTED, panel + k * PANEL, count, k > 0, next, flags);
+                fill(sums[row / PANEL][u], left, step, panels + row * steps + k * PANEL, count, k > 0, next, flags);
             }
         }
     }
@@ -89,7 +89,8 @@ static void multiply_with_amx(Sums sums, const element *weight, const float *pan
         _tile_zero(1);
         for (long k = 0; k < depth; k += 32) {
             const float *panel = panels + (row * depth + k * PANEL) / 2;
-            for (long line = 0; line < GROUP; line++) __builtin_prefetch(weight + GROUP * (depth + k) + line * 32, 0, 2);
+            for (long line = 0; line < GROUP; line++)
+                __builtin_prefetch(weight + GROUP * (depth + k) + line * 32, 0, 2);
             _tile_loadd(2, weight + k, depth * sizeof(element));
             _tile_loadd(3, panel, PANEL * sizeof(float));
             _tile_dpbf16ps(0, 2, 3);
@@ -105,7 +106,9 @@ static void multiply_with_amx(Sums sums, const element *weight, const float *pan
 #endif
 
 /* So few rows would leave most lanes of a panel empty, so each sum is a dot product. `depth` is of whole vectors. */
-INLINE void multiply_rows(Sums sums, const element *weight, long units, const element *input, long rows, long depth) {
+INLINE void multiply_rows(
+    float sums[GROUP][PANEL], const element *weight, long units, const element *input, long rows, long depth
+) {
     for (long u = 0; u < units; u += 2) {
         const element *first = weight + u * depth, *second = first + (u + 1 < units) * depth;
         vector dots[2][DOT_ROWS] = {0};
@@ -119,8 +122,31 @@ INLINE void multiply_rows(Sums sums, const element *weight, long units, const el
             }
         }
         #pragma GCC unroll 4
-        for (long row = 0; row < rows; row++) sums[0][u][row] = total(dots[0][row]), sums[0][u + 1][row] = total(dots[1][row]);
+        for (long row = 0; row < rows; row++)
+            sums[u][row] = total(dots[0][row]), sums[u + 1][row] = total(dots[1][row]);
     }
+}
+
+/* How many of the last rows go without a panel. Instructions for pairs are quicker even with a nearly empty one. */
+INLINE long dot_rows(long rows, long depth) {
+    long last = per_word(depth) == 1 ? rows % PANEL : rows;
+    return last <= DOT_ROWS && depth % LANES == 0 ? last : 0;
+}
+
+static void multiply(
+    Sums sums, const element *weight, long units, const element *input, const float *panels, long rows, long depth
+) {
+    long last = dot_rows(rows, depth), packed = rows - last;
+#if defined(BFLOAT16) && defined(__AMX_BF16__)
+    if (packed && units == GROUP && depth % 32 == 0) return multiply_with_amx(sums, weight, panels, rows, depth);
+#endif
+    if (packed) multiply_panels(sums, weight, units, panels, packed, depth);
+    #define MULTIPLY_ROWS(ROWS) if (last == ROWS) \
+        multiply_rows(sums[packed / PANEL], weight, units, input + packed * depth, ROWS, depth)
+    MULTIPLY_ROWS(1);
+    MULTIPLY_ROWS(2);
+    MULTIPLY_ROWS(3);
+    MULTIPLY_ROWS(4);
 }
 
 static void write_out(const Product *product, Sums sums, long unit, long first_row, long rows) {
@@ -143,25 +169,17 @@ void thin_products(const Product *products, long count, const element *input, lo
     float *panels = aligned_alloc(64, rounded_up(least(rows, ROWS), PANEL) * rounded_up(depth, LANES) * sizeof(float));
     if (!panels) abort();
     for (long first = 0; first < rows; first += ROWS, input += ROWS * depth) {
-        long own = least(ROWS, rows - first), takes_dots = own <= DOT_ROWS && depth % LANES == 0;
-        if (!takes_dots) pack(panels, input, own, depth);
+        long own = least(ROWS, rows - first);
+        pack(panels, input, own - dot_rows(own, depth), depth);
         /* Guided, so that a thread that starts late, or shares its core, leaves its part to the others. */
         #pragma omp parallel for schedule(guided) num_threads(threads)
         for (long group = 0; group < groups; group++) {
             const Product *product = products;
             long unit = group * GROUP;
             for (; unit >= product->width; product++) unit -= rounded_up(product->width, GROUP);
-            const element *weight = product->weight + unit * depth;
-            long units = least(GROUP, product->width - unit);
             _Alignas(64) Sums sums;
-            if (takes_dots && own == 1) multiply_rows(sums, weight, units, input, 1, depth);
-            else if (takes_dots && own == 2) multiply_rows(sums, weight, units, input, 2, depth);
-            else if (takes_dots && own == 3) multiply_rows(sums, weight, units, input, 3, depth);
-            else if (takes_dots) multiply_rows(sums, weight, units, input, 4, depth);
-#if defined(BFLOAT16) && defined(__AMX_BF16__)
-            else if (units == GROUP && depth % 32 == 0) multiply_with_amx(sums, weight, panels, own, depth);
-#endif
-            else multiply_panels(sums, weight, units, panels, own, depth);
+            long units = least(GROUP, product->width - unit);
+            multiply(sums, product->weight + unit * depth, units, input, panels, own, depth);
             write_out(product, sums, unit, first, own);
         }
     }
@@ -169,8 +187,8 @@ void thin_products(const Product *products, long count, const element *input, lo
 }
 
 void thin_product(
-    element *output, const element *input, const element *weight, const element *bias, long rows, long depth, long width,
-    long threads
+    element *output, const element *input, const element *weight, const element *bias, long rows, long depth,
+    long width, long threads
 ) {
     thin_products(&(Product){output, weight, bias, width, .scale = 1}, 1, input, rows, depth, threads);
 }

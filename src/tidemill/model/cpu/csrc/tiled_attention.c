@@ -24,7 +24,7 @@ typedef struct {
     float scale, cap;
 } Attention;
 
-/* One tile's queries for one key head. Its local copies have rows of `width`, or of `padded` when they are transposed. */
+/* One tile's queries for one key head. A local copy's rows are of `width`, or of `padded` if it is transposed. */
 typedef struct { const Attention *of; Tile tile; long kv_head, count, padded, width, value_width; } Queries;
 
 INLINE Queries queries_of(const Attention *of, long tile, long kv_head) {
@@ -38,7 +38,7 @@ INLINE Queries queries_of(const Attention *of, long tile, long kv_head) {
 INLINE long head_of(Queries q, long i) { return q.kv_head * q.of->group + i % q.of->group; }
 INLINE long row_of(Queries q, long i) { return q.tile.row + i / q.of->group; }
 INLINE long index_of(Queries q, long i) { return row_of(q, i) * q.of->kv_heads * q.of->group + head_of(q, i); }
-INLINE long slot_of(Queries q, long position) { return q.of->paths[q.tile.path + position] * q.of->kv_heads + q.kv_head; }
+INLINE long slot_of(Queries q, long key) { return q.of->paths[q.tile.path + key] * q.of->kv_heads + q.kv_head; }
 INLINE long first_key(Queries q) { return most(0, q.tile.position - q.of->window + 1); }
 INLINE long end_key(Queries q) { return q.tile.position + q.tile.rows; }
 
@@ -52,7 +52,8 @@ static void copy_queries(float *to, float *transposed, Queries q, const element 
     for (long i = 0; i < q.count; i++) copy_row(to + i * width, from + index_of(q, i) * dim, dim, scale);
     memset(to + q.count * width, 0, (q.padded - q.count) * width * sizeof(float));
     for (long i = 0; i < q.padded; i += LANES)
-        for (long d = 0; d < width; d += LANES) transpose(transposed + d * q.padded + i, q.padded, to + i * width + d, width);
+        for (long d = 0; d < width; d += LANES)
+            transpose(transposed + d * q.padded + i, q.padded, to + i * width + d, width);
 }
 
 /* To [KEYS][width]. The rows that fill the last tile repeat the last key. */
@@ -109,7 +110,8 @@ static void forward(Queries q) {
                 AT(own + k * padded) = finished(AT(own + k * padded), of, positions[i / LANES], first + k);
                 maximum = larger(maximum, AT(own + k * padded));
             }
-            for (long k = 0; k < count; k++) weight += AT(own + k * padded) = exponential(AT(own + k * padded) - maximum);
+            for (long k = 0; k < count; k++)
+                weight += AT(own + k * padded) = exponential(AT(own + k * padded) - maximum);
             AT(rescales + i) = exponential(AT(maxima + i) - maximum);
             AT(maxima + i) = maximum, AT(weights + i) = AT(weights + i) * AT(rescales + i) + weight;
         }
@@ -126,7 +128,9 @@ static void forward(Queries q) {
 }
 
 /* Adds `weights @ rows` to the gradients of a block's keys or values. */
-static void add_to_slots(float *to, Queries q, const float *weights, const float *rows, long dim, long first, long count) {
+static void add_to_slots(
+    float *to, Queries q, const float *weights, const float *rows, long dim, long first, long count
+) {
     long width = rounded_up(dim, PANEL);
     _Alignas(64) float sums[KEYS * width];
     multiply(sums, (Left){weights, q.padded, 1}, rows, count, q.count, width, 0);
@@ -151,8 +155,8 @@ static void backward(Queries q, const element *gradient, element *of_query, floa
     for (long i = 0; i < padded; i += LANES) positions[i / LANES] = positions_of(q, i);
     for (long i = 0; i < padded; i++) {
         vector products = {0};
-        for (long d = 0, dim = of->value_dim; i < q.count && d < dim; d += LANES)
-            products += AT(of_output + i * q.value_width + d) * load_some(of->output + index_of(q, i) * dim + d, dim - d);
+        for (long d = 0, dim = of->value_dim, at = index_of(q, i) * dim; i < q.count && d < dim; d += LANES)
+            products += AT(of_output + i * q.value_width + d) * load_some(of->output + at + d, dim - d);
         means[i] = total(products), lse[i] = i < q.count ? of->lse[head_of(q, i) * of->rows + row_of(q, i)] : 0;
     }
 
@@ -192,9 +196,10 @@ void tiled_attention_backward(
 ) {
     #pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
     for (long kv_head = 0; kv_head < of->kv_heads; kv_head++)
-        for (long part = 0; part < parts; part++)
-            for (long tile = part, at = part * of->slots * of->kv_heads; tile < of->tile_count; tile += parts)
-                backward(
-                    queries_of(of, tile, kv_head), gradient, of_query, of_keys + at * of->dim, of_values + at * of->value_dim
-                );
+        for (long part = 0; part < parts; part++) {
+            long at = part * of->slots * of->kv_heads;
+            float *keys = of_keys + at * of->dim, *values = of_values + at * of->value_dim;
+            for (long tile = part; tile < of->tile_count; tile += parts)
+                backward(queries_of(of, tile, kv_head), gradient, of_query, keys, values);
+        }
 }
