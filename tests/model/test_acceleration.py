@@ -6,6 +6,7 @@ import sys
 from types import SimpleNamespace
 
 import numpy as np
+import peft
 import pytest
 import torch
 
@@ -13,8 +14,11 @@ from tests import tiny
 from tests.waiting import unavailable
 from tidemill.model.adapter import add_adapter
 from tidemill.model.config import LoraConfig
-from tidemill.model.cpu import build, kernels, processor
+from tidemill.model.cpu import build, kernels, processor, self_check, tiled_attention
+from tidemill.model.cpu.decode_step import Unsuited
+from tidemill.model.cpu.llama import fuse
 from tidemill.model.language_model import LanguageModel
+from tidemill.model.loading.layers import rms_norms, swiglu_layers
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.samples import Sample
 from tidemill.trainer.trainer import Trainer
@@ -103,6 +107,12 @@ def test_a_model_that_the_fused_decode_step_does_not_suit_says_why_and_keeps_its
     assert notice(module) == "it doesn't know the parameter 1.gain."
     (module := tiny.module(**WIDE)).model.layers[1].register_forward_hook(lambda *each: each[2].roll(1, -1))
     assert notice(module) == "it gives other results than the model's own pass."
+    (module := tiny.module(**WIDE)).model.layers[0].mlp.up_proj.weight.data[0] = 1e38
+    with pytest.raises(Unsuited):  # where the results are NaN
+        module.set_attn_implementation("tidemill")
+        fuse(module, torch.float32, {each.layer: each for each in rms_norms(module)}, set(swiglu_layers(module)))
+    module = peft.get_peft_model(tiny.module(**WIDE), peft.AdaLoraConfig(total_step=9, target_modules=["q_proj"]))
+    assert notice(module.get_base_model()).startswith("it takes no adapter but plain LoRA")
 
 
 def test_an_mlp_that_does_something_else_is_left_alone(compiled):
@@ -152,14 +162,32 @@ def test_bfloat16_says_when_the_processor_has_no_instructions_for_it(compiled, m
     assert ["neither AMX nor AVX-512 BF16" in each for each in notices] == [True] * (not is_native)
 
 
-def test_kernels_that_give_a_wrong_result_are_not_used(compiled, monkeypatch):
-    monkeypatch.setattr(kernels, "thin_product", lambda input, weight: input.flip(1) @ weight.T)
-    assert fallback_reason() == "they give a wrong result here"
+@pytest.mark.parametrize(
+    ("kernel", "name"),
+    [
+        ("thin_product", "thin product"),
+        ("product", "product"),
+        ("rms_norm_backward", "norm"),
+        ("swiglu_backward", "SwiGLU"),
+        ("exponentiate", "softmax"),
+        ("tiled_attention_backward", "attention"),
+        ("path_attention", "decoding"),
+    ],
+)
+def test_kernels_that_give_a_wrong_result_are_not_used(compiled, monkeypatch, kernel, name):
+    def spoilt(own, dtype, *arguments, call=kernels.call):
+        call(own, dtype, *arguments)
+        if own == kernel:
+            arguments[2 if own.startswith("tiled") else 0][-1] *= -1
+
+    for module in (kernels, tiled_attention):
+        monkeypatch.setattr(module, "call", spoilt)
+    assert fallback_reason() == f"their {name} gives a wrong result here"
 
 
 @pytest.fixture
 def unbuilt(compiled, monkeypatch):
-    monkeypatch.setattr(kernels, "build", build.build.__wrapped__)
+    monkeypatch.setattr(self_check, "build", build.build.__wrapped__)
 
 
 @pytest.mark.parametrize(

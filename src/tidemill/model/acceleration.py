@@ -11,10 +11,11 @@ from torch import Tensor
 
 from tidemill.model.attention.decoding import why_no_cuda_kernel
 from tidemill.model.attention.kernels import has_varlen_flash
-from tidemill.model.cpu import elementwise, kernels, processor
+from tidemill.model.cpu import elementwise, processor
 from tidemill.model.cpu.decode_step import DecodeStep, Unsuited
 from tidemill.model.cpu.linear import choose_products, speed_up_linear_layers
 from tidemill.model.cpu.llama import fuse
+from tidemill.model.cpu.self_check import why_no_kernels
 from tidemill.model.loading.layers import RMSNorm, rms_norms, swiglu_layers
 
 # A narrower model stays in the processor's cache, and wouldn't repay compiling the kernels.
@@ -60,7 +61,7 @@ def _on_cuda(module: Any, dtype: torch.dtype, key_shapes: list[tuple[int, ...]],
 def _on_cpu(module: Any, dtype: torch.dtype, decodes: bool, is_sharded: bool) -> Acceleration:
     embedding, head = module.get_input_embeddings(), module.get_output_embeddings()
     is_wide = embedding.weight.shape[1] >= _KERNEL_WIDTH
-    reason = kernels.unavailable_reason(dtype) if is_wide else None
+    reason = why_no_kernels(dtype) if is_wide else None
     has_kernels = is_wide and not reason
     if has_kernels or dtype == torch.float32:
         speed_up_linear_layers(module, dtype, choose_products(dtype, with_kernels=has_kernels))

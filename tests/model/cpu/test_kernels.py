@@ -1,5 +1,7 @@
 """Each kernel against torch's operators in float64."""
 
+from itertools import cycle
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests.model.attention.test_tiled import CASES, assert_dense, spans_of
 from tidemill.model.cpu import elementwise, kernels
+from tidemill.model.cpu.self_check import why_no_kernels
 
 examples = settings(max_examples=40)
 
@@ -70,11 +73,30 @@ def test_the_product_is_exact_for_any_shape(instructions, rows, depth, columns, 
     cap=st.sampled_from([None, 2.0]),
     has_sinks=st.booleans(),
 )
-def test_attention_is_a_softmax_over_each_path(dtype, lengths, kv_heads, group, dims, window, scale, cap, has_sinks):
+def test_attention_is_a_softmax_over_each_path(dtype, **options):
+    assert_softmax_over_paths(dtype, **options)
+
+
+@examples
+@given(
+    lengths=st.lists(st.integers(60, 200), min_size=2, max_size=40),
+    shared=st.lists(st.sampled_from([0, 63, 64, 70, 150, 200]), min_size=1, max_size=6),
+    group=st.sampled_from([1, 3, 8]),
+    dims=st.sampled_from([(64, 64), (20, 12)]),
+    cap=st.sampled_from([None, 2.0]),
+)
+def test_rows_that_share_a_prefix_attend_as_they_would_alone(dtype, **options):
+    assert_softmax_over_paths(dtype, kv_heads=2, window=None, scale=0.1, has_sinks=False, **options)
+
+
+def assert_softmax_over_paths(dtype, lengths, kv_heads, group, dims, window, scale, cap, has_sinks, shared=(0,)):
+    """`shared` is how many slots each row has in common with the one before it, in a cycle."""
     torch.manual_seed(0)
     query = whole_numbers(kv_heads * group, len(lengths), dims[0]).transpose(0, 1)
     keys, values = (whole_numbers(50, kv_heads, dim) for dim in dims)
-    table, columns = torch.randint(50, (len(lengths), 100)), torch.tensor(lengths)[:, None] - 1
+    table, columns = torch.randint(50, (len(lengths), 200)), torch.tensor(lengths)[:, None] - 1
+    for row, count in zip(range(1, len(lengths)), cycle(shared)):
+        table[row, :count] = table[row - 1, :count]
     sinks = torch.randn(kv_heads * group) if has_sinks else torch.full((kv_heads * group,), -torch.inf)
     states = (each.to(dtype) for each in (query, keys, values))
     found = kernels.path_attention(*states, table, columns, window, scale, cap, sinks if has_sinks else None)
@@ -82,9 +104,9 @@ def test_attention_is_a_softmax_over_each_path(dtype, lengths, kv_heads, group, 
         seen = table[row, :length][-(window or length) :]
         scores = torch.einsum("hd,khd->hk", query[row], keys[seen].repeat_interleave(group, 1)).double() * scale
         weights = torch.cat([torch.tanh(scores / cap) * cap if cap else scores, sinks[:, None]], 1).softmax(-1)[:, :-1]
-        assert_rounded(
-            found[row], torch.einsum("hk,khd->hd", weights, values[seen].repeat_interleave(group, 1).double())
-        )
+        expected = torch.einsum("hk,khd->hd", weights, values[seen].repeat_interleave(group, 1).double())
+        # The result for a shared prefix is rounded too.
+        assert_rounded(found[row], expected, atol=0.01 if any(shared) and dtype == torch.bfloat16 else 1e-5)
 
 
 @examples
@@ -140,6 +162,10 @@ def test_exponentiated_logits_give_the_softmax_and_its_entropy(dtype, width):
     _, totals, entropies = kernels.exponentiate(logits, dtype)
     assert_rounded(logits / totals[:, None], expected, atol=1e-25)
     assert_rounded(entropies, torch.special.entr(expected).sum(-1))
+
+
+def test_the_kernels_pass_their_own_check(dtype):
+    assert why_no_kernels(dtype) is None
 
 
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])

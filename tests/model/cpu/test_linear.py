@@ -3,13 +3,14 @@ import copy
 import pytest
 import torch
 
-from tidemill.model.cpu import processor
+from tidemill.model.cpu import linear, processor
 from tidemill.model.cpu.linear import choose_products, speed_up_linear_layers
 
 
 @pytest.fixture(params=["without kernels", "Intel", "AMD", "bfloat16", "bfloat16 with AVX-512 BF16"])
 def way(compiled, request, monkeypatch):
     dtype = torch.bfloat16 if "bfloat16" in request.param else torch.float32
+    monkeypatch.setattr(linear, "_CONVERTED", 3000)
     with monkeypatch.context() as patch:
         patch.setattr(processor, "is_intel", lambda: request.param == "Intel")
         patch.setattr(processor, "has_avx512_bf16", lambda: "BF16" in request.param)

@@ -52,7 +52,8 @@ def compile_and_load(flags: list[str]) -> ctypes.CDLL:
         subprocess.run([*_GCC, *flags, *arguments], cwd=folder, check=True, capture_output=True, timeout=_COMPILE_S)
 
     sources = sorted(Path(__file__).parent.glob("csrc/*.c"))
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+    # NFS can't remove a library while it is loaded.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ThreadPoolExecutor() as pool:
         list(pool.map(gcc, ["-c"] * len(sources), sources))
         gcc("-shared", *(f"{each.stem}.o" for each in sources), "-o", "kernels.so", "-lm")
         return ctypes.CDLL(f"{folder}/kernels.so")  # it finds torch's OpenMP loaded, and so shares its threads

@@ -110,11 +110,7 @@ class DecodeStep:
         base = getattr(layer, "base_layer", layer)
         own = _Linear(self._address(base.weight), self._address(base.bias), width=base.out_features)
         if base is not layer:
-            if (
-                list(getattr(layer, "lora_A", [])) != ["default"]
-                or layer.lora_variant
-                or layer.r["default"] > _MOST_RANK
-            ):
+            if not _is_plain_lora(layer):
                 raise Unsuited(f"it takes no adapter but plain LoRA of rank {_MOST_RANK} at most")
             own.lora_a, own.lora_b = (self._address(each["default"].weight) for each in (layer.lora_A, layer.lora_B))
             own.rank, own.scale = layer.r["default"], layer.scaling["default"]
@@ -131,3 +127,10 @@ class DecodeStep:
             raise Unsuited("the model's parameters are not all contiguous and of one type")
         self._parameters.append(parameter)
         return parameter.data_ptr()
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    from peft.tuners.lora import Linear
+
+    is_one = type(layer) is Linear and list(layer.lora_A) == ["default"]
+    return is_one and not layer.lora_variant and layer.r["default"] <= _MOST_RANK

@@ -15,16 +15,6 @@ _NORM_PARTS = 16
 _WIDEST_VECTOR = 16
 
 
-def unavailable_reason(dtype: torch.dtype = torch.float32) -> str | None:
-    """Why the kernels can't run on this machine, as a clause, or None if they have just given the right result."""
-    if failure := build(dtype).failure:
-        return failure
-    # This is the kernel whose instructions differ the most between processors. Its sums are exact here.
-    input, weight = (torch.arange(rows * 96).view(rows, 96) ** 2 % 7 % 3 - 1 for rows in (40, 50))
-    found = thin_product(input.to(dtype), weight.to(dtype))
-    return None if torch.equal(found.long(), input @ weight.T) else "they give a wrong result here"
-
-
 def call(name: str, dtype: torch.dtype, *arguments: Any) -> None:
     """Tensors and None are passed as pointers, whole numbers as longs, and the number of threads last."""
     converted = [_CONVERSIONS.get(type(each), _address)(each) for each in arguments]

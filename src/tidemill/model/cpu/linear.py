@@ -15,6 +15,8 @@ from torch import Tensor, nn
 
 from tidemill.model.cpu import kernels, processor
 
+_CONVERTED = 2**25  # the most values of a factor, or of a result, that are in float32 at once
+
 
 class Products(NamedTuple):
     thin: Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -44,8 +46,12 @@ def _through_torch(left: Tensor, right: Tensor, total: Tensor | None) -> Tensor:
 
 
 def _in_float32(left: Tensor, right: Tensor, total: Tensor | None) -> Tensor:
-    result = left.float() @ right.float()
-    return result.to(left.dtype) if total is None else total.add_(result)
+    """Some columns at a time, so that no copy of a large weight is whole."""
+    output = left.new_empty(len(left), right.shape[1]) if total is None else total
+    exact, columns = left.float(), max(1, _CONVERTED // max(1, *left.shape))
+    for part, factor in zip(output.split(columns, 1), right.split(columns, 1), strict=True):
+        (part.copy_ if total is None else part.add_)(exact @ factor.float())
+    return output
 
 
 def _thin_through_torch(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

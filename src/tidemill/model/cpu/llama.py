@@ -47,7 +47,7 @@ def fuse(module: Any, dtype: torch.dtype, norms: Mapping[nn.Module, RMSNorm], ml
     for layer, window in zip(model.layers, own.windows, strict=True):
         layer.self_attn.forward = partial(_attention, layer.self_attn, window)
     errors = torch.stack([decoded, last_two(ForwardContext(layout))]).float() - expected
-    if errors.norm() > _TOLERANCE[dtype] * expected.float().norm():
+    if not errors.norm() <= _TOLERANCE[dtype] * expected.float().norm():
         for layer in model.layers:
             del layer.self_attn.forward
         raise Unsuited("it gives other results than the model's own pass")

@@ -24,6 +24,7 @@ class _Arguments(Structure):
             for name in ("tile_count", "rows", "slots", "kv_heads", "group", "dim", "value_dim", "window")
         ),
         *((name, c_float) for name in ("scale", "cap")),
+        ("are_siblings", c_long),
     ]
 
 

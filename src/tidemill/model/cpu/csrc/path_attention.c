@@ -2,11 +2,16 @@
  *
  * A path is read a block at a time, by all the heads that share its keys, so a block comes from memory once.
  * The softmax is online: each head keeps its maximum score so far, and rescales its sums whenever that grows.
+ * Where neighbouring rows share a long prefix, they first attend to that together, which makes it a matrix product.
  */
+
+#include <stdlib.h>
 
 #include "kernels.h"
 
 enum { BLOCK = 32, HEADS = 3, AT_ONCE = 4 };
+/* What is worth attending to together, and the most that fits on the stack. */
+enum { SHARED_KEYS = 64, FEWEST_QUERIES = 12, MOST_QUERIES = 96, WIDEST = 512 };
 
 typedef struct { float maximum; vector weights; } Softmax;
 
@@ -107,6 +112,23 @@ static void take_block(
     }
 }
 
+/* Fills `tiles` with runs of rows that share a prefix, and returns how many there are. */
+static long find_siblings(Tile *tiles, const long *table, const long *columns, long rows, long width, long group) {
+    long count = 0;
+    for (long first = 0, end; first < rows; first = end) {
+        long shared = columns[first];
+        for (end = first + 1; end < rows && (end + 1 - first) * group <= MOST_QUERIES; end++) {
+            long length = 0, limit = least(shared, columns[end]);
+            while (length < limit && table[first * width + length] == table[end * width + length]) length++;
+            if (length < SHARED_KEYS || (end > first + 1 && 2 * length < shared)) break;
+            shared = length;
+        }
+        if (end > first + 1 && (end - first) * group >= FEWEST_QUERIES)
+            tiles[count++] = (Tile){first, end - first, shared - 1, first * width};
+    }
+    return count;
+}
+
 /* `query` is [rows, kv_heads, group, dim] and `keys` [slots, kv_heads, dim]. `output` and `values` have `value_dim` in
  * place of `dim`. A row sees the last `window` slots of its path in `table`, [rows, width], which ends at its entry of
  * `columns`. `sinks` has a score for each head, or is null. A `cap` of 0 is none.
@@ -116,6 +138,22 @@ void path_attention(
     const long *table, const long *columns, long rows, long width, long kv_heads, long group, long dim, long value_dim,
     long window, float scale, float cap, long threads
 ) {
+    Tile *tiles = malloc(rows * sizeof(Tile));
+    long *starts = calloc(rows, sizeof(long));
+    float *lse = malloc(rows * kv_heads * group * sizeof(float));
+    if (rows && !(tiles && starts && lse)) abort();
+    long may_share = window >= width && !sinks && most(dim, value_dim) <= WIDEST;
+    long count = may_share ? find_siblings(tiles, table, columns, rows, width, group) : 0;
+    if (2 * count * kv_heads >= threads) {
+        for (const Tile *tile = tiles; tile < tiles + count; tile++)
+            for (long row = tile->row; row < tile->row + tile->rows; row++) starts[row] = tile->position + 1;
+        Attention shared = {
+            query, keys, values, output, lse, table, tiles, count, rows, 0, kv_heads, group, dim, value_dim, width,
+            scale, cap, .are_siblings = 1
+        };
+        tiled_attention(&shared, threads);
+    }
+
     /* A slot's heads lie together in memory, so a thread reads them all unless that would leave others idle. */
     long together = rows >= 4 * threads ? kv_heads : 1, heads = together * group;
     #pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
@@ -128,8 +166,13 @@ void path_attention(
             memset(sums, 0, sizeof sums);
             for (long head = 0; head < heads; head++)
                 softmax[head] = sinks ? (Softmax){sinks[kv_head * group + head], {1}} : (Softmax){-__FLT_MAX__, {0}};
+            for (long head = 0; starts[row] && head < heads; head++) {
+                softmax[head] = (Softmax){lse[(kv_head * group + head) * rows + row], {1}};
+                for (long d = 0; d < value_dim; d += LANES)
+                    AT(sums[head] + d) = load_some(output + (own + head) * value_dim + d, value_dim - d);
+            }
 
-            for (long first = end - least(end, window); first < end; first += BLOCK) {
+            for (long first = most(starts[row], end - window); first < end; first += BLOCK) {
                 Block block = {.count = least(BLOCK, end - first)};
                 for (long k = 0; k < 2 * BLOCK; k++) block.slots[k] = path[least(first + k, end - 1)];
                 for (long head = 0, at = kv_head; head < heads; head += group, at++) {
@@ -146,4 +189,5 @@ void path_attention(
             }
         }
     }
+    free(tiles), free(starts), free(lse);
 }

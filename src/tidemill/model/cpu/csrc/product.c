@@ -7,7 +7,7 @@
 #include "tile.h"
 
 /* A strip's rows are a line further apart than they need be, so that they don't compete for one set of the cache. */
-enum { DEPTH = 192, COLUMNS = 288, STRIP = 8 * UNITS, APART = DEPTH + LINE };
+enum { DEPTH = LANES == 16 ? 192 : 288, COLUMNS = 288, STRIP = 8 * UNITS, APART = DEPTH + LINE };
 
 typedef struct { const float *values; long row, column; } Matrix;
 

@@ -41,6 +41,7 @@ INLINE void multiply_tile(
         } \
         a.values += a.step, b += b_row; \
     }
+    #pragma GCC unroll 2
     for (; depth >= 2; depth -= 2, ahead.first += ahead.stride) {
         __builtin_prefetch(ahead.first, 0, 2);
         STEP STEP

@@ -4,25 +4,10 @@
  * the lanes, so the softmax needs no sum across a vector.
  */
 
+#include "kernels.h"
 #include "tile.h"
 
 enum { KEYS = 48 };
-
-/* Some rows of the batch: the first, how many, the first one's position, and where their path starts in `paths`. */
-typedef struct { long row, rows, position, path; } Tile;
-
-/* `query` is [rows, kv_heads, group, dim] and `keys` [slots, kv_heads, dim]. `output` and `values` have `value_dim` in
- * place of `dim`, and `lse` is [kv_heads, group, rows]. A row sees the last `window` slots. A `cap` of 0 is none.
- */
-typedef struct {
-    const element *query, *keys, *values;
-    element *output;
-    float *lse;
-    const long *paths;
-    const Tile *tiles;
-    long tile_count, rows, slots, kv_heads, group, dim, value_dim, window;
-    float scale, cap;
-} Attention;
 
 /* One tile's queries for one key head. A local copy's rows are of `width`, or of `padded` if it is transposed. */
 typedef struct { const Attention *of; Tile tile; long kv_head, count, padded, width, value_width; } Queries;
@@ -40,7 +25,7 @@ INLINE long row_of(Queries q, long i) { return q.tile.row + i / q.of->group; }
 INLINE long index_of(Queries q, long i) { return row_of(q, i) * q.of->kv_heads * q.of->group + head_of(q, i); }
 INLINE long slot_of(Queries q, long key) { return q.of->paths[q.tile.path + key] * q.of->kv_heads + q.kv_head; }
 INLINE long first_key(Queries q) { return most(0, q.tile.position - q.of->window + 1); }
-INLINE long end_key(Queries q) { return q.tile.position + q.tile.rows; }
+INLINE long end_key(Queries q) { return q.tile.position + (q.of->are_siblings ? 1 : q.tile.rows); }
 
 static void copy_row(float *to, const element *from, long dim, float scale) {
     for (long d = 0; d < rounded_up(dim, PANEL); d += LANES) AT(to + d) = load_some(from + d, dim - d) * scale;
@@ -62,6 +47,11 @@ static void copy_keys(float *to, Queries q, const element *from, long dim, long 
         copy_row(to + k * rounded_up(dim, PANEL), from + slot_of(q, first + least(k, count - 1)) * dim, dim, 1);
 }
 
+INLINE void fetch(Queries q, const element *from, long dim, long key) {
+    for (long d = 0; key < end_key(q) && d < dim; d += 64 / sizeof(element))
+        __builtin_prefetch(from + slot_of(q, key) * dim + d, 0, 2);
+}
+
 /* The rows of `b` and `c` have `columns`. It makes whole tiles, so `a` and `c` have room for more than `rows`. */
 static __attribute__((noinline)) void multiply(
     float *c, Left a, const float *b, long rows, long depth, long columns, int adds
@@ -75,7 +65,8 @@ static __attribute__((noinline)) void multiply(
 
 INLINE integers positions_of(Queries q, long i) {
     integers positions;
-    for (int lane = 0; lane < LANES; lane++) positions[lane] = q.tile.position + (int)(i + lane) / (int)q.of->group;
+    for (int lane = 0; lane < LANES; lane++)
+        positions[lane] = q.tile.position + (q.of->are_siblings ? 0 : (int)(i + lane) / (int)q.of->group);
     return positions;
 }
 
@@ -110,8 +101,10 @@ static void forward(Queries q) {
                 AT(own + k * padded) = finished(AT(own + k * padded), of, positions[i / LANES], first + k);
                 maximum = larger(maximum, AT(own + k * padded));
             }
-            for (long k = 0; k < count; k++)
+            for (long k = 0; k < count; k++) {
                 weight += AT(own + k * padded) = exponential(AT(own + k * padded) - maximum);
+                if (i < 2 * LANES) fetch(q, i ? of->values : of->keys, i ? of->value_dim : of->dim, first + KEYS + k);
+            }
             AT(rescales + i) = exponential(AT(maxima + i) - maximum);
             AT(maxima + i) = maximum, AT(weights + i) = AT(weights + i) * AT(rescales + i) + weight;
         }
