@@ -63,6 +63,23 @@ def _layers(*kinds):
 _SHARING = _layers(*_WINDOWED["layer_types"] * 2) | {"num_kv_shared_layers": 2}
 
 # By the path that they take. A name after a slash is a second model of the same type.
+RECURRENT = {
+    "qwen3_next": {},
+    "qwen3_5": _UNTIED,
+    "qwen3_5/tied": _heads(4, 1, 256) | _TIED,
+    "qwen3_5_moe": {},
+    "kimi_linear": {},
+    "olmo_hybrid": {},
+    "lfm2": _layers("conv", "full_attention"),
+    "lfm2_moe": _layers("conv", "full_attention"),
+    "lfm2_vl": _layers("conv", "full_attention"),
+    "lfm3": {},
+    "nemotron_h": {},
+    "granitemoehybrid": _layers("linear_attention", "full_attention"),
+    "falcon_h1": {"mamba_d_ssm": 512},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "mamba2": {"num_heads": 8},
+}
 FAST = {
     "llama": _heads(8, 2, 128) | _UNTIED,
     "llama/tied": _heads(8, 2, 64) | _TIED,
@@ -105,30 +122,15 @@ FAST = {
     "afmoe": {},
     "laguna": {},
     "gpt_oss": _heads(8, 1, 64),
-}
+} | RECURRENT
 PLAIN = {
-    "qwen3_next": {},
-    "qwen3_5": _UNTIED,
-    "qwen3_5/tied": _heads(4, 1, 256) | _TIED,
-    "qwen3_5_moe": {},
     "qwen4": {},
     "qwen4_moe": {},
     "llama4": {"floor_scale": 8},
     "deepseek_v32": {},
     "deepseek_v4": {},
     "glm_moe_dsa": {},
-    "kimi_linear": {},
-    "olmo_hybrid": {},
     "phi3/longrope": {"original_max_position_embeddings": WINDOW, "rope_parameters": _LONGROPE},
-    "lfm2": _layers("conv", "full_attention"),
-    "lfm2_moe": _layers("conv", "full_attention"),
-    "lfm2_vl": _layers("conv", "full_attention"),
-    "lfm3": {},
-    "nemotron_h": {},
-    "granitemoehybrid": _layers("linear_attention", "full_attention"),
-    "falcon_h1": {"mamba_d_ssm": 512},
-    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "mamba2": {"num_heads": 8},
 }
 SWEPT = FAST | PLAIN
 

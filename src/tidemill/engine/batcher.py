@@ -2,6 +2,8 @@
 
 Every request is either waiting, with no slots, or running. Requests run in the order they came. When the cache is
 full, the newest running one is preempted (it releases its slots and waits again), so the oldest always advances.
+
+A model with recurrent layers computes again the cached tokens that follow the last slot with a state.
 """
 
 from collections import deque
@@ -9,6 +11,7 @@ from dataclasses import dataclass, field
 
 from tidemill.engine.prefix_cache import PrefixCache
 from tidemill.engine.request import Request
+from tidemill.engine.state_cache import StateCache, StateMoves
 from tidemill.model.attention.spans import Span
 
 
@@ -21,6 +24,7 @@ class ScheduledBatch:
     spans: list[Span] = field(default_factory=list)
     ready: list[Request] = field(default_factory=list)
     """Requests with every token in the cache once the pass has run, so that their next can be sampled."""
+    states: StateMoves = field(default_factory=StateMoves)
 
 
 @dataclass(frozen=True)
@@ -31,14 +35,16 @@ class SlotReservation:
     """Every request has the same number."""
     padding_slot: int
     """A slot that a CUDA graph's padding rows write to, and that nothing reads."""
+    states: list[tuple[int, int]]
+    """With recurrent layers, the state that each request starts from and the one that it ends in."""
 
 
 class Batcher:
-    """A request must fit in the cache on its own."""
+    """A request must fit in the cache on its own. `states` is how many are stored, and 0 without recurrent layers."""
 
-    def __init__(self, cache_tokens: int, max_sequences: int, max_step_tokens: int) -> None:
-        self._cache = PrefixCache(cache_tokens)
-        self._max_sequences = max_sequences
+    def __init__(self, cache_tokens: int, max_sequences: int, max_step_tokens: int, states: int = 0) -> None:
+        self._start_caches(cache_tokens, states)
+        self._max_sequences = min(max_sequences, self._states.max_sequences) if self._states else max_sequences
         self._max_step_tokens = max_step_tokens
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
@@ -54,13 +60,15 @@ class Batcher:
         """Empty the cache. Running requests will compute their tokens again."""
         while self._running:
             self._preempt_newest()
-        self._cache = PrefixCache(self._cache.capacity)
+        self._start_caches(self._cache.capacity, self._states.capacity if self._states else 0)
 
     def enlarge_cache(self, tokens: int) -> None:
         self._cache.capacity = tokens
 
     def schedule(self) -> ScheduledBatch:
         batch = ScheduledBatch()
+        if self._states:
+            self._states.settle()
         index = 0
         while index < len(self._running) or self._admit(batch):
             if not self._advance(self._running[index], batch):
@@ -75,19 +83,38 @@ class Batcher:
         if (count := min(most, (self._cache.available - 1) // len(batch.ready))) < 2:
             return None
         slots = {request: self._cache.allocate(count) for request in batch.ready}
-        return SlotReservation(slots, *self._cache.allocate(1))
+        (padding_slot,), states = self._cache.allocate(1), []
+        if self._states:
+            self._states.settle()
+            states = [self._states.reserve(request) for request in batch.ready]
+        return SlotReservation(slots, padding_slot, states)
 
     def commit(self, reservation: SlotReservation, tokens: list[list[int]]) -> None:
         """Record the tokens that the reserved slots hold. A request must take all of its own, or be removed."""
         for (request, slots), own in zip(reservation.slots.items(), tokens, strict=True):
             request.path = self._cache.insert(request.path, own, slots)
         self._cache.free(reservation.padding_slot)
+        if self._states:
+            for request, (_, target) in zip(reservation.slots, reservation.states, strict=True):
+                self._states.commit(request, target)
+
+    def _start_caches(self, tokens: int, states: int) -> None:
+        self._states = StateCache(states) if states else None
+        self._cache = PrefixCache(tokens, self._states.forget) if self._states else PrefixCache(tokens)
+
+    def _match(self, request: Request, batch: ScheduledBatch) -> int:
+        """Take the request's path as far as it can go on from. Returns how many of its tokens have slots."""
+        found = self._cache.look_up(request.path, request.tokens)
+        cached = len(request.path) + len(found)
+        usable = found[: self._states.resumable(found, batch.states)] if self._states and found else found
+        request.path = self._cache.take(request.path, usable)
+        return cached
 
     def _admit(self, batch: ScheduledBatch) -> bool:
         if not self._waiting or len(self._running) >= self._max_sequences:
             return False
         request = self._waiting[0]
-        request.path = self._cache.match(request.path, request.tokens)
+        self._match(request, batch)
         missing = len(request.tokens) - len(request.path)
         # The running requests each need a slot for their next token.
         if missing + len(self._running) > self._cache.available or (missing and not self._budget(batch)):
@@ -99,8 +126,7 @@ class Batcher:
     def _advance(self, request: Request, batch: ScheduledBatch) -> bool:
         """Add the request's uncached tokens to the batch, within the token budget. False if it was preempted."""
         # This also finds slots given out earlier in this batch: every layer writes all its rows before it reads.
-        request.path = self._cache.match(request.path, request.tokens)
-        start = len(request.path)
+        cached, start = self._match(request, batch), len(request.path)
         tokens = request.tokens[start : start + self._budget(batch)]
         while len(tokens) > self._cache.available:
             if self._preempt_newest() is request:
@@ -109,6 +135,8 @@ class Batcher:
             request.path = self._cache.extend(request.path, tokens)
             batch.tokens += tokens
             batch.spans.append(Span(request.path, len(tokens)))
+        if self._states:
+            self._states.follow(request, start, cached, batch.states)
         if len(request.path) == len(request.tokens):
             batch.ready.append(request)
         return True
@@ -123,5 +151,7 @@ class Batcher:
         return request
 
     def _release(self, request: Request) -> None:
+        if self._states:
+            self._states.release(request)
         self._cache.release(request.path)
         request.path = request.path[:0]

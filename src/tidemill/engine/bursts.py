@@ -17,8 +17,10 @@ from tidemill.engine.batcher import SlotReservation
 from tidemill.engine.kv_cache import KVCache
 from tidemill.engine.request import Request
 from tidemill.engine.sampling import SamplingTensors, draw_noise, sample_on_device, sampling_tensors
+from tidemill.engine.state_cache import PADDING_STATE
 from tidemill.model.attention.layout import PathTable, padded_paths
 from tidemill.model.language_model import LanguageModel
+from tidemill.model.recurrent.segments import Steps
 
 # A graph is kept until it has this many times the rows that are needed.
 _MAX_PADDING_FACTOR = 4
@@ -35,15 +37,24 @@ class _BurstState:
     tokens: Tensor  # [iterations, rows]
     logprobs: Tensor  # [iterations, rows]
     sampling: SamplingTensors
+    recurrent: Tensor  # [2, rows]: the stored states that the next iteration reads and writes
 
     def inputs(self) -> list[Tensor]:
-        return [self.table, self.lengths, self.reserved, self.noise, self.iteration, self.sampling.values]
+        return [
+            self.table,
+            self.lengths,
+            self.reserved,
+            self.noise,
+            self.iteration,
+            self.sampling.values,
+            self.recurrent,
+        ]
 
 
 @dataclass(frozen=True)
 class _CapturedGraph:
     state: _BurstState
-    cache_size: int
+    cache_size: tuple[int, int]
     replay: Callable[[], None]
 
 
@@ -60,6 +71,7 @@ class BurstSampler:
         requests, reserved = list(reservation.slots), np.array([*reservation.slots.values()])
         rows, count = reserved.shape
         self._cache.grow_to(max(int(reserved.max()), reservation.padding_slot) + 1)
+        self._cache.grow_states_to(max((target + 1 for _, target in reservation.states), default=0))
         width = max(len(request.path) for request in requests) + count
         if self._as_graph:
             state = self._run_as_graph(reservation, width, count)
@@ -80,17 +92,21 @@ class BurstSampler:
             del graph  # so that its memory is free for the next one
             rows = _next_power_of_two(len(reservation.slots))
             state = self._initial_state(reservation, rows, _next_power_of_two(max(width, _MIN_GRAPH_WIDTH)))
-            graph = _CapturedGraph(state, self._cache.size, run_and_capture(lambda: self._iterate(state)))
+            graph = _CapturedGraph(state, self._cache_size, run_and_capture(lambda: self._iterate(state)))
         for _ in range(count - 1):
             graph.replay()
         self._graph = graph
         return graph.state
 
+    @property
+    def _cache_size(self) -> tuple[int, int]:
+        return self._cache.size, self._cache.state_count
+
     def _fits(self, graph: _CapturedGraph, requests: Sequence[Request], width: int) -> bool:
         (rows, its_width), captured = graph.state.table.shape, graph.state.sampling
         wanted = sampling_tensors(requests, self._model.vocab_size, torch.device("cpu"))
         return (
-            graph.cache_size == self._cache.size
+            graph.cache_size == self._cache_size
             and len(requests) <= rows < len(requests) * _MAX_PADDING_FACTOR
             and width <= its_width
             and captured.has_greedy >= wanted.has_greedy
@@ -98,7 +114,7 @@ class BurstSampler:
         )
 
     def _initial_state(self, reservation: SlotReservation, rows: int, width: int) -> _BurstState:
-        """Padding rows start as copies of the first request, and write only to the padding slot."""
+        """Padding rows start as copies of the first request, and write only to the padding slot and state."""
         requests, vocab_size, device = list(reservation.slots), self._model.vocab_size, self._model.device
         padded = requests + requests[:1] * (rows - len(requests))
         slots = torch.tensor([*reservation.slots.values()]).T
@@ -106,6 +122,7 @@ class BurstSampler:
         reserved = torch.full((self._burst_tokens, rows), reservation.padding_slot)
         noise = torch.ones(self._burst_tokens, rows, *drawn.shape[2:])
         reserved[: len(slots), : len(requests)], noise[: len(slots), : len(requests)] = slots, drawn
+        states = reservation.states + [(PADDING_STATE, PADDING_STATE)] * (rows - len(reservation.states))
         return _BurstState(
             table=padded_paths([request.path for request in padded], width).to(device),
             lengths=torch.tensor([[len(request.path)] for request in padded], device=device),
@@ -115,6 +132,7 @@ class BurstSampler:
             tokens=torch.zeros(reserved.shape, dtype=torch.long, device=device),
             logprobs=torch.zeros(reserved.shape, device=device),
             sampling=sampling_tensors(padded, vocab_size, device),
+            recurrent=torch.tensor([*zip(*states, strict=True)], device=device),
         )
 
     def _iterate(self, state: _BurstState) -> None:
@@ -125,7 +143,12 @@ class BurstSampler:
         state.logprobs.index_copy_(0, state.iteration, logprobs[None])
         state.table.scatter_(1, state.lengths, state.reserved.index_select(0, state.iteration).T)
         layout = PathTable(state.table, state.lengths, self._context_length, self._model.has_kernels)
-        self._cache.compute(tokens, layout)
+        if self._model.state_shapes:
+            sources, targets = state.recurrent
+            self._cache.compute(tokens, layout, Steps(sources, targets))
+            sources.copy_(targets)
+        else:
+            self._cache.compute(tokens, layout)
         state.lengths.add_(1)
         state.iteration.add_(1)
 

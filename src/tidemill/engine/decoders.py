@@ -5,17 +5,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tidemill.engine.batcher import Batcher
+from tidemill.engine.batcher import Batcher, ScheduledBatch
 from tidemill.engine.bursts import BurstSampler
 from tidemill.engine.cache_size import PLAIN_CACHE_TOKENS
 from tidemill.engine.config import EngineConfig
-from tidemill.engine.kv_cache import KVCache, default_capacity
+from tidemill.engine.kv_cache import KVCache, default_capacity, state_capacity
 from tidemill.engine.request import Request
 from tidemill.engine.sampling import sample
 from tidemill.model.attention.layout import Layout, PathTable, padded_paths
 from tidemill.model.attention.spans import Span
 from tidemill.model.language_model import LanguageModel
 from tidemill.model.loading.probes import Cache, all_logits, last_logits
+from tidemill.model.recurrent.segments import NONE, Segments, Steps
 
 _BURST_ON_CUDA = 8
 
@@ -40,9 +41,10 @@ class PackedDecoder:
         self._model, self._context_length = model, context_length
         self._burst_tokens = config.burst_tokens or (_BURST_ON_CUDA if on_cuda else 1)
         self._as_graph = config.cuda_graphs and on_cuda
-        self.cache_tokens = config.cache_tokens or default_capacity(model, shares_gpu)
+        self._states = state_capacity(model, shares_gpu, config.max_sequences)
+        self.cache_tokens = config.cache_tokens or default_capacity(model, shares_gpu, self._states)
         self.computed_tokens = 0
-        self._batcher = Batcher(self.cache_tokens, config.max_sequences, config.max_step_tokens)
+        self._batcher = Batcher(self.cache_tokens, config.max_sequences, config.max_step_tokens, self._states)
         self.clear_cache()
 
     def add(self, request: Request) -> None:
@@ -54,7 +56,7 @@ class PackedDecoder:
     def clear_cache(self) -> None:
         """Drop everything computed so far, and free its memory."""
         self._batcher.clear_cache()
-        self._cache = KVCache(self._model, self.cache_tokens)
+        self._cache = KVCache(self._model, self.cache_tokens, self._states)
         self._bursts = BurstSampler(self._model, self._cache, self._context_length, self._burst_tokens, self._as_graph)
 
     def enlarge_cache(self, tokens: int) -> None:
@@ -65,7 +67,10 @@ class PackedDecoder:
         device, batch = self._model.device, self._batcher.schedule()
         if batch.tokens:
             self._cache.grow_to(max(int(span.path.max()) for span in batch.spans) + 1)
-            self._cache.compute(torch.tensor(batch.tokens, device=device), self._layout(batch.spans))
+            self._cache.grow_states_to(max(batch.states.targets.values(), default=-1) + 1)
+            self._cache.compute(
+                torch.tensor(batch.tokens, device=device), self._layout(batch.spans), self._segments(batch)
+            )
             self.computed_tokens += len(batch.tokens)
         if not batch.ready:
             return []
@@ -84,6 +89,14 @@ class PackedDecoder:
         lengths = torch.tensor([[len(span.path)] for span in spans])
         table = padded_paths([span.path for span in spans], int(lengths.max())).to(self._model.device)
         return PathTable(table, lengths.to(table.device) - 1, self._context_length, uses_kernel=True)
+
+    def _segments(self, batch: ScheduledBatch) -> Segments | Steps | None:
+        if not self._states:
+            return None
+        sources, targets, device = batch.states.sources, batch.states.targets, self._model.device
+        if len(batch.tokens) > len(batch.spans) or NONE in sources:
+            return Segments(batch.spans, device, sources, targets)
+        return Steps(*torch.tensor([sources, [targets[span.path[-1]] for span in batch.spans]], device=device))
 
 
 class PlainDecoder:

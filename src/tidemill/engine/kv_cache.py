@@ -1,14 +1,18 @@
-"""The KV cache's tensors: for each slot, every layer's key and value, and the final hidden state."""
+"""The KV cache's tensors: for each slot, every layer's key and value, and the final hidden state.
+
+Recurrent layers have stored states instead, of which there are far fewer than slots.
+"""
 
 import math
 
 import torch
 from torch import Tensor
 
-from tidemill.engine.cache_size import CACHE_BYTES_ON_CPU, cache_bytes_on_gpu
+from tidemill.engine.cache_size import CACHE_BYTES_ON_CPU, cache_bytes_on_gpu, stored_states
 from tidemill.model.attention.interface import ForwardContext
 from tidemill.model.attention.layout import Layout, PathTable
 from tidemill.model.language_model import LanguageModel
+from tidemill.model.recurrent.segments import Segments, Steps
 
 _FIRST_SLOTS = 1024
 
@@ -16,9 +20,10 @@ _FIRST_SLOTS = 1024
 class KVCache:
     """It grows by doubling, so that a small job never pays for all of `capacity`. Growing moves its tensors."""
 
-    def __init__(self, model: LanguageModel, capacity: int) -> None:
-        self.size = 0
-        self._model, self.capacity = model, capacity
+    def __init__(self, model: LanguageModel, capacity: int, state_capacity: int = 0) -> None:
+        self.size = self.state_count = 0
+        self._model, self.capacity, self._state_capacity = model, capacity, state_capacity
+        self._recurrent = [torch.empty(0, *shape, device=model.device) for shape in model.state_shapes]
         self._tensors = [torch.empty(0, *shape, dtype=model.dtype, device=model.device) for shape in model.slot_shapes]
 
     def grow_to(self, slots: int) -> None:
@@ -29,7 +34,15 @@ class KVCache:
             self._tensors[index] = tensor.new_empty(self.size, *tensor.shape[1:])
             self._tensors[index][:old_size] = tensor
 
-    def compute(self, tokens: Tensor, layout: Layout | PathTable) -> None:
+    def grow_states_to(self, states: int) -> None:
+        if states <= (old_count := self.state_count):
+            return
+        self.state_count = min(self._state_capacity, max(states, 2 * old_count))
+        for index, tensor in enumerate(self._recurrent):
+            self._recurrent[index] = tensor.new_zeros(self.state_count, *tensor.shape[1:])
+            self._recurrent[index][:old_count] = tensor
+
+    def compute(self, tokens: Tensor, layout: Layout | PathTable, segments: Segments | Steps | None = None) -> None:
         """Run the model on these tokens, which are the layout's rows, and fill their slots."""
         *states, hidden = self._tensors
         unwritten = iter(states)
@@ -40,7 +53,11 @@ class KVCache:
         def keep(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
             return write(next(unwritten), keys), write(next(unwritten), values)
 
-        if (decode_step := self._model.acceleration.decode_step) and isinstance(layout, PathTable):
+        if segments:
+            stored = iter(self._recurrent)
+            recurrence = self._model.recurrence(segments, lambda _: next(stored))
+            write(hidden, self._model.hidden(tokens, ForwardContext(layout, keep, recurrence)))
+        elif (decode_step := self._model.acceleration.decode_step) and isinstance(layout, PathTable):
             write(hidden, decode_step(tokens, layout, states))
         else:
             write(hidden, self._model.hidden(tokens, ForwardContext(layout, keep)))
@@ -50,11 +67,24 @@ class KVCache:
         return self._model.logits(self._tensors[-1].index_select(0, slots))
 
 
-def default_capacity(model: LanguageModel, shares_gpu: bool) -> int:
-    """How many tokens fit in the default memory budget."""
-    budget = CACHE_BYTES_ON_CPU
-    if model.device.type == "cuda":
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(model.device)
-        budget = cache_bytes_on_gpu(total, total - free, is_shared=shares_gpu)
-    return max(_FIRST_SLOTS, budget // (sum(math.prod(shape) for shape in model.slot_shapes) * model.dtype.itemsize))
+def default_capacity(model: LanguageModel, shares_gpu: bool, states: int) -> int:
+    """How many tokens fit in the default memory budget, beside that many states."""
+    each = sum(map(math.prod, model.slot_shapes)) * model.dtype.itemsize
+    return max(_FIRST_SLOTS, (_budget(model, shares_gpu) - states * _state_bytes(model)) // each)
+
+
+def state_capacity(model: LanguageModel, shares_gpu: bool, max_sequences: int) -> int:
+    """0 for a model with no recurrent layers."""
+    return stored_states(_budget(model, shares_gpu), _state_bytes(model), max_sequences) if model.state_shapes else 0
+
+
+def _state_bytes(model: LanguageModel) -> int:
+    return sum(map(math.prod, model.state_shapes)) * torch.float32.itemsize
+
+
+def _budget(model: LanguageModel, shares_gpu: bool) -> int:
+    if model.device.type != "cuda":
+        return CACHE_BYTES_ON_CPU
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(model.device)
+    return cache_bytes_on_gpu(total, total - free, is_shared=shares_gpu)

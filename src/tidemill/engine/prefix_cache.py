@@ -6,7 +6,7 @@ allocated before its token is known, and is outside the tree until it is inserte
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -16,8 +16,8 @@ _ROOT = -1
 
 
 class PrefixCache:
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+    def __init__(self, capacity: int, on_evict: Callable[[int], None] = lambda _: None) -> None:
+        self.capacity, self._on_evict = capacity, on_evict
         self._slots: dict[tuple[int, int], int] = {}  # by parent slot and token
         self._edges: list[tuple[int, int]] = []  # the parent and token of every slot used so far
         self._ref_counts: list[int] = []
@@ -29,19 +29,24 @@ class PrefixCache:
         """How many slots `extend` and `allocate` can give out, counting those that they would evict."""
         return self.capacity - len(self._edges) + len(self._evictable) + len(self._free)
 
-    def match(self, path: Indices, tokens: Sequence[int]) -> Indices:
-        """Continue `path`, which covers the start of `tokens`, with their longest cached prefix, and reference it."""
+    def look_up(self, path: Indices, tokens: Sequence[int]) -> list[int]:
+        """The slots that continue `path`, which covers the start of `tokens`, to their longest cached prefix."""
         found = []
         slot = int(path[-1]) if len(path) else _ROOT
         for position in range(len(path), len(tokens)):
             if (slot := self._slots.get((slot, tokens[position]), _ROOT)) == _ROOT:
                 break
-            self._reference(slot)
             found.append(slot)
+        return found
+
+    def take(self, path: Indices, found: list[int]) -> Indices:
+        """Continue `path` with the first or all of the slots from `look_up`, and reference them."""
+        for slot in found:
+            self._reference(slot)
         return np.append(path, found) if found else path
 
     def extend(self, path: Indices, tokens: Sequence[int]) -> Indices:
-        """Continue a path from `match` with a new slot for each of `tokens`. The caller computes what they hold."""
+        """Continue a path with a slot for each of `tokens`. The caller computes what they hold."""
         return self.insert(path, tokens, self.allocate(len(tokens)))
 
     def allocate(self, count: int) -> list[int]:
@@ -84,4 +89,5 @@ class PrefixCache:
             return len(self._edges) - 1
         slot, _ = self._evictable.popitem(last=False)
         del self._slots[self._edges[slot]]
+        self._on_evict(slot)
         return slot

@@ -5,6 +5,7 @@ It takes the fast path only if that path has just reproduced the model's own for
 """
 
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +17,43 @@ from tidemill.core.errors import first_line
 from tidemill.model.acceleration import accelerate
 from tidemill.model.adapter import Adapter, add_adapter
 from tidemill.model.attention.interface import IMPLEMENTATION, ForwardContext
-from tidemill.model.attention.layout import Layout
+from tidemill.model.attention.layout import Layout, PathTable
 from tidemill.model.attention.spans import Span
 from tidemill.model.config import ModelConfig
+from tidemill.model.cpu import kernels
 from tidemill.model.device import choose_device, choose_dtype
 from tidemill.model.loading.placing import Destination, Shard, dtype_of
 from tidemill.model.loading.pretrained import blank_module, load_module
-from tidemill.model.loading.probes import agree, check_causal, has_exact_cache, probe_tokens, stand_in_weights
+from tidemill.model.loading.probes import (
+    agree,
+    check_causal,
+    has_exact_cache,
+    probe_tokens,
+    some_agree,
+    stand_in_weights,
+)
 from tidemill.model.output_layer import find_output_layer
+from tidemill.model.recurrent.interface import has_known_functions, pack_recurrent_layers, without_fused_kernels
+from tidemill.model.recurrent.segments import Recurrence, Segments, StateStore, Steps
 from tidemill.model.source import find_adapter
 
 __all__ = ["LanguageModel", "blank_module", "load_frozen", "load_model", "load_module", "unsupported_feature"]
+
+# The kinds of layer that the fast path serves: whether each attends, and how many convolutions and scans it has.
+_LAYER_KINDS = {
+    "full_attention": (True, 0),
+    "sliding_attention": (True, 0),
+    "hybrid": (True, 2),
+    "linear_attention": (False, 2),
+    "conv": (False, 1),
+    "mlp": (False, 0),
+    "moe": (False, 0),
+}
+# Three sequences, as the rows that they take. The last parts from the second for one token.
+_PROBE_PATHS = np.array([[0, 1, 2, 3, 4], [0, 1, 5, 6, 7], [0, 1, 5, 6, 8]])
+_PROBE_SPANS = [Span(path, new) for path, new in zip(_PROBE_PATHS, [5, 3, 1], strict=True)]
+# A narrower model wouldn't repay compiling the kernels.
+_KERNEL_WIDTH = 256
 
 
 class LanguageModel:
@@ -63,6 +90,9 @@ class LanguageModel:
 
         self.slot_shapes: list[tuple[int, ...]] = []
         """What a cache holds for one token: each layer's key and value, and then the final hidden state."""
+        self.state_shapes: list[tuple[int, ...]] = []
+        """What recurrent layers hold for one sequence, in float32: the state of each convolution and scan."""
+        self._has_recurrent_kernels = False
         with stand_in_weights(module, dtype) if self.is_sharded else nullcontext():
             self.output_layer = find_output_layer(module)
         self.plain_reason = unsupported_feature(module) or self._try_fast_path()
@@ -92,10 +122,16 @@ class LanguageModel:
     def hidden(self, tokens: Tensor, forward: ForwardContext) -> Tensor:
         """Final hidden states [rows, width] for the tokens [rows] of a layout. Only on the fast path."""
         positions = forward.layout.positions
+        if self.state_shapes and not forward.recurrence:
+            assert not isinstance(forward.layout, PathTable)
+            forward = replace(forward, recurrence=self.recurrence(Segments(forward.layout._spans, self.device)))
         output = self.module.base_model(
             input_ids=tokens[None], position_ids=positions[None], use_cache=False, tidemill_pass=forward
         )
         return output.last_hidden_state[0]
+
+    def recurrence(self, layout: Segments | Steps, store: StateStore | None = None) -> Recurrence:
+        return Recurrence(layout, store, self._has_recurrent_kernels)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 logits [rows, vocabulary]. Only with an `output_layer`, which the fast path has."""
@@ -107,53 +143,87 @@ class LanguageModel:
             return "its logits can't be made apart from its forward pass"
         original = self.module.config._attn_implementation
         try:
-            with stand_in_weights(self.module):
+            if _state_count(self._config):
+                pack_recurrent_layers(self.module)
+                is_wide = self.module.get_input_embeddings().weight.shape[1] >= _KERNEL_WIDTH
+                self._has_recurrent_kernels = self.device.type == "cpu" and is_wide and not kernels.unavailable_reason()
+            with stand_in_weights(self.module), without_fused_kernels():
                 reason = self._probe()
+            if not reason and self.state_shapes and self.dtype != torch.float32:
+                with stand_in_weights(self.module, self.dtype):
+                    reason = self._probe_rounded()
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # any architecture may come here, and fail in its own way
             reason = f"it fails on a packed batch ({first_line(error)})"
         if reason is not None:
             self.module.set_attn_implementation(original)
+            self.state_shapes = []
         return reason
 
     @torch.no_grad()
     def _probe(self) -> str | None:
-        """Run two sequences that share a prefix as one packed batch, and compare with running them separately."""
-        tokens = probe_tokens(self.module)
-        first, second = np.array([0, 1, 2, 3, 4]), np.array([0, 1, 5, 6, 7])
-        self.module.set_attn_implementation("eager")
-        expected = self.module(input_ids=torch.stack([tokens[first], tokens[second]]), use_cache=False).logits
+        """Run sequences that share prefixes as one packed batch, and compare with running them separately."""
 
         def record_shapes(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
             self.slot_shapes += [keys.shape[1:], values.shape[1:]]
             return keys, values
 
-        self.module.set_attn_implementation(IMPLEMENTATION)
-        forward = ForwardContext(Layout([Span(first, 5), Span(second, 3)], self.device), record_shapes)
-        hidden = self.hidden(tokens, forward)
+        def record_state(shape: tuple[int, ...]) -> Tensor:
+            self.state_shapes.append(shape)
+            return torch.zeros(1, *shape, device=self.device)
+
+        recurrence = self.recurrence(Segments(_PROBE_SPANS, self.device), record_state)
+        forward = ForwardContext(Layout(_PROBE_SPANS, self.device), record_shapes, recurrence)
+        hidden, expected = self._both_ways(forward)
         self.slot_shapes.append(hidden.shape[1:])
 
         if forward.ignored:
             return f"its attention takes {min(forward.ignored)}"
-        if [kind == "sliding_attention" for kind in _layer_types(self._config)] != [bool(w) for w in forward.windows]:
+        is_windowed = [kind == "sliding_attention" for kind in _layer_types(self._config) if _LAYER_KINDS[kind][0]]
+        if is_windowed != [bool(window) for window in forward.windows]:
             return "its layers don't attend as its config says"
-        logits = self.logits(hidden)
-        if not agree(torch.stack([logits[first], logits[second]]), expected):
+        if len(self.state_shapes) != _state_count(self._config):
+            return "its recurrent layers are of an unknown kind"
+        if not agree(self.logits(hidden)[_PROBE_PATHS], expected):
             return "it gives other logits on a packed batch"
         return None
+
+    @torch.no_grad()
+    def _probe_rounded(self) -> str | None:
+        """Recurrent layers take other kernels in the model's own type, so compare the branches in that too."""
+        hidden, expected = self._both_ways(ForwardContext(Layout(_PROBE_SPANS, self.device)))
+        is_close = some_agree(self.module, self.logits(hidden)[_PROBE_PATHS[1, 2:]], expected[1, 2:])
+        return None if is_close else "its recurrent layers give other logits on a packed batch"
+
+    def _both_ways(self, forward: ForwardContext) -> tuple[Tensor, Tensor]:
+        """The probe's hidden states from a packed pass, and its logits from the model's own."""
+        tokens = probe_tokens(self.module)
+        tokens = torch.cat([tokens, tokens[:1]])
+        self.module.set_attn_implementation("eager")
+        expected = self.module(input_ids=tokens[_PROBE_PATHS], use_cache=False).logits
+        if any(_LAYER_KINDS[kind][0] for kind in _layer_types(self._config)):
+            self.module.set_attn_implementation(IMPLEMENTATION)
+        return self.hidden(tokens, forward), expected
 
 
 def unsupported_feature(module: Any) -> str | None:
     """A reason for the plain path that the probe is too short to find, or would report only as an error."""
     config = module.config.get_text_config()
-    if not module.is_backend_compatible():
-        return "its attention can't be replaced"
-    if others := set(_layer_types(config)) - {"full_attention", "sliding_attention"}:
+    if others := set(_layer_types(config)) - set(_LAYER_KINDS):
         return f"it has {min(others)} layers"
+    if _state_count(config) and not has_known_functions(module):
+        return "its recurrent layers are of an unknown kind"
+    # transformers denies this of most models with recurrent layers, whose attention it does let be replaced.
+    if not module.is_backend_compatible() and not _state_count(config):
+        return "its attention can't be replaced"
     if "longrope" in str(getattr(config, "rope_parameters", "")):
         return "its rotary embedding depends on the longest sequence in a batch"
     return None
+
+
+def _state_count(config: Any) -> int:
+    return sum(_LAYER_KINDS[kind][1] for kind in _layer_types(config))
 
 
 def _layer_types(config: Any) -> list[str]:

@@ -79,7 +79,7 @@ def _is_float32(module: Any) -> bool:
     return module.get_input_embeddings().weight.dtype == torch.float32
 
 
-def _some_agree(module: Any, logits: Iterable[Tensor], expected: Tensor) -> bool:
+def some_agree(module: Any, logits: Iterable[Tensor], expected: Tensor) -> bool:
     """A fault shows at every token, where rounding only sends one or another to a different expert."""
     is_exact = module.device.type == "cpu" and _is_float32(module)
     return any(agree(*pair, 1e-3 if is_exact else 0.1) for pair in zip(logits, expected, strict=True))
@@ -94,7 +94,7 @@ def check_causal(module: Any) -> None:
     except Exception as error:  # any architecture may come here, and fail in its own way
         fix = "" if _is_float32(module) else ' Try model.dtype = "float32".'
         raise InputError(f"model.name: {name} fails on a short text: {first_line(error)}.{fix}") from None
-    if whole.isfinite().all() and not _some_agree(module, start, whole[:4]):
+    if whole.isfinite().all() and not some_agree(module, start, whole[:4]):
         raise InputError(f"model.name: this {name} is not a causal language model: its logits depend on later tokens.")
 
 
@@ -110,7 +110,7 @@ def has_exact_cache(module: Any) -> bool:
         for token in tokens[5:]:
             logits, cache = last_logits(module, token[None], cache)
             decoded.append(logits)
-        return _some_agree(module, decoded, all_logits(module, tokens)[5:])
+        return some_agree(module, decoded, all_logits(module, tokens)[5:])
     except Exception:
         return False
     finally:

@@ -1,0 +1,1 @@
+"""Linear attention, state-space and short convolution layers over a packed batch."""

@@ -1,0 +1,187 @@
+"""Recurrent layers over a packed batch, through transformers' own classes.
+
+Such a layer works on each token alone, except in the few functions that transformers has kernels replace: a causal
+convolution and a scan. It has no registry for those, as it has for attention, so a `_Switch` takes each one's name in
+the model's module. Outside a packed pass that calls the function and does nothing else.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from tidemill.model.cpu import recurrence as cpu
+from tidemill.model.recurrent.convolution import convolve
+from tidemill.model.recurrent.rules import EPSILON, DeltaRule, Mamba2Rule, MambaRule, Tokens
+from tidemill.model.recurrent.scan import scan
+from tidemill.model.recurrent.segments import Recurrence
+
+_RECURRENCE: ContextVar[Recurrence | None] = ContextVar("recurrence", default=None)
+_IN_TORCH: ContextVar[bool] = ContextVar("in_torch", default=False)
+
+
+class _Call(NamedTuple):
+    recurrence: Recurrence
+    function: Callable[..., Any]
+    is_fused: bool
+
+
+def has_known_functions(module: nn.Module) -> bool:
+    return bool(_functions(module))
+
+
+def pack_recurrent_layers(module: nn.Module) -> None:
+    """Have each layer take its `Recurrence` from the pass that it is handed, also when it is computed again."""
+    for namespace, name in _functions(module):
+        if not isinstance(namespace[name], _Switch):
+            namespace[name] = _Switch(namespace[name], *_PACKED[name])
+    for layer in module.modules():
+        if isinstance(layer, GradientCheckpointingLayer) and has_known_functions(layer):
+            layer.forward = partial(_forward, layer.forward)
+
+
+@contextmanager
+def without_fused_kernels() -> Iterator[None]:
+    """Within the block, a model's own pass takes transformers' torch functions, which are exact in float32."""
+    token = _IN_TORCH.set(True)
+    try:
+        yield
+    finally:
+        _IN_TORCH.reset(token)
+
+
+def _functions(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+    namespaces = [vars(sys.modules[name]) for name in {type(each).__module__ for each in module.modules()}]
+    return [(namespace, name) for namespace in namespaces for name in _PACKED if name in namespace]
+
+
+def _forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    token = _RECURRENCE.set(getattr(kwargs.get("tidemill_pass"), "recurrence", None))
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _RECURRENCE.reset(token)
+
+
+class _Switch:
+    def __init__(self, own: Any, packed: Callable[..., Any], package: str) -> None:
+        self._own, self._packed, self._package = own, packed, package
+        if isinstance(own, nn.Module):  # as the `kernels` package wraps it
+            own = inspect.getclosurevars(type(own).forward).nonlocals.get("func", own)
+        self._in_torch = inspect.unwrap(own)
+
+    def __call__(self, first: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if (recurrence := _RECURRENCE.get()) is None:
+            return (self._in_torch if _IN_TORCH.get() else self._own)(first, *args, **kwargs)
+        is_fused = _is_fused(self._package, first.device.type, first.dtype)
+        return self._packed(
+            _Call(recurrence, self._own if is_fused else self._in_torch, is_fused), first, *args, **kwargs
+        )
+
+
+@cache
+def _is_fused(package: str, device: str, dtype: torch.dtype) -> bool:
+    """Some of those kernels refuse float32, and others round it."""
+    return device == "cuda" and dtype != torch.float32 and find_spec(package) is not None
+
+
+def _convolution(
+    call: _Call,
+    inputs: Tensor,  # [1, channels, rows], as is the result
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    dilation: int = 1,
+    **_: Any,
+) -> Tensor:
+    _require(dilation == 1, "a dilated convolution")
+    layout, store, uses_kernel = call.recurrence
+    if uses_kernel:
+        output = cpu.convolve(layout, store, inputs.squeeze(0).T, weight, bias)
+    else:
+        output = convolve(call.recurrence, call.function, inputs.squeeze(0).T, weight, bias)
+    return (_activation(activation)(output) if activation else output)[None].mT
+
+
+def _delta_rule(
+    call: _Call, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **options: Any
+) -> tuple[Tensor, None]:
+    _require(options.get("use_qk_l2norm_in_kernel"), "a delta rule whose keys have any length")
+    tokens = Tokens(*(each.squeeze(0) for each in (query, key, value, beta, g)))
+    layout, store, uses_kernel = call.recurrence
+    if uses_kernel:
+        return cpu.scan(layout, store, *tokens, epsilon=EPSILON)[None], None
+    return scan(call.recurrence, DeltaRule(call.function, call.is_fused), tokens)[None], None
+
+
+def _mamba2(
+    call: _Call,
+    value: Tensor,  # [1, rows, heads, width], as is the result
+    time_step: Tensor,
+    slope: Tensor,
+    key: Tensor,
+    query: Tensor,
+    chunk_size: int,
+    D: Tensor,
+    dt_bias: Tensor,
+    dt_limit: tuple[float, float] = (0.0, torch.inf),
+    **options: Any,
+) -> Tensor:
+    _require(options.get("dt_softplus") and options.get("z") is None, "another kind of state-space scan")
+    rate = F.softplus(time_step.float() + dt_bias).clamp(*dt_limit)
+    tokens = Tokens(*(each.squeeze(0) for each in (query, key, value, rate, rate * slope)))
+    layout, store, uses_kernel = call.recurrence
+    if uses_kernel:
+        output = cpu.scan(layout, store, *tokens, epsilon=None)
+    else:
+        output = scan(call.recurrence, Mamba2Rule(call.function, call.is_fused, slope, chunk_size), tokens)
+    return output[None].addcmul(value, D[:, None])
+
+
+def _mamba(
+    call: _Call,
+    value: Tensor,  # [1, channels, rows], as is the result
+    time_step: Tensor,
+    slope: Tensor,
+    key: Tensor,
+    query: Tensor,
+    D: Tensor,
+    z: Tensor,
+    delta_bias: Tensor | None,
+    **options: Any,
+) -> Tensor:
+    _require(options.get("delta_softplus"), "another kind of state-space scan")
+    rate = F.softplus(time_step.float() if delta_bias is None else time_step + delta_bias.float()[:, None])
+    tokens = Tokens(*(each.permute(2, 0, 1) for each in (query, key, value, rate, rate)))
+    output = scan(call.recurrence, MambaRule(call.function, call.is_fused, slope.T), tokens).permute(1, 2, 0)
+    return (output.addcmul(value, D[:, None]) * F.silu(z)).to(value.dtype)
+
+
+@cache
+def _activation(name: str) -> Callable[[Tensor], Tensor]:
+    return ACT2FN[name]
+
+
+def _require(condition: object, what: str) -> None:
+    if not condition:
+        raise NotImplementedError(f"it has {what}")
+
+
+# What stands in for each of transformers' functions, and the package that has a GPU kernel for it.
+_PACKED: dict[str, tuple[Callable[..., Any], str]] = {
+    "causal_conv1d_fn": (_convolution, "causal_conv1d"),
+    "torch_chunk_gated_delta_rule": (_delta_rule, "fla"),
+    "chunk_kimi_delta_attention": (_delta_rule, "fla"),
+    "mamba2_chunk_scan": (_mamba2, "mamba_ssm"),
+    "mamba_selective_scan": (_mamba, "mamba_ssm"),
+}
