@@ -20,7 +20,19 @@ _SIZES = {
     "max_position_embeddings": 1024,
 }
 _WINDOWED = {"head_dim": 8, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+_DELTA = _SIZES | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8}
+_LATENT = {"kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8, "num_key_value_heads": 4}
 
+# One of each kind of recurrence. A value width of 40 is more than one of the CPU kernel's blocks, and not two.
+RECURRENT = {
+    "lfm2": _SIZES | {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": _DELTA
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 12, "linear_value_head_dim": 40},
+    "kimi_linear": _DELTA | _LATENT | {"linear_num_heads": 2, "linear_head_dim": 8, "mlp_layer_types": ["dense"] * 2},
+    "falcon_h1": _SIZES
+    | {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 6, "mamba_chunk_size": 16},
+    "mamba": {"hidden_size": 40, "num_hidden_layers": 2, "state_size": 4},
+}
 FAST = {
     "llama": _SIZES,
     "qwen2": _SIZES,
@@ -33,11 +45,10 @@ FAST = {
     "granite": _SIZES | {"logits_scaling": 2.0},
     "qwen3_moe": _SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "gpt_oss": _SIZES | _WINDOWED | {"num_local_experts": 2, "num_experts_per_tok": 1},
-}
+} | RECURRENT
 PLAIN = {
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
-    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
-    "lfm2": _SIZES | {"layer_types": ["conv", "full_attention"]},
+    "minimax": _DELTA | {"num_local_experts": 2, "num_experts_per_tok": 1},
 }
 
 

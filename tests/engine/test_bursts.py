@@ -88,7 +88,7 @@ def test_keys_may_be_gathered_a_few_rows_at_a_time(monkeypatch):
 @pytest.mark.parametrize("kind", CAPTURABLE)
 def test_an_iteration_never_waits_for_the_device_and_can_be_replayed(kind, device, captures):
     assert_as_one_by_one(mixed, kind, device, cuda_graphs=True)
-    assert 1 <= len(captures) <= 2
+    assert 1 <= len(captures) <= 2 + (kind in tiny.RECURRENT)  # whose states move once, as they grow
 
 
 def test_a_graph_is_made_again_when_it_no_longer_fits(device, captures):

@@ -88,17 +88,17 @@ def training_peak(model, length):
     return peak_of(train)[0]
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss", "lfm2"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss", "qwen3_5_text", "minimax"])
 def test_memory_is_linear_in_the_tokens(kind):
     module = tiny.module(kind, max_position_embeddings=8192)
-    module.set_attn_implementation("sdpa" if kind == "lfm2" else "eager")
+    module.set_attn_implementation("sdpa" if kind in tiny.PLAIN else "eager")
     model = LanguageModel(module)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tidemill.model.attention.kernels.HELD_SCORES", {"cpu": 2**18})
         assert training_peak(model, 4096) < 4.4 * training_peak(model, 1024)
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2", "bloom"])
+@pytest.mark.parametrize("kind", ["llama", "minimax", "bloom"])
 def test_no_sequence_s_logits_are_held_whole(kind, monkeypatch):
     monkeypatch.setitem(CHUNK_LOGITS, "cpu", 16 * 20_000)
     assert training_peak(LanguageModel(tiny.module(kind, vocab_size=20_000)), 512) < 4 * 512 * 20_000
@@ -115,7 +115,7 @@ def test_a_default_cache_grows_to_hold_one_long_request(monkeypatch):
 
 
 def test_the_plain_path_decodes_without_copying_its_cache():
-    serving, request = tiny.engine(LanguageModel(tiny.module("lfm2"))), tiny.request([5] * 20)
+    serving, request = tiny.engine(LanguageModel(tiny.module("bloom"))), tiny.request([5] * 20)
     serving.add(request)
     places = set()
     for _ in range(6):

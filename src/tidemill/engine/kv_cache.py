@@ -56,7 +56,7 @@ class KVCache:
         if segments:
             stored = iter(self._recurrent)
             recurrence = self._model.recurrence(segments, lambda _: next(stored))
-            write(hidden, self._model.hidden(tokens, ForwardContext(layout, keep, recurrence)))
+            write(hidden, self._model.hidden(tokens, ForwardContext(layout, keep), recurrence))
         elif (decode_step := self._model.acceleration.decode_step) and isinstance(layout, PathTable):
             write(hidden, decode_step(tokens, layout, states))
         else:

@@ -5,7 +5,6 @@ It takes the fast path only if that path has just reproduced the model's own for
 """
 
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,7 @@ from tidemill.model.loading.probes import (
     stand_in_weights,
 )
 from tidemill.model.output_layer import find_output_layer
-from tidemill.model.recurrent.interface import has_known_functions, pack_recurrent_layers, without_fused_kernels
+from tidemill.model.recurrent.interface import has_known_functions, install_switches, packed_pass, without_fused_kernels
 from tidemill.model.recurrent.segments import Recurrence, Segments, StateStore, Steps
 from tidemill.model.source import find_adapter
 
@@ -119,15 +118,19 @@ class LanguageModel:
         if not self.has_exact_cache:
             self.plain_reason = f"{self.plain_reason}. Its own cache gives other logits, so it does without one"
 
-    def hidden(self, tokens: Tensor, forward: ForwardContext) -> Tensor:
-        """Final hidden states [rows, width] for the tokens [rows] of a layout. Only on the fast path."""
+    def hidden(self, tokens: Tensor, forward: ForwardContext, recurrence: Recurrence | None = None) -> Tensor:
+        """Final hidden states [rows, width] for the tokens [rows] of a layout. Only on the fast path.
+
+        Recurrent layers need `recurrence`, unless every sequence starts in the batch.
+        """
         positions = forward.layout.positions
-        if self.state_shapes and not forward.recurrence:
+        if self.state_shapes and not recurrence:
             assert not isinstance(forward.layout, PathTable)
-            forward = replace(forward, recurrence=self.recurrence(Segments(forward.layout._spans, self.device)))
-        output = self.module.base_model(
-            input_ids=tokens[None], position_ids=positions[None], use_cache=False, tidemill_pass=forward
-        )
+            recurrence = self.recurrence(Segments(forward.layout._spans, self.device))
+        with packed_pass(recurrence):
+            output = self.module.base_model(
+                input_ids=tokens[None], position_ids=positions[None], use_cache=False, tidemill_pass=forward
+            )
         return output.last_hidden_state[0]
 
     def recurrence(self, layout: Segments | Steps, store: StateStore | None = None) -> Recurrence:
@@ -144,7 +147,7 @@ class LanguageModel:
         original = self.module.config._attn_implementation
         try:
             if _state_count(self._config):
-                pack_recurrent_layers(self.module)
+                install_switches(self.module)
                 is_wide = self.module.get_input_embeddings().weight.shape[1] >= _KERNEL_WIDTH
                 self._has_recurrent_kernels = self.device.type == "cpu" and is_wide and not kernels.unavailable_reason()
             with stand_in_weights(self.module), without_fused_kernels():
@@ -174,8 +177,8 @@ class LanguageModel:
             return torch.zeros(1, *shape, device=self.device)
 
         recurrence = self.recurrence(Segments(_PROBE_SPANS, self.device), record_state)
-        forward = ForwardContext(Layout(_PROBE_SPANS, self.device), record_shapes, recurrence)
-        hidden, expected = self._both_ways(forward)
+        forward = ForwardContext(Layout(_PROBE_SPANS, self.device), record_shapes)
+        hidden, expected = self._both_ways(forward, recurrence)
         self.slot_shapes.append(hidden.shape[1:])
 
         if forward.ignored:
@@ -196,7 +199,7 @@ class LanguageModel:
         is_close = some_agree(self.module, self.logits(hidden)[_PROBE_PATHS[1, 2:]], expected[1, 2:])
         return None if is_close else "its recurrent layers give other logits on a packed batch"
 
-    def _both_ways(self, forward: ForwardContext) -> tuple[Tensor, Tensor]:
+    def _both_ways(self, forward: ForwardContext, recurrence: Recurrence | None = None) -> tuple[Tensor, Tensor]:
         """The probe's hidden states from a packed pass, and its logits from the model's own."""
         tokens = probe_tokens(self.module)
         tokens = torch.cat([tokens, tokens[:1]])
@@ -204,7 +207,7 @@ class LanguageModel:
         expected = self.module(input_ids=tokens[_PROBE_PATHS], use_cache=False).logits
         if any(_LAYER_KINDS[kind][0] for kind in _layer_types(self._config)):
             self.module.set_attn_implementation(IMPLEMENTATION)
-        return self.hidden(tokens, forward), expected
+        return self.hidden(tokens, forward, recurrence), expected
 
 
 def unsupported_feature(module: Any) -> str | None:

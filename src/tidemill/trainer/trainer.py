@@ -6,6 +6,7 @@ With several ranks, each has only its own samples. All call the same methods in 
 import math
 import statistics
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -192,7 +193,8 @@ def _checkpoint_layers(module: torch.nn.Module) -> None:
     def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return original(*args, **kwargs)
-        return checkpoint(partial(original, **kwargs), *args, use_reentrant=False)
+        # Recurrent layers find the pass's segments in the context.
+        return checkpoint(partial(copy_context().run, original, **kwargs), *args, use_reentrant=False)
 
     for layer in module.modules():
         if isinstance(layer, GradientCheckpointingLayer):

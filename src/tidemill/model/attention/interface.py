@@ -12,7 +12,6 @@ from tidemill.model.attention.decoding import decode_attention
 from tidemill.model.attention.flex import FlexTree
 from tidemill.model.attention.layout import Layout, PathTable
 from tidemill.model.attention.tiled import tiled_attention
-from tidemill.model.recurrent.segments import Recurrence
 
 IMPLEMENTATION = "tidemill"
 
@@ -25,12 +24,10 @@ _WITHOUT_EFFECT = {"position_ids", "use_cache", "cache_position", "dropout", "is
 
 @dataclass
 class ForwardContext:
-    """The context of one forward pass, handed down through the model to its layers."""
+    """The context of one forward pass, handed down through the model to its attention layers."""
 
     layout: Layout | PathTable | FlexTree
     cache: KeyValueSink | None = None
-    recurrence: Recurrence | None = None
-    """For recurrent layers. Where every sequence starts in the batch, the model works it out from the layout."""
     windows: list[int | None] = field(default_factory=list)
     """The sliding window of each layer that has called so far."""
     ignored: set[str] = field(default_factory=set)

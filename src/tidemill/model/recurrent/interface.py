@@ -8,9 +8,9 @@ the model's module. Outside a packed pass that calls the function and does nothi
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import cache
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -18,7 +18,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tidemill.model.cpu import recurrence as cpu
 from tidemill.model.recurrent.convolution import convolve
@@ -40,37 +39,34 @@ def has_known_functions(module: nn.Module) -> bool:
     return bool(_functions(module))
 
 
-def pack_recurrent_layers(module: nn.Module) -> None:
-    """Have each layer take its `Recurrence` from the pass that it is handed, also when it is computed again."""
+def install_switches(module: nn.Module) -> None:
     for namespace, name in _functions(module):
         if not isinstance(namespace[name], _Switch):
             namespace[name] = _Switch(namespace[name], *_PACKED[name])
-    for layer in module.modules():
-        if isinstance(layer, GradientCheckpointingLayer) and has_known_functions(layer):
-            layer.forward = partial(_forward, layer.forward)
+
+
+def packed_pass(recurrence: Recurrence | None) -> AbstractContextManager[None]:
+    """Within the block, recurrent layers follow `recurrence`. To compute one again later, copy the `contextvars`."""
+    return _setting(_RECURRENCE, recurrence)
+
+
+def without_fused_kernels() -> AbstractContextManager[None]:
+    """Within the block, a model's own pass takes transformers' torch functions, which are exact in float32."""
+    return _setting(_IN_TORCH, True)
 
 
 @contextmanager
-def without_fused_kernels() -> Iterator[None]:
-    """Within the block, a model's own pass takes transformers' torch functions, which are exact in float32."""
-    token = _IN_TORCH.set(True)
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _IN_TORCH.reset(token)
+        variable.reset(token)
 
 
 def _functions(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
     namespaces = [vars(sys.modules[name]) for name in {type(each).__module__ for each in module.modules()}]
     return [(namespace, name) for namespace in namespaces for name in _PACKED if name in namespace]
-
-
-def _forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    token = _RECURRENCE.set(getattr(kwargs.get("tidemill_pass"), "recurrence", None))
-    try:
-        return original(*args, **kwargs)
-    finally:
-        _RECURRENCE.reset(token)
 
 
 class _Switch:
