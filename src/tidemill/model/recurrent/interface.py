@@ -103,7 +103,9 @@ def _convolution(
     _require(dilation == 1, "a dilated convolution")
     layout, store, uses_kernel = call.recurrence
     if uses_kernel:
-        output = cpu.convolve(layout, store, inputs.squeeze(0).T, weight, bias)
+        has_silu = activation in ("silu", "swish")
+        output = cpu.convolve(layout, store, inputs.squeeze(0).T, weight, bias, has_silu)
+        activation = None if has_silu else activation
     else:
         output = convolve(call.recurrence, call.function, inputs.squeeze(0).T, weight, bias)
     return (_activation(activation)(output) if activation else output)[None].mT
@@ -116,7 +118,7 @@ def _delta_rule(
     tokens = Tokens(*(each.squeeze(0) for each in (query, key, value, beta, g)))
     layout, store, uses_kernel = call.recurrence
     if uses_kernel:
-        return cpu.scan(layout, store, *tokens, epsilon=EPSILON)[None], None
+        return cpu.scan(layout, store, tokens, epsilon=EPSILON)[None], None
     return scan(call.recurrence, DeltaRule(call.function, call.is_fused), tokens)[None], None
 
 
@@ -138,7 +140,7 @@ def _mamba2(
     tokens = Tokens(*(each.squeeze(0) for each in (query, key, value, rate, rate * slope)))
     layout, store, uses_kernel = call.recurrence
     if uses_kernel:
-        output = cpu.scan(layout, store, *tokens, epsilon=None)
+        output = cpu.scan(layout, store, tokens)
     else:
         output = scan(call.recurrence, Mamba2Rule(call.function, call.is_fused, slope, chunk_size), tokens)
     return output[None].addcmul(value, D[:, None])
@@ -159,8 +161,12 @@ def _mamba(
     _require(options.get("delta_softplus"), "another kind of state-space scan")
     rate = F.softplus(time_step.float() if delta_bias is None else time_step + delta_bias.float()[:, None])
     tokens = Tokens(*(each.permute(2, 0, 1) for each in (query, key, value, rate, rate)))
-    output = scan(call.recurrence, MambaRule(call.function, call.is_fused, slope.T), tokens).permute(1, 2, 0)
-    return (output.addcmul(value, D[:, None]) * F.silu(z)).to(value.dtype)
+    layout, store, uses_kernel = call.recurrence
+    if uses_kernel:
+        output = cpu.scan(layout, store, tokens, slope=slope.T)
+    else:
+        output = scan(call.recurrence, MambaRule(call.function, call.is_fused, slope.T), tokens)
+    return (output.permute(1, 2, 0).addcmul(value, D[:, None]) * F.silu(z)).to(value.dtype)
 
 
 @cache
