@@ -80,12 +80,15 @@ class PackedDecoder:
             self._batcher.commit(reservation, tokens)
             self.computed_tokens += sum(map(len, tokens))
             return list(map(Sampled, batch.ready, tokens, logprobs))
-        slots, rows = torch.tensor([request.path[-1] for request in batch.ready]).unique(return_inverse=True)
+        ends = [int(request.path[-1]) for request in batch.ready]
+        if len(set(ends)) == len(ends):
+            return _sample_one_each(batch.ready, self._cache.logits(torch.tensor(ends, device=device)))
+        slots, rows = torch.tensor(ends).unique(return_inverse=True)
         return _sample_one_each(batch.ready, self._cache.logits(slots.to(device))[rows.to(device)])
 
     def _layout(self, spans: list[Span]) -> Layout | PathTable:
         if not self._model.has_kernels or any(span.new > 1 for span in spans):
-            return Layout(spans, self._model.device)
+            return Layout(spans, self._model.device, self._model.has_kernels)
         lengths = torch.tensor([[len(span.path)] for span in spans])
         table = padded_paths([span.path for span in spans], int(lengths.max())).to(self._model.device)
         return PathTable(table, lengths.to(table.device) - 1, self._context_length, uses_kernel=True)

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from tidemill.engine.cache_size import CACHE_BYTES_ON_CPU, cache_bytes_on_gpu, stored_states
+from tidemill.engine.cache_size import CACHE_BYTES_ON_CPU, RESERVED_STATES, cache_bytes_on_gpu, stored_states
 from tidemill.model.attention.interface import ForwardContext
 from tidemill.model.attention.layout import Layout, PathTable
 from tidemill.model.language_model import LanguageModel
@@ -21,9 +21,9 @@ class KVCache:
     """It grows by doubling, so that a small job never pays for all of `capacity`. Growing moves its tensors."""
 
     def __init__(self, model: LanguageModel, capacity: int, state_capacity: int = 0) -> None:
-        self.size = self.state_count = 0
+        self.size, self.state_count = 0, RESERVED_STATES
         self._model, self.capacity, self._state_capacity = model, capacity, state_capacity
-        self._recurrent = [torch.empty(0, *shape, device=model.device) for shape in model.state_shapes]
+        self._recurrent = [torch.zeros(RESERVED_STATES, *shape, device=model.device) for shape in model.state_shapes]
         self._tensors = [torch.empty(0, *shape, dtype=model.dtype, device=model.device) for shape in model.slot_shapes]
 
     def grow_to(self, slots: int) -> None:
@@ -39,7 +39,7 @@ class KVCache:
             return
         self.state_count = min(self._state_capacity, max(states, 2 * old_count))
         for index, tensor in enumerate(self._recurrent):
-            self._recurrent[index] = tensor.new_zeros(self.state_count, *tensor.shape[1:])
+            self._recurrent[index] = tensor.new_empty(self.state_count, *tensor.shape[1:])
             self._recurrent[index][:old_count] = tensor
 
     def compute(self, tokens: Tensor, layout: Layout | PathTable, segments: Segments | Steps | None = None) -> None:

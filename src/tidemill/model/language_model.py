@@ -32,7 +32,7 @@ from tidemill.model.loading.probes import (
     stand_in_weights,
 )
 from tidemill.model.output_layer import find_output_layer
-from tidemill.model.recurrent.interface import has_known_functions, install_switches, packed_pass, without_fused_kernels
+from tidemill.model.recurrent.interface import has_known_functions, install_switches, packed_pass
 from tidemill.model.recurrent.segments import Recurrence, Segments, StateStore, Steps
 from tidemill.model.source import find_adapter
 
@@ -92,6 +92,7 @@ class LanguageModel:
         self.state_shapes: list[tuple[int, ...]] = []
         """What recurrent layers hold for one sequence, in float32: the state of each convolution and scan."""
         self._has_recurrent_kernels = False
+        install_switches(module)
         with stand_in_weights(module, dtype) if self.is_sharded else nullcontext():
             self.output_layer = find_output_layer(module)
         self.plain_reason = unsupported_feature(module) or self._try_fast_path()
@@ -126,7 +127,7 @@ class LanguageModel:
         positions = forward.layout.positions
         if self.state_shapes and not recurrence:
             assert not isinstance(forward.layout, PathTable)
-            recurrence = self.recurrence(Segments(forward.layout._spans, self.device))
+            recurrence = self.recurrence(Segments(forward.layout.spans, self.device))
         with packed_pass(recurrence):
             output = self.module.base_model(
                 input_ids=tokens[None], position_ids=positions[None], use_cache=False, tidemill_pass=forward
@@ -147,10 +148,9 @@ class LanguageModel:
         original = self.module.config._attn_implementation
         try:
             if _state_count(self._config):
-                install_switches(self.module)
                 is_wide = self.module.get_input_embeddings().weight.shape[1] >= _KERNEL_WIDTH
                 self._has_recurrent_kernels = self.device.type == "cpu" and is_wide and not kernels.unavailable_reason()
-            with stand_in_weights(self.module), without_fused_kernels():
+            with stand_in_weights(self.module):
                 reason = self._probe()
             if not reason and self.state_shapes and self.dtype != torch.float32:
                 with stand_in_weights(self.module, self.dtype):

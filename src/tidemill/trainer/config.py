@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from tidemill.core.options import Options, option
 
-CHUNK_LOGITS = {"cpu": 2**25, "mps": 2**25, "cuda": 2**28}
-"""How many logits are made at once: 128 MiB on a CPU, and 1 GiB on CUDA."""
+CHUNK_LOGITS = {"cpu": 2**26, "mps": 2**25, "cuda": 2**28}
+"""How many logits are made at once: 256 MiB on a CPU, and 1 GiB on CUDA."""
 
 _DEFAULTS = {"clip_low": 0.2, "clip_high": 0.2, "resample_rounds": 0, "overlong_share": 0.0}
 _PAPER_DEFAULTS: dict[str, dict[str, float]] = {
@@ -64,8 +64,9 @@ class TrainerConfig(Options):
     )
     micro_batch_tokens: int | None = option(
         None,
-        "The most tokens in one forward and backward pass, a shared prefix counted once. A longer sequence goes "
-        "alone. By default 16,384 on CUDA and otherwise 1,024. Lower it to save memory: the gradient is the same.",
+        "The most tokens in one forward and backward pass, a shared prefix counted once. A pass with a sequence of "
+        "about that length or more [may have a few more](../how-to/fit-a-large-model.md#what-takes-the-memory). By "
+        "default 16,384 on CUDA and otherwise 1,024. Lower it to save memory: the gradient is the same.",
         resumable=True,
         ge=1,
     )

@@ -11,6 +11,8 @@ import numpy as np
 
 from tidemill.model.attention.spans import Indices, Span, common_length
 
+_MOST_EXTRA_ROWS = 4096
+
 
 @dataclass(frozen=True, eq=False)
 class TokenSequence:
@@ -38,7 +40,7 @@ class MicroBatch:
 
 
 def pack(sequences: Sequence[TokenSequence], budget: int) -> Iterator[MicroBatch]:
-    """Micro-batches of at most `budget` rows, except where one sequence alone has more."""
+    """Micro-batches of at most `budget` rows, or else of their longest sequence and its `extra_rows`."""
     order, inputs, shared = _sorted(sequences)
     start = 0
     while start < len(order):
@@ -57,6 +59,14 @@ def pack(sequences: Sequence[TokenSequence], budget: int) -> Iterator[MicroBatch
         start = end
 
 
+def extra_rows(prefix: int, budget: int) -> int:
+    """How many a micro-batch may have beyond its longest sequence, if all its sequences start with `prefix` tokens.
+
+    Without them, a prompt that fills the budget would be computed again for every answer.
+    """
+    return min(prefix // 2, budget - 1, _MOST_EXTRA_ROWS)
+
+
 def _sorted(sequences: Sequence[TokenSequence]) -> tuple[list[int], list[Indices], list[int]]:
     """In sorted order: each sequence's index, its inputs, and how many of those it shares with the one before it."""
     # Big-endian bytes sort as the numbers do, and far faster than lists.
@@ -73,11 +83,13 @@ def _cut(inputs: list[Indices], shared: list[int], start: int, budget: int) -> i
     """
     end, rows = start + 1, len(inputs[start])
     best, least = end, np.inf
+    longest = prefix = rows
     while end < len(inputs):
         new = len(inputs[end]) - shared[end]
         if new and shared[end] / rows <= least:
             best, least = end, shared[end] / rows
-        if new and rows + new > budget:
+        longest, prefix = max(longest, len(inputs[end])), min(prefix, shared[end])
+        if new and rows + new > budget and rows + new >= longest + extra_rows(prefix, budget):
             return best
         end, rows = end + 1, rows + new
     return end

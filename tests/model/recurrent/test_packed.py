@@ -103,11 +103,12 @@ def long_and_many():
     "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind != "qwen3_5_text")) for kind in tiny.RECURRENT]
 )
 def test_segments_may_take_several_calls(kind, way, monkeypatch):
-    """In place of a GPU's kernel, transformers has its torch function, which gets the arguments that the kernel would."""
+    """With no GPU kernel here, transformers' torch function gets the arguments that the kernel would."""
     monkeypatch.setattr(rules, "CALL_TOKENS", 64)
     monkeypatch.setattr(rules, "CALL_TOKENS_BY_CHANNEL", 64)
     monkeypatch.setattr("tidemill.model.recurrent.scan.CALL_SEGMENTS", 3)
-    monkeypatch.setattr(interface, "_is_fused", lambda *_: way == "fused")
+    monkeypatch.setattr(interface, "_may_fuse", lambda _: way == "fused")
+    monkeypatch.setattr(interface, "_is_installed", lambda _: True)
     assert_as_alone(*both(kind, way == "kernels"), long_and_many())
 
 

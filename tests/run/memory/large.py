@@ -31,6 +31,18 @@ SHAPES = {
     "gemma3-12b": _qwen3(3840, 15_360, 48, 16, model_type="gemma3_text", head_dim=256, sliding_window=1024),
     "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
     "qwen3.5-9b": {"model_type": "qwen3_5_text"},
+    "lfm2-2.6b": {"model_type": "lfm2", "full_attn_idxs": [2]},
+    "kimi-linear": {"model_type": "kimi_linear", "num_experts": 16},
+    "jamba": {"model_type": "jamba", "num_experts": 1, "attn_layer_period": 4, "attn_layer_offset": 3},
+    "granite-4": {
+        "model_type": "granitemoehybrid",
+        "hidden_size": 2048,
+        "mamba_n_heads": 64,
+        "mamba_d_state": 128,
+        "shared_intermediate_size": 8192,
+        "num_local_experts": 0,
+        "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    },
 }
 
 LORA = {"model.lora.rank": 32}

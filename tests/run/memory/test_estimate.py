@@ -50,6 +50,8 @@ def test_a_target_fits_80_gb_by_trace_and_by_estimate(target, tmp_path):
         slow("qwen3-30b-a3b", 16_384, EIGHT),
         slow("gpt-oss-20b", 16_384, LORA),
         slow("qwen3.5-9b", 2048, LORA),
+        slow("lfm2-2.6b", 32_768, LORA),
+        slow("granite-4", 8192, LORA),
     ],
     ids=str,
 )
@@ -71,6 +73,7 @@ def test_the_estimate_is_within_15_percent_of_each_process_s_peak(case, tmp_path
     [
         "qwen3_moe",
         *map(slow, ["phi3", "gpt_oss", "deepseek_v3", "gemma3", "gemma4", "gemma3n_text", "qwen3_5", "mixtral"]),
+        *map(slow, ["kimi_linear", "olmo_hybrid", "lfm2", "nemotron_h", "falcon_h1", "jamba"]),
     ],
 )
 def test_a_shape_counts_what_the_real_model_holds(name, tmp_path):
@@ -84,3 +87,4 @@ def test_a_shape_counts_what_the_real_model_holds(name, tmp_path):
     assert 2 * shape.adapter_per_rank == trained() and shape.is_plain == bool(model.plain_reason)
     if not shape.is_plain:
         assert shape.cached == pytest.approx(sum(torch.Size(each).numel() for each in model.slot_shapes), rel=0.01)
+        assert shape.state == sum(torch.Size(each).numel() for each in model.state_shapes)

@@ -18,12 +18,14 @@ from torch.utils._pytree import tree_leaves
 
 from tests.run.memory import large
 from tidemill.model import adapter, language_model
+from tidemill.model.acceleration import Acceleration
 from tidemill.model.attention import kernels
 from tidemill.model.attention.interface import IMPLEMENTATION
 from tidemill.model.language_model import LanguageModel, blank_module
 from tidemill.model.loading import lora_targets
 from tidemill.model.loading.placing import CPU, Destination, Shard
 from tidemill.model.output_layer import OutputLayer
+from tidemill.model.recurrent.interface import has_known_functions
 from tidemill.run.memory.estimate import GB, estimate
 from tidemill.run.memory.job import Machine
 from tidemill.trainer import config as trainer_config
@@ -69,6 +71,7 @@ def _as_on_cuda(live):
 
     def fast_path(model):
         model.module.set_attn_implementation(IMPLEMENTATION)
+        model.state_shapes = [()] * has_known_functions(model.module)
 
     return [
         patch.object(torch.UntypedStorage, "resize_", resized),
@@ -78,6 +81,7 @@ def _as_on_cuda(live):
         patch.dict(trainer_config.CHUNK_LOGITS, cpu=trainer_config.CHUNK_LOGITS["cuda"]),
         patch.object(lora_targets, "_unfit", return_value={}),
         patch.object(language_model, "find_output_layer", OutputLayer),
+        patch.object(language_model, "accelerate", return_value=Acceleration()),
         patch.object(language_model, "check_causal"),
         patch.object(language_model, "has_exact_cache"),
         patch.object(LanguageModel, "_try_fast_path", fast_path),

@@ -22,7 +22,7 @@ class FlexTree:
     """`spans` are as `pack` makes them: each path's slots are rows."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        self._spans = spans
+        self.spans = spans
         self._rows = rows = sum(span.new for span in spans)
         ends, positions = np.zeros((2, rows + -rows % _BLOCK), dtype=np.int64)
         for span in spans:

@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from tidemill.core.errors import InputError, listing, quote
 from tidemill.model.loading.architecture import decoder, text_model
 from tidemill.model.loading.probes import all_logits, last_logits, probe_tokens
+from tidemill.model.recurrent.interface import install_switches
 
 _LAYERS = (nn.Linear, Conv1D, nn.Embedding)
 # On these, peft refuses an adapter on `out_proj`, which Mamba's fused kernels bypass.
@@ -113,6 +114,7 @@ def _unfit(module: Any) -> dict[str, str]:
     """Why each layer or weight that can't take an adapter can't."""
     layers = _layers(module)
     weights = {name: f"{name}.weight" for name in layers} | _other_weights(module)
+    install_switches(module)  # for the probe, which is in float32
     bypassed = read_from_outside(module, weights.values())
     unfit = {name: "the model reads its weight directly" for name, full in weights.items() if full in bypassed}
     if module.config.model_type in _MAMBA_TYPES:

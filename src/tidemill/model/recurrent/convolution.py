@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tidemill.model.attention.spans import Indices
 from tidemill.model.recurrent.segments import NONE, Recurrence, Segments, Steps
 
 
@@ -47,7 +48,8 @@ def convolve(
 
 def _spread(layout: Segments, reach: int) -> _Spread:
     sources: dict[int, int] = {}
-    pieces, outputs, place = [], [], 0
+    pieces: list[Indices] = []
+    outputs, place = [], 0
     for segment in layout.all:
         if segment.parent == NONE:
             before = layout.rows + reach * sources.setdefault(segment.source, len(sources)) + np.arange(reach)

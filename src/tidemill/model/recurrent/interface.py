@@ -2,13 +2,13 @@
 
 Such a layer works on each token alone, except in the few functions that transformers has kernels replace: a causal
 convolution and a scan. It has no registry for those, as it has for attention, so a `_Switch` takes each one's name in
-the model's module. Outside a packed pass that calls the function and does nothing else.
+the model's module. Outside a packed pass that only chooses between the function's GPU kernel and its torch code.
 """
 
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from importlib.util import find_spec
@@ -26,7 +26,6 @@ from tidemill.model.recurrent.scan import scan
 from tidemill.model.recurrent.segments import Recurrence
 
 _RECURRENCE: ContextVar[Recurrence | None] = ContextVar("recurrence", default=None)
-_IN_TORCH: ContextVar[bool] = ContextVar("in_torch", default=False)
 
 
 class _Call(NamedTuple):
@@ -45,23 +44,14 @@ def install_switches(module: nn.Module) -> None:
             namespace[name] = _Switch(namespace[name], *_PACKED[name])
 
 
-def packed_pass(recurrence: Recurrence | None) -> AbstractContextManager[None]:
-    """Within the block, recurrent layers follow `recurrence`. To compute one again later, copy the `contextvars`."""
-    return _setting(_RECURRENCE, recurrence)
-
-
-def without_fused_kernels() -> AbstractContextManager[None]:
-    """Within the block, a model's own pass takes transformers' torch functions, which are exact in float32."""
-    return _setting(_IN_TORCH, True)
-
-
 @contextmanager
-def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
+def packed_pass(recurrence: Recurrence | None) -> Iterator[None]:
+    """Within the block, recurrent layers follow `recurrence`. To compute one again later, copy the `contextvars`."""
+    token = _RECURRENCE.set(recurrence)
     try:
         yield
     finally:
-        variable.reset(token)
+        _RECURRENCE.reset(token)
 
 
 def _functions(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
@@ -77,18 +67,22 @@ class _Switch:
         self._in_torch = inspect.unwrap(own)
 
     def __call__(self, first: Tensor, *args: Any, **kwargs: Any) -> Any:
+        may_fuse = _may_fuse(first)
         if (recurrence := _RECURRENCE.get()) is None:
-            return (self._in_torch if _IN_TORCH.get() else self._own)(first, *args, **kwargs)
-        is_fused = _is_fused(self._package, first.device.type, first.dtype)
-        return self._packed(
-            _Call(recurrence, self._own if is_fused else self._in_torch, is_fused), first, *args, **kwargs
-        )
+            return (self._own if may_fuse else self._in_torch)(first, *args, **kwargs)
+        is_fused = may_fuse and _is_installed(self._package)
+        call = _Call(recurrence, self._own if is_fused else self._in_torch, is_fused)
+        return self._packed(call, first, *args, **kwargs)
+
+
+def _may_fuse(input: Tensor) -> bool:
+    """Some of the GPU kernels refuse float32, and the others round it, which would fail a probe."""
+    return input.is_cuda and input.dtype != torch.float32
 
 
 @cache
-def _is_fused(package: str, device: str, dtype: torch.dtype) -> bool:
-    """Some of those kernels refuse float32, and others round it."""
-    return device == "cuda" and dtype != torch.float32 and find_spec(package) is not None
+def _is_installed(package: str) -> bool:
+    return find_spec(package) is not None
 
 
 def _convolution(

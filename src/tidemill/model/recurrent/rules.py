@@ -12,12 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tidemill.model.recurrent.call_size import CALL_TOKENS, CALL_TOKENS_BY_CHANNEL
+
 EPSILON = 1e-6
 """Under the root of a query's or a key's length."""
-CALL_TOKENS = 4096
-"""The most tokens in one call of a rule."""
-CALL_TOKENS_BY_CHANNEL = 512
-"""For a torch function that holds a decay for each pair of tokens and key channel, or for each element of a state."""
 _CHUNKS = 16, 32, 64
 
 

@@ -4,7 +4,6 @@ A call takes a bounded number of tokens, and is computed again in the backward p
 the state of each segment that has children, and one for every few hundred tokens.
 """
 
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -117,16 +116,14 @@ def _side_by_side(layout: Segments) -> list[list[int]]:
     def kind(index: int) -> tuple[int, bool, bool]:
         return -heights[index], segments[index].parent == NONE, segments[index].length == 1
 
+    def fits(index: int, batch: list[int]) -> bool:
+        longest = segments[batch[0]].length
+        has_room = len(batch) < (CALL_SEGMENTS if longest > 1 else _CALL_STEPS)
+        return has_room and kind(index) == kind(batch[0]) and longest <= max(_SHORT, 1.5 * segments[index].length)
+
     batches: list[list[int]] = []
-    order = sorted(range(len(segments)), key=lambda index: (kind(index), -segments[index].length))
-    for (_, _, is_step), members in groupby(order, kind):
-        batches.append([next(members)])
-        for index in members:
-            longest, is_full = (
-                segments[batches[-1][0]].length,
-                len(batches[-1]) == (_CALL_STEPS if is_step else CALL_SEGMENTS),
-            )
-            if is_full or longest > max(_SHORT, 1.5 * segments[index].length):
-                batches.append([])
-            batches[-1].append(index)
+    for index in sorted(range(len(segments)), key=lambda index: (kind(index), -segments[index].length)):
+        if not (batches and fits(index, batches[-1])):
+            batches.append([])
+        batches[-1].append(index)
     return batches

@@ -2,7 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from tidemill.engine.cache_size import CACHE_BYTES_ON_CPU, PLAIN_CACHE_TOKENS, cache_bytes_on_gpu, headroom
+from tidemill.engine.cache_size import (
+    CACHE_BYTES_ON_CPU,
+    PLAIN_CACHE_TOKENS,
+    RESERVED_STATES,
+    cache_bytes_on_gpu,
+    headroom,
+    stored_states,
+)
 from tidemill.engine.servers import BACKENDS
 from tidemill.model.files import FILE_BYTES
 from tidemill.run.memory.job import Job, Machine, ModelShape
@@ -156,12 +163,20 @@ def _add_cache(
     """It grows with the tokens in flight, up to its limit, and must hold the longest sequence."""
     each, config = size * model.cached, job.config
     room = cache_bytes_on_gpu(machine.gpu_bytes, used, is_shared=shares_gpu) if machine.gpus else CACHE_BYTES_ON_CPU
-    usual = PLAIN_CACHE_TOKENS if model.is_plain else room // each
+    state, most_states, states = 4 * model.state, 0, 0
+    if state and not model.is_plain:
+        most_states = stored_states(room, state, config.engine.max_sequences)
+        # A rollout has one state, and a second during a burst. Each of an episode's turns leaves another.
+        per_rollout = 1 + bool(machine.gpus) + (job.sampled_tokens // config.rollout.max_new_tokens) * job.has_episodes
+        in_step = job.rollouts * per_rollout + config.train.tasks_per_step
+        states = min(most_states, RESERVED_STATES + in_step * (1 + config.train.max_staleness) // process.count)
+    usual = PLAIN_CACHE_TOKENS if model.is_plain else (room - state * most_states) // each
     wanted = job.step_tokens * (1 + config.train.max_staleness) // process.count
     tokens = max(job.sequence_tokens, min(wanted, config.engine.cache_tokens or usual))
-    (process.device if machine.gpus else process.host)[CACHE] = each * tokens
+    (process.device if machine.gpus else process.host)[CACHE] = each * tokens + state * states
     if machine.gpus and not (config.engine.cache_tokens or model.is_plain):
         process.least_cache = each * job.sequence_tokens + headroom(machine.gpu_bytes)
+        process.least_cache += state and state * stored_states(0, state, 1)
 
 
 def _server(job: Job, machine: Machine) -> Process:

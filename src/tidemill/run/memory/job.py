@@ -12,6 +12,18 @@ from tidemill.run.inputs.read import Inputs
 _SAMPLED_ROWS = 5000
 
 
+class RecurrentShape(NamedTuple):
+    """Of a layer's short convolution and its scan. All are 0 if it has neither."""
+
+    convolved: int = 0
+    """The convolution's channels."""
+    scanned: int = 0
+    """The width of the scan's values."""
+    state: int = 0
+    """Of one sequence."""
+    decays_by_channel: bool = False
+
+
 class LayerShape(NamedTuple):
     """A layer's parameters, and the widths of what its forward pass keeps of each token for the backward pass."""
 
@@ -20,9 +32,11 @@ class LayerShape(NamedTuple):
     """Those of its parameters that are in stacks of experts."""
     kept: int
     """In the type that the model computes in."""
+    gated: int
+    """The part of that which is the activation of a gated MLP."""
     normalized: int
-    recurrent: int
     widest: int
+    recurrent: RecurrentShape
 
 
 @dataclass(frozen=True)
@@ -44,6 +58,11 @@ class ModelShape:
     holds_scores: bool
     """Its attention holds all its scores at once."""
     is_plain: bool
+
+    @property
+    def state(self) -> int:
+        """What recurrent layers hold for one sequence."""
+        return sum(layer.recurrent.state for layer in self.layers)
 
 
 @dataclass(frozen=True)

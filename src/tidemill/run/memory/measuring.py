@@ -23,10 +23,11 @@ from tidemill.model.loading.pretrained import blank_module
 from tidemill.model.source import Pretrained
 from tidemill.model.text import Tokenizer
 from tidemill.run.inputs.prompt_lengths import Chat
-from tidemill.run.memory.job import LayerShape, Machine, Measures, ModelShape
+from tidemill.run.memory.job import LayerShape, Machine, Measures, ModelShape, RecurrentShape
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_RECURRENT = ("DeltaNet", "DeltaAttention", "Mixer")
+# What recurrent layers call the width of their keys.
+_KEY_WIDTHS = ("head_k_dim", "ssm_state_size", "head_dim")
 # Enough to fill any context, without tokenising a row of many megabytes.
 _CHARACTERS_PER_TOKEN = 8
 
@@ -121,6 +122,8 @@ def _output_width(block: nn.Module, *names: str) -> int:
 
 def _cached(block: nn.Module, config: Any, heads: int) -> int:
     """The widths of its keys and values, also where it takes them from another layer."""
+    recurrent = _recurrent_layers(block)
+    block = nn.ModuleDict({name: each for name, each in block.named_children() if each not in recurrent})
     if latent := _output_width(block, "kv_b_proj"):
         return latent + heads * _setting(config, "qk_rope_head_dim")
     if keys := _output_width(block, "k_proj"):
@@ -128,6 +131,24 @@ def _cached(block: nn.Module, config: Any, heads: int) -> int:
     share = 2 * (_setting(config, "num_key_value_heads") or heads) / max(1, heads)  # of the queries' width
     fused = _output_width(block, "qkv_proj", "query_key_value", "c_attn", "Wqkv")
     return round(share * (fused / (1 + share) or _output_width(block, "q_proj")))
+
+
+def _recurrent_layers(block: nn.Module) -> list[Any]:
+    return [each for each in block.modules() if any(isinstance(child, nn.Conv1d) for child in each.children())]
+
+
+def _recurrent_shape(block: nn.Module) -> RecurrentShape:
+    convolved = scanned = state = 0
+    decays_by_channel = False
+    for layer in _recurrent_layers(block):
+        for each in layer.children():
+            if isinstance(each, nn.Conv1d):
+                convolved, state = convolved + each.in_channels, state + each.in_channels * (each.kernel_size[0] - 1)
+        if depth := next((getattr(layer, name) for name in _KEY_WIDTHS if hasattr(layer, name)), 0):
+            width = sum(input for path, (input, _) in _linear_layers(layer).items() if path.startswith("o"))
+            scanned, state = scanned + width, state + depth * width
+            decays_by_channel = hasattr(layer, "forget_gate") or hasattr(layer, "dt_proj")  # Kimi's and Mamba's
+    return RecurrentShape(convolved, scanned, state, decays_by_channel)
 
 
 def _layer_shape(block: nn.Module, config: Any, width: int) -> LayerShape:
@@ -142,10 +163,16 @@ def _layer_shape(block: nn.Module, config: Any, width: int) -> LayerShape:
         inner = min(each[0].numel() for each in stacks) // width
         kept, widest = kept + active * (4 * inner + 3 * width), max(widest, active * max(inner, width // 2))
 
-    normalized = recurrent = 0
+    normalized = 0
     for name, each in block.named_modules():
         if type(each).__name__.endswith("Norm"):
             normalized += _output_width(block, name.rpartition(".")[2].replace("_norm", "_proj")) or width
-        elif type(each).__name__.endswith(_RECURRENT):
-            recurrent += sum(input for path, (input, _) in _linear_layers(each).items() if path.startswith("o"))
-    return LayerShape(_count(block), sum(each.numel() for each in stacks), kept, normalized, recurrent, widest)
+    return LayerShape(
+        _count(block),
+        sum(each.numel() for each in stacks),
+        kept,
+        _output_width(block, "gate_proj"),
+        normalized,
+        widest,
+        _recurrent_shape(block),
+    )
