@@ -12,7 +12,7 @@ Sizes count all the parameters. A mixture of experts uses 4 of its 32 for a toke
 import json
 import os
 
-from parts.harness import KEEP_PAGES, Figures, comparison, medians, new_parser, require, run_part, show
+from parts.harness import KEEP_PAGES, Figures, comparison, measure_part, medians, new_parser, require, show
 
 FAMILIES = {
     "qwen3.5": "qwen3_5_text",
@@ -29,11 +29,11 @@ PEER = "llama"
 
 def run(name: str, width: int, tokens: int) -> Figures:
     job = json.dumps({"family": FAMILIES.get(name, name), "width": width, "tokens": tokens})
-    figures = run_part("parts.architectures.side", job, env={"GLIBC_TUNABLES": KEEP_PAGES, **os.environ})
+    figures, memory = measure_part("parts.architectures.side", job, env={"GLIBC_TUNABLES": KEEP_PAGES, **os.environ})
     require(figures["logprob_gap"] < 1e-3, f"{name}: the sampler and the trainer disagree")
     require(0 < figures["grad_norm"] < 1e6, f"{name}: no gradient")
-    show(name, figures)
-    return figures
+    show(name, figures | memory)
+    return figures | memory
 
 
 def main() -> None:
@@ -52,12 +52,12 @@ def main() -> None:
         ours = medians(own)
         require(ours["response_tokens"] == peer["response_tokens"], f"{name} trained other tokens")
         require(abs(ours["parameters"] / peer["parameters"] - 1) < 0.05, f"{name} has another size")
-        memory = {"ours_peak_mb": ours["peak_mb"], "peer_peak_mb": peer["peak_mb"]}
+        memory = {"ours_peak_gb": ours["peak_gb"], "peer_peak_gb": peer["peak_gb"]}
         results[name] = comparison(ours["seconds"], peer["seconds"]) | memory
         print(
             f"{name}: {ours['seconds']:.2f} s, of which {ours['seconds_sampling']:.2f} s sampling: "
             f"{ours['seconds'] / peer['seconds']:.2f} times the Llama's. "
-            f"Its peak memory is {ours['peak_mb']:,.0f} MB, and the Llama's {peer['peak_mb']:,.0f} MB"
+            f"Its peak memory is {ours['peak_gb']:.2f} GB, and the Llama's {peer['peak_gb']:.2f} GB"
         )
     if arguments.json:
         print(json.dumps(results))

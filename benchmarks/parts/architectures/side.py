@@ -1,7 +1,6 @@
 """One run of `architectures.py`. Its argument is the job as JSON, and its result the figures of its timed step."""
 
 import json
-import resource
 import sys
 from dataclasses import replace
 
@@ -33,10 +32,7 @@ def warmed_up(family: str, width: int, tokens: int) -> tuple[TidemillLoop, int]:
 
 def main() -> None:
     loop, parameters = warmed_up(**json.loads(sys.argv[1]))
-    figures = loop.step()
-    send_result(
-        figures | {"parameters": parameters, "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
-    )
+    send_result(loop.step() | {"parameters": parameters})
 
 
 if __name__ == "__main__":

@@ -132,7 +132,7 @@ class LanguageModel:
             output = self.module.base_model(
                 input_ids=tokens[None], position_ids=positions[None], use_cache=False, tidemill_pass=forward
             )
-        return output.last_hidden_state[0]
+        return output.last_hidden_state.squeeze(0)
 
     def recurrence(self, layout: Segments | Steps, store: StateStore | None = None) -> Recurrence:
         return Recurrence(layout, store, self._has_recurrent_kernels)

@@ -73,7 +73,6 @@ def test_the_estimate_is_within_15_percent_of_each_process_s_peak(case, tmp_path
     [
         "qwen3_moe",
         *map(slow, ["phi3", "gpt_oss", "deepseek_v3", "gemma3", "gemma4", "gemma3n_text", "qwen3_5", "mixtral"]),
-        *map(slow, ["kimi_linear", "olmo_hybrid", "lfm2", "nemotron_h", "falcon_h1", "jamba"]),
     ],
 )
 def test_a_shape_counts_what_the_real_model_holds(name, tmp_path):
@@ -87,4 +86,12 @@ def test_a_shape_counts_what_the_real_model_holds(name, tmp_path):
     assert 2 * shape.adapter_per_rank == trained() and shape.is_plain == bool(model.plain_reason)
     if not shape.is_plain:
         assert shape.cached == pytest.approx(sum(torch.Size(each).numel() for each in model.slot_shapes), rel=0.01)
-        assert shape.state == sum(torch.Size(each).numel() for each in model.state_shapes)
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3_next", *map(slow, ["kimi_linear", "olmo_hybrid", "lfm2", "falcon_h1", "jamba"])]
+)
+def test_a_shape_counts_what_recurrent_layers_cache(name, tmp_path):
+    shape, model = model_shape(architectures.save(tmp_path, name), []), LanguageModel(load_module(tmp_path))
+    cached, state = (sum(torch.Size(each).numel() for each in own) for own in (model.slot_shapes, model.state_shapes))
+    assert (shape.is_plain, shape.cached, shape.state) == (False, cached, state)

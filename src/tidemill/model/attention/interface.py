@@ -56,7 +56,7 @@ def attend(
     if isinstance(layout, FlexTree):
         output = layout.attend(query, key, value, sliding_window, scale, softcap, s_aux)
         return output.transpose(1, 2).contiguous(), None
-    rows, keys, values = (each[0].transpose(0, 1) for each in (query, key, value))
+    rows, keys, values = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
     if tidemill_pass.cache is not None:
         keys, values = tidemill_pass.cache(keys, values)
     arguments = rows, keys, values, sliding_window, scale, softcap, s_aux

@@ -43,7 +43,7 @@ def convolve(
         known = torch.cat([inputs, stored.index_select(0, spread.sources).flatten(0, 1).to(inputs.dtype)])
         stored.index_copy_(0, layout.targets, known[spread.last].float())
     output = function(known.index_select(0, spread.inputs)[None].mT, weight, bias)
-    return output[0].T.index_select(0, spread.outputs)
+    return output.squeeze(0).T.index_select(0, spread.outputs)
 
 
 def _spread(layout: Segments, reach: int) -> _Spread:

@@ -13,7 +13,7 @@ Parts = dict[str, int]
 
 # For each token and channel of a scan, in transformers' torch functions. Fused kernels take less.
 _BYTES_IN_A_SCAN = 80
-# With a decay for each channel, they hold this much for each element of a channel's state, or for each token of a chunk.
+# With a decay for each channel, this much for each element of the state, or of a chunk's tokens by the channels.
 _BYTES_PER_DECAY, _CHUNK = 20, 64
 # Around a scan, mostly in its gated norm.
 _BYTES_AROUND_A_SCAN = 14
