@@ -121,6 +121,11 @@ def test_the_ranks_may_have_unequal_numbers_of_micro_batches(on_both):
     ]
 
 
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "falcon_h1", "mamba"])
+def test_a_dummy_pass_of_one_token_reaches_every_weight_of_a_recurrent_layer(on_both, kind):
+    assert on_both(gradients, batch(kind)[:1], 1e-4, kind=kind, activation_checkpointing=True) == [1, 1]
+
+
 def test_a_rank_may_get_no_rows(on_both):
     assert on_both(gradients, batch()[:1]) == [1, 1]
 

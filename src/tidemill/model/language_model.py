@@ -21,6 +21,7 @@ from tidemill.model.attention.spans import Span
 from tidemill.model.config import ModelConfig
 from tidemill.model.cpu import kernels
 from tidemill.model.device import choose_device, choose_dtype
+from tidemill.model.loading.layer_kinds import attention_windows, state_count, unsupported_feature
 from tidemill.model.loading.placing import Destination, Shard, dtype_of
 from tidemill.model.loading.pretrained import blank_module, load_module
 from tidemill.model.loading.probes import (
@@ -32,22 +33,12 @@ from tidemill.model.loading.probes import (
     stand_in_weights,
 )
 from tidemill.model.output_layer import find_output_layer
-from tidemill.model.recurrent.interface import has_known_functions, install_switches, packed_pass
+from tidemill.model.recurrent.interface import install_switches, packed_pass
 from tidemill.model.recurrent.segments import Recurrence, Segments, StateStore, Steps
 from tidemill.model.source import find_adapter
 
 __all__ = ["LanguageModel", "blank_module", "load_frozen", "load_model", "load_module", "unsupported_feature"]
 
-# The kinds of layer that the fast path serves: whether each attends, and how many convolutions and scans it has.
-_LAYER_KINDS = {
-    "full_attention": (True, 0),
-    "sliding_attention": (True, 0),
-    "hybrid": (True, 2),
-    "linear_attention": (False, 2),
-    "conv": (False, 1),
-    "mlp": (False, 0),
-    "moe": (False, 0),
-}
 # Three sequences, as the rows that they take. The last parts from the second for one token.
 _PROBE_PATHS = np.array([[0, 1, 2, 3, 4], [0, 1, 5, 6, 7], [0, 1, 5, 6, 8]])
 _PROBE_SPANS = [Span(path, new) for path, new in zip(_PROBE_PATHS, [5, 3, 1], strict=True)]
@@ -147,7 +138,7 @@ class LanguageModel:
             return "its logits can't be made apart from its forward pass"
         original = self.module.config._attn_implementation
         try:
-            if _state_count(self._config):
+            if state_count(self._config):
                 is_wide = self.module.get_input_embeddings().weight.shape[1] >= _KERNEL_WIDTH
                 self._has_recurrent_kernels = self.device.type == "cpu" and is_wide and not kernels.unavailable_reason()
             with stand_in_weights(self.module):
@@ -183,10 +174,9 @@ class LanguageModel:
 
         if forward.ignored:
             return f"its attention takes {min(forward.ignored)}"
-        is_windowed = [kind == "sliding_attention" for kind in _layer_types(self._config) if _LAYER_KINDS[kind][0]]
-        if is_windowed != [bool(window) for window in forward.windows]:
+        if attention_windows(self._config) != [bool(window) for window in forward.windows]:
             return "its layers don't attend as its config says"
-        if len(self.state_shapes) != _state_count(self._config):
+        if len(self.state_shapes) != state_count(self._config):
             return "its recurrent layers are of an unknown kind"
         if not agree(self.logits(hidden)[_PROBE_PATHS], expected):
             return "it gives other logits on a packed batch"
@@ -205,33 +195,9 @@ class LanguageModel:
         tokens = torch.cat([tokens, tokens[:1]])
         self.module.set_attn_implementation("eager")
         expected = self.module(input_ids=tokens[_PROBE_PATHS], use_cache=False).logits
-        if any(_LAYER_KINDS[kind][0] for kind in _layer_types(self._config)):
+        if attention_windows(self._config):
             self.module.set_attn_implementation(IMPLEMENTATION)
         return self.hidden(tokens, forward, recurrence), expected
-
-
-def unsupported_feature(module: Any) -> str | None:
-    """A reason for the plain path that the probe is too short to find, or would report only as an error."""
-    config = module.config.get_text_config()
-    if others := set(_layer_types(config)) - set(_LAYER_KINDS):
-        return f"it has {min(others)} layers"
-    if _state_count(config) and not has_known_functions(module):
-        return "its recurrent layers are of an unknown kind"
-    # transformers denies this of most models with recurrent layers, whose attention it does let be replaced.
-    if not module.is_backend_compatible() and not _state_count(config):
-        return "its attention can't be replaced"
-    if "longrope" in str(getattr(config, "rope_parameters", "")):
-        return "its rotary embedding depends on the longest sequence in a batch"
-    return None
-
-
-def _state_count(config: Any) -> int:
-    return sum(_LAYER_KINDS[kind][1] for kind in _layer_types(config))
-
-
-def _layer_types(config: Any) -> list[str]:
-    kind = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
-    return getattr(config, "layer_types", None) or [kind] * config.num_hidden_layers
 
 
 def load_model(
