@@ -20,6 +20,7 @@ from tidemill.model.attention.layout import Layout, PathTable
 from tidemill.model.attention.spans import Span
 from tidemill.model.config import ModelConfig
 from tidemill.model.cpu import kernels
+from tidemill.model.cpu.experts import speed_up_experts
 from tidemill.model.device import choose_device, choose_dtype
 from tidemill.model.loading.layer_kinds import attention_windows, state_count, unsupported_feature
 from tidemill.model.loading.placing import Destination, Shard, dtype_of
@@ -100,6 +101,8 @@ class LanguageModel:
         key_shapes = [] if self.plain_reason else self.slot_shapes[:-1]
         self.acceleration = accelerate(module, dtype, key_shapes, is_sharded=self.is_sharded)
         self.has_kernels, self.kernel_fallback_reason = self.acceleration.has_kernels, self.acceleration.fallback_reason
+        if self.has_kernels and self.device.type == "cpu" and not self.is_sharded:
+            speed_up_experts(module, dtype)
 
         self.has_exact_cache = True
         """Whether the plain path can decode from the model's own cache."""
