@@ -167,6 +167,8 @@ def test_bfloat16_says_when_the_processor_has_no_instructions_for_it(compiled, m
     [
         ("thin_product", "thin product"),
         ("product", "product"),
+        ("convolve_backward", "convolution"),
+        ("scan", "scan"),
         ("rms_norm_backward", "norm"),
         ("swiglu_backward", "SwiGLU"),
         ("exponentiate", "softmax"),

@@ -1,13 +1,14 @@
 """The sweep: on each architecture, sampler, trainer, replica and saved model all agree with plain transformers."""
 
 import pytest
+import torch
 from torch import nn
 
 from tests import architectures, sweep
 from tidemill.core.errors import InputError
 from tidemill.model.adapter import add_adapter
 from tidemill.model.config import LoraConfig
-from tidemill.model.cpu import kernels
+from tidemill.model.cpu.self_check import why_no_kernels
 from tidemill.model.loading.pretrained import load_module
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -46,7 +47,7 @@ def test_full_fine_tuning(name, tmp_path):
     base = architectures.save(tmp_path / "base", name)
     model = sweep.check_full(base, tmp_path / "float32")
     assert (model.plain_reason is None) == (name in architectures.FAST), model.plain_reason
-    assert model.has_exact_cache and model.has_kernels == (kernels.unavailable_reason() is None)
+    assert model.has_exact_cache and model.has_kernels == (why_no_kernels(torch.float32) is None)
     sweep.check_bfloat16(base, tmp_path / "bfloat16")
 
 

@@ -13,6 +13,7 @@ from tidemill.model.attention.decoding import why_no_cuda_kernel
 from tidemill.model.attention.kernels import has_varlen_flash
 from tidemill.model.cpu import elementwise, processor
 from tidemill.model.cpu.decode_step import DecodeStep, Unsuited
+from tidemill.model.cpu.experts import speed_up_experts
 from tidemill.model.cpu.linear import choose_products, speed_up_linear_layers
 from tidemill.model.cpu.llama import fuse
 from tidemill.model.cpu.self_check import why_no_kernels
@@ -45,6 +46,15 @@ def accelerate(module: Any, dtype: torch.dtype, key_shapes: list[tuple[int, ...]
     return _on_cpu(module, dtype, decodes, is_sharded) if module.device.type == "cpu" else Acceleration()
 
 
+def has_recurrent_kernels(module: Any) -> bool:
+    """Those of the CPU, which compute in float32 whatever the model's type."""
+    return module.device.type == "cpu" and _is_wide(module) and not why_no_kernels(torch.float32)
+
+
+def _is_wide(module: Any) -> bool:
+    return module.get_input_embeddings().weight.shape[1] >= _KERNEL_WIDTH
+
+
 def _on_cuda(module: Any, dtype: torch.dtype, key_shapes: list[tuple[int, ...]], decodes: bool) -> Acceleration:
     for norm in rms_norms(module):
         if not norm.offset:  # adding it would round the weight
@@ -60,9 +70,8 @@ def _on_cuda(module: Any, dtype: torch.dtype, key_shapes: list[tuple[int, ...]],
 
 def _on_cpu(module: Any, dtype: torch.dtype, decodes: bool, is_sharded: bool) -> Acceleration:
     embedding, head = module.get_input_embeddings(), module.get_output_embeddings()
-    is_wide = embedding.weight.shape[1] >= _KERNEL_WIDTH
-    reason = why_no_kernels(dtype) if is_wide else None
-    has_kernels = is_wide and not reason
+    reason = why_no_kernels(dtype) if _is_wide(module) else None
+    has_kernels = _is_wide(module) and not reason
     if has_kernels or dtype == torch.float32:
         speed_up_linear_layers(module, dtype, choose_products(dtype, with_kernels=has_kernels))
     # A tied embedding's sparse gradient is added to the output layer's, so no second dense one is allocated.
@@ -75,6 +84,8 @@ def _on_cpu(module: Any, dtype: torch.dtype, decodes: bool, is_sharded: bool) ->
         layer.forward = partial(_normalize, elementwise.rms_norm, norm, dtype)
     for layer in (mlps := set(swiglu_layers(module))):
         layer.forward = partial(_swiglu, layer, dtype)
+    if not is_sharded:
+        speed_up_experts(module, dtype)
     notices = [_NO_BFLOAT16] if dtype == torch.bfloat16 and not processor.has_avx512_bf16() else []
     decode_step = None
     try:

@@ -13,14 +13,12 @@ import torch
 from torch import Tensor
 
 from tidemill.core.errors import first_line
-from tidemill.model.acceleration import accelerate
+from tidemill.model.acceleration import accelerate, has_recurrent_kernels
 from tidemill.model.adapter import Adapter, add_adapter
 from tidemill.model.attention.interface import IMPLEMENTATION, ForwardContext
 from tidemill.model.attention.layout import Layout, PathTable
 from tidemill.model.attention.spans import Span
 from tidemill.model.config import ModelConfig
-from tidemill.model.cpu import kernels
-from tidemill.model.cpu.experts import speed_up_experts
 from tidemill.model.device import choose_device, choose_dtype
 from tidemill.model.loading.layer_kinds import attention_windows, state_count, unsupported_feature
 from tidemill.model.loading.placing import Destination, Shard, dtype_of
@@ -43,8 +41,6 @@ __all__ = ["LanguageModel", "blank_module", "load_frozen", "load_model", "load_m
 # Three sequences, as the rows that they take. The last parts from the second for one token.
 _PROBE_PATHS = np.array([[0, 1, 2, 3, 4], [0, 1, 5, 6, 7], [0, 1, 5, 6, 8]])
 _PROBE_SPANS = [Span(path, new) for path, new in zip(_PROBE_PATHS, [5, 3, 1], strict=True)]
-# A narrower model wouldn't repay compiling the kernels.
-_KERNEL_WIDTH = 256
 
 
 class LanguageModel:
@@ -101,8 +97,6 @@ class LanguageModel:
         key_shapes = [] if self.plain_reason else self.slot_shapes[:-1]
         self.acceleration = accelerate(module, dtype, key_shapes, is_sharded=self.is_sharded)
         self.has_kernels, self.kernel_fallback_reason = self.acceleration.has_kernels, self.acceleration.fallback_reason
-        if self.has_kernels and self.device.type == "cpu" and not self.is_sharded:
-            speed_up_experts(module, dtype)
 
         self.has_exact_cache = True
         """Whether the plain path can decode from the model's own cache."""
@@ -141,9 +135,7 @@ class LanguageModel:
             return "its logits can't be made apart from its forward pass"
         original = self.module.config._attn_implementation
         try:
-            if state_count(self._config):
-                is_wide = self.module.get_input_embeddings().weight.shape[1] >= _KERNEL_WIDTH
-                self._has_recurrent_kernels = self.device.type == "cpu" and is_wide and not kernels.unavailable_reason()
+            self._has_recurrent_kernels = bool(state_count(self._config)) and has_recurrent_kernels(self.module)
             with stand_in_weights(self.module):
                 reason = self._probe()
             if not reason and self.state_shapes and self.dtype != torch.float32:

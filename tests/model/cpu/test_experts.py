@@ -3,12 +3,12 @@ import torch
 
 from tests import tiny
 from tests.waiting import unavailable
-from tidemill.model.cpu import kernels
 from tidemill.model.cpu.experts import speed_up_experts
+from tidemill.model.cpu.self_check import why_no_kernels
 
 
 def experts_of(dtype=torch.float32):
-    if reason := kernels.unavailable_reason(dtype):
+    if reason := why_no_kernels(dtype):
         unavailable(reason)
     return tiny.module("qwen3_moe", num_experts=7, moe_intermediate_size=24).to(dtype).model.layers[0].mlp.experts
 

@@ -14,7 +14,7 @@ from tests.waiting import unavailable
 from tidemill.model import language_model
 from tidemill.model.attention.interface import ForwardContext
 from tidemill.model.attention.layout import Layout
-from tidemill.model.cpu import kernels
+from tidemill.model.cpu.self_check import why_no_kernels
 from tidemill.model.language_model import LanguageModel
 from tidemill.model.recurrent import interface, rules
 from tidemill.trainer.packing import TokenSequence, pack
@@ -33,9 +33,9 @@ def module(kind):
 
 
 def fast_model(kind, with_kernels=False):
-    if with_kernels and (reason := kernels.unavailable_reason()):
+    if with_kernels and (reason := why_no_kernels(torch.float32)):
         unavailable(reason)
-    with patch.object(language_model, "_KERNEL_WIDTH", 0 if with_kernels else 10**9):
+    with patch.object(language_model, "has_recurrent_kernels", return_value=with_kernels):
         model = LanguageModel(module(kind))
     assert model.plain_reason is None, model.plain_reason
     return model

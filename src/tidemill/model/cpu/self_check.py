@@ -12,8 +12,10 @@ from tidemill.model.attention.decoding import decode_attention
 from tidemill.model.attention.layout import Layout, PathTable
 from tidemill.model.attention.spans import Span
 from tidemill.model.attention.tiled import tiled_attention
-from tidemill.model.cpu import elementwise, kernels
+from tidemill.model.cpu import elementwise, kernels, recurrence
 from tidemill.model.cpu.build import build
+from tidemill.model.recurrent.rules import EPSILON, DeltaRule, Tokens
+from tidemill.model.recurrent.segments import Segments
 
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.03}
 _ROWS, _WIDTH = 70, 64
@@ -42,6 +44,8 @@ def _cases(dtype: torch.dtype) -> Iterator[tuple[str, Function, Function, list[t
     if dtype == torch.float32:
         products = [lambda a, b, f=f: f(f(a, b.T).T, a) for f in (kernels.product, torch.mm)]
         yield "product", products[0], products[1], [matrix, matrix], False
+        yield "convolution", partial(_convolved, True), partial(_convolved, False), [matrix, (_WIDTH, 4)], True
+        yield "scan", partial(_scanned, True), partial(_scanned, False), [(11, 2, _WIDTH)] * 3 + [(11, 2)] * 2, True
     norm = partial(elementwise.rms_norm, epsilon=1e-6, offset=0)
     yield "norm", norm, lambda x, weight: F.rms_norm(x, weight.shape, weight, 1e-6), [matrix, (_WIDTH,)], True
     yield "SwiGLU", elementwise.swiglu, lambda gate, up: F.silu(gate) * up, [matrix, matrix], True
@@ -69,3 +73,24 @@ def _packed(uses_kernel: bool, query: Tensor, keys: Tensor, values: Tensor) -> T
 def _decoded(uses_kernel: bool, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     table, columns = torch.arange(_ROWS).expand(len(query), -1), _ROWS - 1 - torch.arange(len(query))[:, None]
     return decode_attention(PathTable(table, columns, _ROWS, uses_kernel), query, keys, values, None, 0.1, None, None)
+
+
+def _convolved(uses_kernel: bool, inputs: Tensor, weight: Tensor) -> Tensor:
+    if uses_kernel:
+        return recurrence.convolve(_one_segment(inputs), None, inputs, weight, None, has_silu=True)
+    return F.silu(F.conv1d(F.pad(inputs.T, (weight.shape[1] - 1, 0)), weight[:, None], groups=len(weight))).T
+
+
+def _scanned(uses_kernel: bool, query: Tensor, key: Tensor, value: Tensor, rate: Tensor, decay: Tensor) -> Tensor:
+    tokens = Tokens(query, key, value, rate.sigmoid(), F.logsigmoid(decay))
+    if uses_kernel:
+        return recurrence.scan(_one_segment(query), None, tokens, epsilon=EPSILON)
+    rule, state, outputs = DeltaRule(F.linear, is_fused=False), torch.zeros(1, *tokens.state_shape), []
+    for token in zip(*(each.split(1) for each in tokens), strict=True):
+        output, state = rule.step(Tokens(*token), state)
+        outputs.append(output)
+    return torch.cat(outputs)
+
+
+def _one_segment(rows: Tensor) -> Segments:
+    return Segments([Span(np.arange(len(rows)), len(rows))], rows.device)
