@@ -49,9 +49,10 @@ class ClientContext:
         request = StoreRequest(self.address.controller_of(step), call)
         return cancel_on_error(request, _send(request))
 
-    def call_all(self, calls: Sequence[wire.Settle | wire.Clear]) -> Operation[None]:
+    def call_all(self, calls: Sequence[wire.Settle | wire.Clear], *, reconnects: bool = False) -> Operation[None]:
         """Send each call to its step's controller, and raise the first failure."""
-        for response in (yield [StoreRequest(self.address.controller_of(call.step), call) for call in calls]):
+        requests = [StoreRequest(self.address.controller_of(call.step), call, reconnects=reconnects) for call in calls]
+        for response in (yield requests):
             response.checked()
 
     def to_unit(

@@ -79,4 +79,4 @@ def settle(context: ClientContext, meta: BatchMeta, *, finished: bool) -> Operat
         if time.monotonic() - started > _RETRY_WITHIN_S:
             raise
         # A consumer that was suspended may have sent this on a connection that the store had already closed.
-        yield from context.call_all(calls)
+        yield from context.call_all(calls, reconnects=True)

@@ -115,7 +115,8 @@ def _attempt(
         if is_inline or response.reply.error:
             return response
         shared = yield from _write(context, response.reply, cells, check)
-        (response,) = yield [StoreRequest(request.to, wire.Commit(request.number))]
+        # A writer that was suspended has lost its connection, and only the reply "stale" lets it free its pages.
+        (response,) = yield [StoreRequest(request.to, wire.Commit(request.number), reconnects=bool(shared))]
         for file, start, stop in shared if response.reply.error == "stale" else ():
             file.release(start, stop)  # this client may have written to the pages after the unit retired them
         return response

@@ -28,6 +28,8 @@ class StoreRequest:
     payload: Sequence[Bytes] = ()
     into: memoryview | None = None
     """If the reply's payload is one frame of this size, it is received here, and the response has none."""
+    reconnects: bool = False
+    """Whether to open a new connection if the one that this operation has been using has failed."""
     number: int = field(default_factory=count(1).__next__)
 
     @property

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 from tidemill.store.protocol.connection import Connection, StoreRequest
 from tidemill.store.protocol.poller import Poller
 from tidemill.store.protocol.stream import Loop
-from tidemill.store.protocol.wire import Cancel, Response
+from tidemill.store.protocol.wire import DONE, Cancel, Response
 
 
 class Pipelined(NamedTuple):
@@ -25,24 +25,37 @@ class Pipelined(NamedTuple):
 Result = TypeVar("Result")
 Action = list[StoreRequest] | Pipelined | Callable[[], None]
 Operation = Generator[Action, list[Response], Result]
+_Connections = dict[str, Connection]
+_Sent = dict[int, tuple[Connection, list[Response]]]
 
 
 class _Transport:
-    """One connection to each process of the store, opened on first use and replaced if it has failed."""
+    """One connection to each process of the store, opened on first use and replaced if it has failed.
+
+    An operation keeps the connections that it has used, even failed ones. Otherwise it could wait for a silent host
+    several times over.
+    """
 
     loop: Loop
 
     def __init__(self, token: str) -> None:
         self._token = token
-        self._connections: dict[str, Connection] = {}
+        self._connections: _Connections = {}
 
     def close(self) -> None:
         while self._connections:
             self._connections.popitem()[1].close()
 
-    def _connection(self, endpoint: str) -> Connection:
-        if not ((connection := self._connections.get(endpoint)) and connection.is_usable()):
-            connection = self._connections[endpoint] = Connection(endpoint, self._token, self.loop)
+    def _connection(self, request: StoreRequest, used: _Connections) -> Connection | None:
+        """None is for a `Cancel` with no connection. What it would undo has ended with the connection, if it began."""
+        if request.to in used and not request.reconnects:
+            return used[request.to]
+        connection = self._connections.get(request.to)
+        if isinstance(request.call, Cancel):
+            return connection
+        if not (connection and connection.is_usable()):
+            connection = self._connections[request.to] = Connection(request.to, self._token, self.loop)
+        used[request.to] = connection
         return connection
 
 
@@ -56,12 +69,13 @@ class BlockingTransport(_Transport):
         self.loop = Poller()
 
     def run(self, operation: Operation[Result]) -> Result:
-        sent: dict[int, tuple[Connection, list[Response]]] = {}
+        sent: _Sent = {}
+        used: _Connections = {}
         try:
             action = next(operation)
             while True:
                 try:
-                    responses = self._perform(action, sent)
+                    responses = self._perform(action, sent, used)
                 except BaseException as error:
                     action = operation.throw(error)
                 else:
@@ -74,13 +88,15 @@ class BlockingTransport(_Transport):
                 if connection.stream.unsent:  # nothing would send the rest, which holds on to the caller's memory
                     connection.close()
 
-    def _perform(self, action: Action, sent: dict[int, tuple[Connection, list[Response]]]) -> list[Response]:
+    def _perform(self, action: Action, sent: _Sent, used: _Connections) -> list[Response]:
         if callable(action):
             action()
             return []
         for request in action.requests if isinstance(action, Pipelined) else action:
             if request.number not in sent:
-                connection, arrived = sent[request.number] = self._connection(request.to), list[Response]()
+                if not (connection := self._connection(request, used)):
+                    return [DONE]  # a Cancel is yielded alone
+                _, arrived = sent[request.number] = connection, list[Response]()
                 connection.send(request, arrived.append)
         if isinstance(action, Pipelined):
             return []
@@ -111,11 +127,12 @@ class AsyncTransport(_Transport):
 
     async def run(self, operation: Operation[Result]) -> Result:
         sent: dict[int, asyncio.Future[Response]] = {}
+        used: _Connections = {}
         try:
             action = next(operation)
             while True:
                 try:
-                    responses = await self._perform(action, sent)
+                    responses = await self._perform(action, sent, used)
                 except GeneratorExit:
                     raise
                 except BaseException as error:
@@ -128,9 +145,12 @@ class AsyncTransport(_Transport):
             for response in sent.values():
                 response.cancel()
 
-    def call(self, request: StoreRequest) -> asyncio.Future[Response]:
+    def call(self, request: StoreRequest, used: _Connections | None = None) -> asyncio.Future[Response]:
         """Sends at once, so the requests to one process arrive in the order of the calls."""
-        connection, response = self._connection(request.to), self.loop.create_future()
+        connection, response = self._connection(request, {} if used is None else used), self.loop.create_future()
+        if not connection:
+            response.set_result(DONE)
+            return response
         timer = self.loop.call_later(min(request.reply_timeout_s, 1e9), connection.time_out, request)
 
         def on_response(arrived: Response) -> None:
@@ -157,7 +177,9 @@ class AsyncTransport(_Transport):
         else:
             super().close()
 
-    async def _perform(self, action: Action, sent: dict[int, asyncio.Future[Response]]) -> list[Response]:
+    async def _perform(
+        self, action: Action, sent: dict[int, asyncio.Future[Response]], used: _Connections
+    ) -> list[Response]:
         if callable(action):
             copy = self.loop.run_in_executor(None, action)
             try:
@@ -168,5 +190,5 @@ class AsyncTransport(_Transport):
             return []
         for request in action.requests if isinstance(action, Pipelined) else action:
             if request.number not in sent:
-                sent[request.number] = self.call(request)
+                sent[request.number] = self.call(request, used)
         return [] if isinstance(action, Pipelined) else [await sent.pop(request.number) for request in action]
