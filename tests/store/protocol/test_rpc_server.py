@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import secrets
+import socket
 
 import pytest
 
@@ -71,3 +72,15 @@ async def test_a_server_whose_second_port_is_taken_tries_another_pair(unit, monk
 async def test_a_host_that_is_not_this_machine_is_named(unit):
     with pytest.raises(StoreError, match=r"can't listen on 192\.0\.2\.9: "):
         await unit.listen("192.0.2.9")
+
+
+async def test_both_ends_of_a_stream_are_kept_alive(unit):
+    endpoint, transport = await unit.listen("127.0.0.1"), AsyncTransport(unit._token)
+    await transport.call(StoreRequest(endpoint, wire.Verify([])))
+    (accepted,) = unit._streams.values()
+    for end in (accepted.socket, transport._connections[endpoint].stream.socket):
+        assert end.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        options = getattr(socket, "TCP_KEEPIDLE", 0) or socket.TCP_KEEPALIVE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT
+        assert [end.getsockopt(socket.IPPROTO_TCP, option) for option in options] == [30, 15, 6]
+    transport.close()
+    await unit.stop()

@@ -10,6 +10,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any
 
+from tidemill.core.keep_alive import keep_alive
 from tidemill.core.waiting import cancel
 
 Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
@@ -17,8 +18,6 @@ Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]
 _TOKEN_TIMEOUT_S = 10.0
 _MAX_LINE_BYTES = 1024
 _BACKLOG = 4096
-# A connection to a dead machine is closed after about two minutes.
-_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 6}
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class DriverAddress:
 
     def call(self, timeout: float) -> socket.socket:
         connection = socket.create_connection((self.host, self.port), timeout)
-        _keep_alive(connection)
+        keep_alive(connection)
         connection.sendall(f"{self.token}\n".encode())
         return connection
 
@@ -49,7 +48,7 @@ async def listening(host: str, handle: Handler) -> AsyncIterator[DriverAddress]:
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.suppress(OSError, ValueError):  # the client has gone, is silent, or sends too long a line
-            _keep_alive(writer.get_extra_info("socket"))
+            keep_alive(writer.get_extra_info("socket"))
             if hmac.compare_digest(await asyncio.wait_for(reader.readline(), _TOKEN_TIMEOUT_S), f"{token}\n".encode()):
                 await handle(reader, writer)
                 await writer.drain()
@@ -91,10 +90,3 @@ def _close(writer: asyncio.StreamWriter) -> None:
     with contextlib.suppress(OSError):
         writer.write_eof()  # close() alone sends no EOF while a forked child has the socket too
     writer.close()
-
-
-def _keep_alive(connection: socket.socket) -> None:
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in _KEEPALIVE.items():
-        if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

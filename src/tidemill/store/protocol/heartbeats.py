@@ -14,6 +14,8 @@ from typing import Any
 
 import zmq
 
+from tidemill.core import keep_alive
+
 # With these, a death is noticed within 10 s even if no TCP connection is closed.
 _INTERVAL_MS, _TIMEOUT_MS = 1000, 7000
 _DISCONNECT_EVENTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
@@ -73,6 +75,9 @@ class HeartbeatServer:
         self._loop = asyncio.get_running_loop()
         self._socket = socket = open_socket(zmq.XPUB, host)
         socket.maxmsgsize, socket.backlog = _MAX_FRAME_BYTES, 4096
+        # Without a timeout, nothing else would end the connection of a peer whose host has vanished.
+        socket.tcp_keepalive, socket.tcp_keepalive_cnt = 1, keep_alive.PROBES
+        socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = keep_alive.IDLE_S, keep_alive.INTERVAL_S
         if timeout_s:
             socket.heartbeat_ivl, socket.heartbeat_timeout = int(1000 * min(timeout_s / 4, 5)), int(1000 * timeout_s)
         try:

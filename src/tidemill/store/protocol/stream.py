@@ -15,6 +15,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
+from tidemill.core.keep_alive import keep_alive
 from tidemill.store.protocol.wire import Bytes
 
 PREFIX = struct.Struct("<Qqqq")
@@ -47,6 +48,7 @@ def open_tcp(host: str) -> socket.socket:
     """An IPv6 host is in brackets. The sockets that this one accepts inherit its options."""
     tcp = socket.socket(socket.AF_INET6 if host.startswith("[") else socket.AF_INET)
     tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    keep_alive(tcp)
     return tcp
 
 
