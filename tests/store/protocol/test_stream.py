@@ -1,3 +1,4 @@
+import signal
 import socket
 from contextlib import contextmanager
 from itertools import cycle
@@ -7,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tidemill.store.protocol.poller import Poller
-from tidemill.store.protocol.stream import Stream, message
+from tidemill.store.protocol.stream import Stream, message, open_tcp
 
 
 class Trickling(socket.socket):
@@ -20,8 +21,8 @@ class Trickling(socket.socket):
             raise BlockingIOError
         return limit
 
-    def sendmsg(self, parts):
-        return self.send(b"".join(parts)[: self._limit()])
+    def sendmsg(self, parts, _, flags):
+        return self.send(b"".join(parts)[: self._limit()], flags)
 
     def recv(self, size):
         return super().recv(min(size, self._limit()))
@@ -95,3 +96,20 @@ def test_ctrl_c_half_way_through_a_message_closes_the_stream():
         while not receiver.is_closed:
             loop.run_once(30)
         assert sender.is_closed
+
+
+def test_sending_on_a_broken_stream_raises_no_sigpipe():
+    signals = []
+    previous = signal.signal(signal.SIGPIPE, lambda *_: signals.append("SIGPIPE"))
+    try:
+        with socket.create_server(("127.0.0.1", 0)) as listener, open_tcp("127.0.0.1") as tcp:
+            tcp.connect(listener.getsockname())
+            tcp.shutdown(socket.SHUT_WR)
+            stream, loop = Stream(tcp, lambda stream: stream.read(1)), Poller()
+            stream.attach(loop)
+            stream.send([b"x"])
+            while not stream.is_closed:
+                loop.run_once(30)
+    finally:
+        signal.signal(signal.SIGPIPE, previous)
+    assert not signals

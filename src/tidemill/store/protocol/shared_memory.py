@@ -103,7 +103,7 @@ class MappedUnits:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
             connection.settimeout(_TIMEOUT_S)
             connection.connect(name)
-            connection.send(ours)
+            connection.send(ours, socket.MSG_NOSIGNAL)
             proof, descriptors, _, _ = socket.recv_fds(connection, len(theirs), 1)
         for descriptor in descriptors:
             if hmac.compare_digest(proof, theirs):

@@ -7,6 +7,7 @@ integers of 8 bytes: the request's number, and the size of each frame, or -1 for
 import contextlib
 import socket
 import struct
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from functools import cache
@@ -22,6 +23,8 @@ PREFIX = struct.Struct("<Qqqq")
 _PARTS_PER_SEND = 64
 _READ_AHEAD_BYTES = 2**16
 _MALLOC_BYTES = 31 * 2**20
+# A program may have restored SIGPIPE's default, which kills it. On macOS a socket's option prevents that instead.
+_MSG_NOSIGNAL, _MACOS_SO_NOSIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0), 0x1022
 _SKIPPED = memoryview(bytearray(2**16))
 
 _Argument = TypeVar("_Argument")
@@ -49,6 +52,8 @@ def open_tcp(host: str) -> socket.socket:
     tcp = socket.socket(socket.AF_INET6 if host.startswith("[") else socket.AF_INET)
     tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
     keep_alive(tcp)
+    if sys.platform == "darwin":
+        tcp.setsockopt(socket.SOL_SOCKET, _MACOS_SO_NOSIGPIPE, True)
     return tcp
 
 
@@ -169,7 +174,7 @@ class Stream:
         """Returns whether all has been sent."""
         unsent = self.unsent
         try:
-            count = self.socket.sendmsg(islice(unsent, _PARTS_PER_SEND))
+            count = self.socket.sendmsg(islice(unsent, _PARTS_PER_SEND), (), _MSG_NOSIGNAL)
         except BlockingIOError:
             return False
         except OSError:
