@@ -1,7 +1,7 @@
 """A unit in this process, so that a test can see its state."""
 
 import asyncio
-import errno
+import contextlib
 import secrets
 import socket
 
@@ -56,16 +56,23 @@ async def test_a_peer_whose_heartbeats_never_begin_is_disconnected_and_others_ar
 
 
 async def test_a_server_whose_second_port_is_taken_tries_another_pair(unit, monkeypatch):
-    taken = []
+    tried = []
 
-    def once_taken(host, port, *arguments):
-        monkeypatch.setattr(rpc_server, "HeartbeatServer", heartbeats.HeartbeatServer)
-        taken.append(port)
-        raise OSError(errno.EADDRINUSE, "taken")
+    def take_the_first(host, port, *arguments):
+        if not tried:
+            with contextlib.suppress(OSError):  # then another program has it
+                squatter.bind((host, port + 1))
+                squatter.listen()
+        tried.append(port)
+        return heartbeats.HeartbeatServer(host, port, *arguments)
 
-    monkeypatch.setattr(rpc_server, "HeartbeatServer", once_taken)
-    with RawClient(await unit.listen("127.0.0.1"), unit._token) as client:
-        assert taken and (await asyncio.to_thread(client.ask, *OPEN)).error is None
+    monkeypatch.setattr(rpc_server, "HeartbeatServer", take_the_first)
+    with socket.socket() as squatter:
+        endpoint, transport = await unit.listen("127.0.0.1"), AsyncTransport(unit._token)
+        assert len(tried) > 1 and endpoint == f"127.0.0.1:{tried[-1]}"
+        (await transport.call(StoreRequest(endpoint, wire.Verify([])))).checked()
+        await until_async(lambda: unit._heartbeats._alive)
+    transport.close()
     await unit.stop()
 
 
@@ -83,4 +90,34 @@ async def test_both_ends_of_a_stream_are_kept_alive(unit):
         options = getattr(socket, "TCP_KEEPIDLE", 0) or socket.TCP_KEEPALIVE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT
         assert [end.getsockopt(socket.IPPROTO_TCP, option) for option in options] == [30, 15, 6]
     transport.close()
+    await unit.stop()
+
+
+async def test_a_stream_that_does_not_prove_the_token_in_time_is_closed_and_others_are_not(unit, monkeypatch):
+    monkeypatch.setattr(rpc_server, "_TOKEN_TIMEOUT_S", 0.05)
+    endpoint = await unit.listen("127.0.0.1")
+    with (
+        RawClient(endpoint, unit._token) as known,
+        RawClient(endpoint, "wrong") as refused,
+        socket.create_connection(known.getpeername(), 30) as silent,
+    ):
+        for stranger in (refused, silent):
+            assert await asyncio.to_thread(stranger.recv, 1) == b""
+        assert (await asyncio.to_thread(known.ask, *OPEN)).error is None
+    await unit.stop()
+
+
+async def test_the_heartbeat_port_ignores_subscriptions_without_the_token_and_hangs_up_on_long_ones(unit):
+    host, port = (await unit.listen("127.0.0.1")).split(":")
+    peer = bytes(wire.PEER_BYTES)
+    client = heartbeats.HeartbeatClient(host, int(port), unit._proof, peer)
+    await until_async(lambda: unit._heartbeats._alive)
+    for topic in (b"", b"a" * 16, b"b" * 48, unit._proof + b"c" * 16):
+        client._socket.subscribe(topic)
+    await until_async(lambda: b"c" * 16 in unit._heartbeats._alive)
+    assert unit._heartbeats._alive == {peer, b"c" * 16}
+
+    client._socket.subscribe(b"d" * 100)
+    await until_async(client.has_failed)
+    client.close()
     await unit.stop()

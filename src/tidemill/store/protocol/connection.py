@@ -45,13 +45,13 @@ class Connection:
         self._pending: dict[int, tuple[memoryview | None, Callable[[Response], None]]] = {}
         self.failure: Response | None = None
         (host, _, port), peer = endpoint.rpartition(":"), os.urandom(wire.PEER_BYTES)
-        tcp = open_tcp(host)
-        self.stream = Stream(tcp, self._read_replies, derive(token, "connect").encode() + peer)
+        tcp, proof = open_tcp(host), derive(token, "connect").encode()
+        self.stream = Stream(tcp, self._read_replies, proof + peer)
         self.stream.on_close = self.fail
         _streams.add(self.stream)
         with contextlib.suppress(OSError, OverflowError):  # the first read reports it
             tcp.connect((host.strip("[]"), int(port)))
-        self._heartbeats = HeartbeatClient(host, int(port), peer)
+        self._heartbeats = HeartbeatClient(host, int(port), proof, peer)
         self._events = select.poll()
         for descriptor in (tcp.fileno(), self._heartbeats.descriptor):
             self._events.register(descriptor, select.POLLIN)

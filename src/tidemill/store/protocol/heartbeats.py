@@ -1,12 +1,13 @@
 """Liveness: beside each stream runs a ZeroMQ connection, to the next port, which carries nothing but heartbeats.
 
 ZeroMQ's own thread answers them, so a busy process counts as alive even while it holds the GIL, and one that is stopped
-or cut off does not. A client subscribes to its stream's id. An XPUB socket reports that, and the subscription's end
-when the connection is lost, so the server learns which stream to close.
+or cut off does not. A client subscribes to its stream's greeting: the token's proof, then the stream's id. An XPUB
+socket reports that, and the subscription's end when the connection is lost, so the server learns which stream to close.
 """
 
 import asyncio
 import contextlib
+import hmac
 import os
 from collections.abc import Callable
 from functools import cache
@@ -15,11 +16,12 @@ from typing import Any
 import zmq
 
 from tidemill.core import keep_alive
+from tidemill.store.protocol.wire import PEER_BYTES
 
 # With these, a death is noticed within 10 s even if no TCP connection is closed.
 _INTERVAL_MS, _TIMEOUT_MS = 1000, 7000
 _DISCONNECT_EVENTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
-_MAX_FRAME_BYTES = 1024
+_MAX_FRAME_BYTES = 64  # a subscription to a greeting takes 58
 
 
 @cache
@@ -42,11 +44,11 @@ def _is_readable(socket: Any) -> bool:
 
 
 class HeartbeatClient:
-    def __init__(self, host: str, stream_port: int, peer: bytes) -> None:
+    def __init__(self, host: str, stream_port: int, proof: bytes, peer: bytes) -> None:
         self._socket = socket = open_socket(zmq.SUB, host)
         socket.heartbeat_ivl, socket.reconnect_ivl = _INTERVAL_MS, -1
         socket.heartbeat_timeout = socket.connect_timeout = socket.handshake_ivl = _TIMEOUT_MS
-        socket.subscribe(peer)
+        socket.subscribe(proof + peer)
         socket.monitor(address := f"inproc://monitor-{peer.hex()}", _DISCONNECT_EVENTS)
         self._monitor = open_socket(zmq.PAIR, address)
         self._monitor.connect(address)
@@ -66,8 +68,11 @@ class HeartbeatClient:
 
 
 class HeartbeatServer:
-    def __init__(self, host: str, stream_port: int, timeout_s: float | None, on_loss: Callable[[bytes], None]) -> None:
+    def __init__(
+        self, host: str, stream_port: int, proof: bytes, timeout_s: float | None, on_loss: Callable[[bytes], None]
+    ) -> None:
         """A peer is lost once it answers no heartbeat for `timeout_s`. Raises `OSError` if the port is taken."""
+        self._proof = proof
         self._timeout_s = timeout_s
         self._on_loss = on_loss
         self._alive: set[bytes] = set()
@@ -102,7 +107,9 @@ class HeartbeatServer:
     def _receive(self) -> None:
         while _is_readable(self._socket):
             event = self._socket.recv()
-            has_begun, peer = event[:1] == b"\1", event[1:]
+            has_begun, proof, peer = event[:1] == b"\1", event[1:-PEER_BYTES], event[-PEER_BYTES:]
+            if not hmac.compare_digest(proof, self._proof):
+                continue
             if has_begun:
                 self._alive.add(peer)
                 if timer := self._expected.pop(peer, None):

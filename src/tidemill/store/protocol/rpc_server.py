@@ -27,6 +27,7 @@ DEFERRED = None
 _BIND_ATTEMPTS = 100
 _LAST_PORT = 2**16 - 1
 _ACCEPT_RETRY_S = 0.1
+_TOKEN_TIMEOUT_S = 10.0
 
 
 class CallId(NamedTuple):
@@ -88,7 +89,9 @@ class RpcServer(ABC):
                 listener.listen(4096)
                 try:
                     if (port := listener.getsockname()[1]) < _LAST_PORT:
-                        self._heartbeats = HeartbeatServer(host, port, self._heartbeat_timeout_s, self._disconnect)
+                        self._heartbeats = HeartbeatServer(
+                            host, port, self._proof, self._heartbeat_timeout_s, self._disconnect
+                        )
                         return listener.dup()
                 except OSError as error:
                     if error.errno != errno.EADDRINUSE:
@@ -103,14 +106,21 @@ class RpcServer(ABC):
             except OSError:  # such as too many open files, of whose end the system gives no notice
                 await asyncio.sleep(_ACCEPT_RETRY_S)
             else:
-                Stream(connected, self._serve).attach(self._loop)
+                self._open_stream(connected)
 
-    def _serve(self, stream: Stream) -> Reader[None]:
+    def _open_stream(self, connected: socket.socket) -> None:
+        token_timer = self._loop.call_later(_TOKEN_TIMEOUT_S, lambda: stream.close())
+        stream: Stream = Stream(connected, partial(self._serve, token_timer=token_timer))
+        stream.on_close = token_timer.cancel
+        stream.attach(self._loop)
+
+    def _serve(self, stream: Stream, token_timer: asyncio.TimerHandle) -> Reader[None]:
         greeting = bytes((yield from stream.read(len(self._proof) + wire.PEER_BYTES)))
         proof, peer = greeting[: len(self._proof)], greeting[len(self._proof) :]
         if not hmac.compare_digest(proof, self._proof):
             yield from _refuse_all(stream)
         elif not (self._is_stopped or peer in self._streams):
+            token_timer.cancel()
             self._streams[peer], stream.on_close = stream, partial(self._forget, peer)
             self._heartbeats.expect(peer)
             while True:
