@@ -12,6 +12,7 @@ import torch
 
 from tests import tiny
 from tests.waiting import unavailable
+from tidemill.model import acceleration
 from tidemill.model.adapter import add_adapter
 from tidemill.model.config import LoraConfig
 from tidemill.model.cpu import build, kernels, processor, self_check, tiled_attention
@@ -65,10 +66,8 @@ def samples_and_learns_as_transformers_does(kind="llama", burst_tokens=1, dtype=
 
 @pytest.mark.parametrize("kind", sorted(tiny.FAST.keys() - {"gpt2"}))
 def test_each_kind_of_model_samples_and_learns_as_in_transformers(compiled, kind):
-    acceleration = samples_and_learns_as_transformers_does(kind)
-    assert acceleration.has_kernels and bool(acceleration.decode_step) == (
-        kind in ("llama", "mistral", "qwen2", "qwen3")
-    )
+    found = samples_and_learns_as_transformers_does(kind)
+    assert found.has_kernels and bool(found.decode_step) == (kind in ("llama", "mistral", "qwen2", "qwen3"))
 
 
 @pytest.mark.parametrize(
@@ -97,9 +96,9 @@ def test_the_fused_decode_step_follows_weights_that_move(compiled):
 
 def test_a_model_that_the_fused_decode_step_does_not_suit_says_why_and_keeps_its_own_attention(compiled):
     def notice(module):
-        acceleration = LanguageModel(module).acceleration
-        assert not acceleration.decode_step and "forward" not in vars(module.model.layers[0].self_attn)
-        return "".join(acceleration.notices).removeprefix("The fused decode step is not in use, because ")
+        found = LanguageModel(module).acceleration
+        assert not found.decode_step and "forward" not in vars(module.model.layers[0].self_attn)
+        return "".join(found.notices).removeprefix("The fused decode step is not in use, because ")
 
     assert notice(tiny.module("granite", **WIDE)).startswith("it serves only these model types: llama, ")
     assert notice(tiny.module(**WIDE, hidden_act="gelu")) == "a layer's MLP is not SwiGLU."
@@ -142,6 +141,19 @@ def test_there_is_no_fallback_reason_with_the_kernels(compiled, device):
     model = LanguageModel(tiny.module(**WIDE).to(device))
     assert model.kernel_fallback_reason is None
     assert model.has_kernels
+
+
+@pytest.mark.parametrize(("kind", "has_flash"), [("llama", True), ("llama", False), ("gemma2", True), ("lfm2", True)])
+def test_what_a_gpu_gets_gives_the_same_logits_and_says_what_it_lacks(monkeypatch, kind, has_flash):
+    monkeypatch.setattr(acceleration, "why_no_cuda_kernel", lambda *_: None)
+    monkeypatch.setattr(acceleration, "has_varlen_flash", lambda *_: has_flash)
+    (module, _), tokens = module_of(kind), torch.arange(9)[None]
+    expected = module(tokens).logits
+    notices = acceleration._on_cuda(module, torch.float32, [(2, 64)], True).notices
+    torch.testing.assert_close(module(tokens).logits, expected)
+    assert any("forward" in vars(each) for each in module.modules()) == (kind != "gemma2")
+    assert any("FlashAttention" in each for each in notices) == (kind == "gemma2" or not has_flash)
+    assert any("causal_conv1d is not installed" in each for each in notices) == (kind == "lfm2")
 
 
 def fallback_reason(**options):

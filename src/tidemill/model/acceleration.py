@@ -18,6 +18,7 @@ from tidemill.model.cpu.linear import choose_products, speed_up_linear_layers
 from tidemill.model.cpu.llama import fuse
 from tidemill.model.cpu.self_check import why_no_kernels
 from tidemill.model.loading.layers import RMSNorm, rms_norms, swiglu_layers
+from tidemill.model.recurrent.interface import missing_packages
 
 # A narrower model stays in the processor's cache, and wouldn't repay compiling the kernels.
 _KERNEL_WIDTH = 256
@@ -59,13 +60,15 @@ def _on_cuda(module: Any, dtype: torch.dtype, key_shapes: list[tuple[int, ...]],
     for norm in rms_norms(module):
         if not norm.offset:  # adding it would round the weight
             norm.layer.forward = partial(_normalize, _through_torch, norm, dtype)
-    if not key_shapes:
-        return Acceleration()
-    kv_heads, dim = max(key_shapes, key=lambda shape: shape[1])
-    reason = why_no_cuda_kernel(dtype, kv_heads, dim) if decodes else None
-    is_capped = bool(getattr(module.config.get_text_config(), "attn_logit_softcapping", None))
-    has_flash = has_varlen_flash(module.device, dtype, dim) and not is_capped
-    return Acceleration(decodes and not reason, reason, notices=() if has_flash else (_NO_FLASH,))
+    notices, reason = [], None
+    if missing := missing_packages(module):
+        notices.append(f"The fused kernels for recurrent layers are not in use, because {missing[0]} is not installed.")
+    if key_shapes:
+        kv_heads, dim = max(key_shapes, key=lambda shape: shape[1])
+        reason = why_no_cuda_kernel(dtype, kv_heads, dim) if decodes else None
+        is_capped = bool(getattr(module.config.get_text_config(), "attn_logit_softcapping", None))
+        notices += [] if has_varlen_flash(module.device, dtype, dim) and not is_capped else [_NO_FLASH]
+    return Acceleration(decodes and not reason, reason, notices=tuple(notices))
 
 
 def _on_cpu(module: Any, dtype: torch.dtype, decodes: bool, is_sharded: bool) -> Acceleration:

@@ -38,6 +38,11 @@ def has_known_functions(module: nn.Module) -> bool:
     return bool(_functions(module))
 
 
+def missing_packages(module: nn.Module) -> list[str]:
+    """Those that have GPU kernels for the module's recurrent layers, by the names that they are imported by."""
+    return sorted(filter(lambda each: not _is_installed(each), {_PACKED[name][1] for _, name in _functions(module)}))
+
+
 def install_switches(module: nn.Module) -> None:
     for namespace, name in _functions(module):
         if not isinstance(namespace[name], _Switch):
