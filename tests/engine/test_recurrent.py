@@ -156,3 +156,20 @@ def test_no_state_outlives_its_weights():
     serving.publish(1)
     assert_exact(*generate(serving, [request(COMMON)]), changed)
     assert running.logprobs[1:] == pytest.approx(tiny.plain_logprobs(changed, running.tokens)[-5:].tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("chunk", [19, 20, 39])
+def test_a_common_start_is_computed_twice_wherever_a_chunk_ends(chunk):
+    serving = engine(both(KIND, False)[0], max_step_tokens=chunk)
+    for task in range(4):
+        generate(serving, [request([*SYSTEM, 50 + task, 5], max_new_tokens=1)])
+    assert serving.computed_tokens == 2 * len(SYSTEM) + 4 * 2
+
+
+def test_computing_again_what_a_running_request_holds_takes_no_room():
+    serving = engine(both(KIND, False)[0], cache_tokens=len(SYSTEM) + 30)
+    serving.add(first := request([*SYSTEM, 50], max_new_tokens=12))
+    serving.step()
+    serving.add(second := request([*SYSTEM, 51], max_new_tokens=1))
+    assert serving.step() == [second] and not first.finish_reason
+    assert_exact(second, both(KIND, False)[1])

@@ -115,9 +115,10 @@ class Batcher:
             return False
         request = self._waiting[0]
         self._match(request, batch)
-        missing = len(request.tokens) - len(request.path)
+        missing = request.tokens[len(request.path) :]
         # The running requests each need a slot for their next token.
-        if missing + len(self._running) > self._cache.available or (missing and not self._budget(batch)):
+        needed = self._cache.needed(request.path, missing) + len(self._running)
+        if needed > self._cache.available or (missing and not self._budget(batch)):
             self._release(request)
             return False
         self._running.append(self._waiting.popleft())
@@ -128,7 +129,7 @@ class Batcher:
         # This also finds slots given out earlier in this batch: every layer writes all its rows before it reads.
         cached, start = self._match(request, batch), len(request.path)
         tokens = request.tokens[start : start + self._budget(batch)]
-        while len(tokens) > self._cache.available:
+        while self._cache.needed(request.path, tokens) > self._cache.available:
             if self._preempt_newest() is request:
                 return False
         if tokens:

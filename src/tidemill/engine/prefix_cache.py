@@ -6,7 +6,7 @@ allocated before its token is known, and is outside the tree until it is inserte
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -31,13 +31,11 @@ class PrefixCache:
 
     def look_up(self, path: Indices, tokens: Sequence[int]) -> list[int]:
         """The slots that continue `path`, which covers the start of `tokens`, to their longest cached prefix."""
-        found = []
-        slot = int(path[-1]) if len(path) else _ROOT
-        for position in range(len(path), len(tokens)):
-            if (slot := self._slots.get((slot, tokens[position]), _ROOT)) == _ROOT:
-                break
-            found.append(slot)
-        return found
+        return self._cached(path, (tokens[position] for position in range(len(path), len(tokens))))
+
+    def needed(self, path: Indices, tokens: Sequence[int]) -> int:
+        """How many of the available slots `extend` would take."""
+        return len(tokens) - sum(self._ref_counts[slot] > 0 for slot in self._cached(path, tokens))
 
     def take(self, path: Indices, found: list[int]) -> Indices:
         """Continue `path` with the first or all of the slots from `look_up`, and reference them."""
@@ -47,7 +45,8 @@ class PrefixCache:
 
     def extend(self, path: Indices, tokens: Sequence[int]) -> Indices:
         """Continue a path with a slot for each of `tokens`. The caller computes what they hold."""
-        return self.insert(path, tokens, self.allocate(len(tokens)))
+        path, new = self.take(path, found := self._cached(path, tokens)), tokens[len(found) :]
+        return self.insert(path, new, self.allocate(len(new))) if new else path
 
     def allocate(self, count: int) -> list[int]:
         return [self._allocate_one() for _ in range(count)]
@@ -75,6 +74,15 @@ class PrefixCache:
             self._ref_counts[slot] -= 1
             if not self._ref_counts[slot]:
                 self._evictable[slot] = None
+
+    def _cached(self, path: Indices, following: Iterable[int]) -> list[int]:
+        found = []
+        slot = int(path[-1]) if len(path) else _ROOT
+        for token in following:
+            if (slot := self._slots.get((slot, token), _ROOT)) == _ROOT:
+                break
+            found.append(slot)
+        return found
 
     def _reference(self, slot: int) -> None:
         self._ref_counts[slot] += 1

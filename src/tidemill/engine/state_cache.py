@@ -74,7 +74,9 @@ class StateCache:
                 moves.targets[end] = source
         self._held[request] = self._pin_at(end, moves)
 
-        is_parting = cached - start >= _WORTH_A_STATE or (source == NONE and start == cached)
+        # An earlier chunk of the prompt may have left only a few of the cached tokens.
+        worth = 1 if held is not None and start < request.prompt_length else _WORTH_A_STATE
+        is_parting = cached - start >= worth or (source == NONE and start == cached)
         for length in {request.prompt_length, cached} if is_parting else {request.prompt_length}:
             if max(1, start) <= length <= len(path):
                 self._share(int(path[length - 1]), request, moves)

@@ -131,3 +131,25 @@ def test_a_kernel_that_fails_in_the_model_s_own_type_leads_to_the_plain_path(mon
     model = LanguageModel(module("qwen3_5_text"), torch.bfloat16)
     assert model.plain_reason == "it fails on a packed batch (no such kernel)"
     assert len(tiny.generate(tiny.engine(model), [tiny.request([5, 6, 7])])[0].completion) == 8
+
+
+@pytest.mark.parametrize("forgets", [False, True])
+def test_a_fused_kernel_that_ignores_its_first_state_leads_to_the_plain_path(monkeypatch, forgets):
+    def run(rule, tokens, state, run=rules.DeltaRule.run):
+        return run(rule, tokens, state * (not (forgets and rule.is_fused)))
+
+    monkeypatch.setattr(rules.DeltaRule, "run", run)
+    monkeypatch.setattr("tidemill.model.recurrent.scan._checked", set())
+    monkeypatch.setattr(interface, "_may_fuse", lambda input: input.dtype == torch.bfloat16)
+    monkeypatch.setattr(interface, "_is_installed", lambda _: True)
+    reason = LanguageModel(tiny.module("qwen3_5_text"), torch.bfloat16).plain_reason
+    assert "gives a wrong result" in reason if forgets else reason is None
+
+
+def test_a_caller_s_own_packed_sequences_still_reach_transformers_function():
+    def own(input, cu_seqlens=None):
+        return "kept apart"
+
+    own.__wrapped__ = lambda input, **_: "in torch"
+    switch = interface._Switch(own, None, "fla")
+    assert [switch(torch.ones(1), cu_seqlens=each) for each in (None, [0, 1])] == ["in torch", "kept apart"]

@@ -74,7 +74,9 @@ class _Switch:
     def __call__(self, first: Tensor, *args: Any, **kwargs: Any) -> Any:
         may_fuse = _may_fuse(first)
         if (recurrence := _RECURRENCE.get()) is None:
-            return (self._own if may_fuse else self._in_torch)(first, *args, **kwargs)
+            # The torch code would ignore these, where transformers' wrapper keeps sequences apart or refuses.
+            has_boundaries = any(kwargs.get(name) is not None for name in ("cu_seqlens", "seq_idx"))
+            return (self._own if may_fuse or has_boundaries else self._in_torch)(first, *args, **kwargs)
         is_fused = may_fuse and _is_installed(self._package)
         call = _Call(recurrence, self._own if is_fused else self._in_torch, is_fused)
         return self._packed(call, first, *args, **kwargs)

@@ -4,6 +4,7 @@ A call takes a bounded number of tokens, and is computed again in the backward p
 the state of each segment that has children, and one for every few hundred tokens.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ CALL_SEGMENTS = 16
 _CALL_STEPS = 64
 # Padding up to this length costs less than another call.
 _SHORT = 64
+_checked: set[object] = set()
 
 
 class _Batch(NamedTuple):
@@ -50,6 +52,8 @@ def scan(recurrence: Recurrence, rule: Rule, tokens: Tokens) -> Tensor:
         stored.index_copy_(0, layout.targets, state)
         return output.to(tokens.value.dtype)
 
+    if rule.is_fused and rule.function not in _checked:
+        _check(rule, tokens)
     schedule = layout.plan(_schedule, rule.call_tokens(tokens))
     padded = [each.index_select(0, schedule.inputs) for each in tokens]
     padded[3:] = [each.masked_fill(schedule.is_padding.view(-1, *[1] * (each.ndim - 1)), 0) for each in padded[3:]]
@@ -77,6 +81,22 @@ def scan(recurrence: Recurrence, rule: Rule, tokens: Tokens) -> Tensor:
         if stored is not None and len(batch.targets):
             stored.index_copy_(0, batch.targets, state.index_select(0, batch.stored_members))
     return torch.cat(outputs).index_select(0, schedule.outputs)
+
+
+@torch.no_grad()
+def _check(rule: Rule, like: Tokens) -> None:
+    """That a GPU kernel continues from its first state. A model's own decays may be too quick to show that."""
+    rows = torch.arange(4, device=like.key.device) % len(like.key)
+    tokens = Tokens(*(each[rows][None] for each in (*like[:3], like.rate / 100, like.log_decay / 100)))
+    state = torch.arange(math.prod(like.state_shape), device=rows.device).sin().view(1, *like.state_shape)
+    found, outputs = rule.run(tokens, state.clone()), []
+    for row in range(len(rows)):
+        output, state = rule.step(Tokens(*(each[:, row] for each in tokens)), state)
+        outputs.append(output)
+    for own, expected in zip(found, (torch.stack(outputs, 1), state), strict=True):
+        if not (own.reshape(expected.shape) - expected).norm() <= 0.05 * expected.norm():
+            raise RuntimeError("the fused kernel of its recurrent layers gives a wrong result here")
+    _checked.add(rule.function)
 
 
 def _call(rule: Rule, *tensors: Tensor) -> tuple[Tensor, Tensor]:
