@@ -139,7 +139,7 @@ def test_a_norm_that_does_something_else_is_left_alone(compiled):
 
 def test_there_is_no_fallback_reason_with_the_kernels(compiled, device):
     model = LanguageModel(tiny.module(**WIDE).to(device))
-    assert model.kernel_fallback_reason is None
+    assert not any("kernels" in each for each in model.acceleration.notices)
     assert model.has_kernels
 
 
@@ -159,7 +159,7 @@ def test_what_a_gpu_gets_gives_the_same_logits_and_says_what_it_lacks(monkeypatc
 def fallback_reason(**options):
     model = LanguageModel(tiny.module(**WIDE | options))
     assert not model.has_kernels
-    return model.kernel_fallback_reason
+    return "".join(model.acceleration.notices).removeprefix("The CPU kernels are not in use, because ")[:-1] or None
 
 
 def test_a_model_that_would_gain_nothing_from_the_kernels_says_nothing():

@@ -32,7 +32,7 @@ from tidemill.trainer.config import TrainerConfig
 # By the whole name of an operator or kernel. Whatever one calls counts as its own.
 PARTS = {
     "matrix products": r"aten::(add)?mm_?|mkldnn::.*|(thin_)?product",
-    "attention": r"_TiledAttention(Backward)?|aten::.*attention.*|(path|tiled)_attention.*",
+    "attention": r"_Attention(Backward)?|aten::.*attention.*|(path|tiled)_attention.*",
     "decode steps": "decode_step",
     "AdamW": r"aten::.*adam.*",
 }

@@ -70,8 +70,8 @@ class BurstSampler:
         """Fill the reserved slots. Returns each request's tokens and their log-probabilities."""
         requests, reserved = list(reservation.slots), np.array([*reservation.slots.values()])
         rows, count = reserved.shape
-        self._cache.grow_to(max(int(reserved.max()), reservation.padding_slot) + 1)
-        self._cache.grow_states_to(max((target + 1 for _, target in reservation.states), default=0))
+        last_state = max((target for _, target in reservation.states), default=-1)
+        self._cache.grow_to(max(int(reserved.max()), reservation.padding_slot) + 1, last_state + 1)
         width = max(len(request.path) for request in requests) + count
         if self._as_graph:
             state = self._run_as_graph(reservation, width, count)

@@ -66,8 +66,8 @@ class PackedDecoder:
     def step(self) -> list[Sampled]:
         device, batch = self._model.device, self._batcher.schedule()
         if batch.tokens:
-            self._cache.grow_to(max(int(span.path.max()) for span in batch.spans) + 1)
-            self._cache.grow_states_to(max(batch.states.targets.values(), default=-1) + 1)
+            last_state = max(batch.states.targets.values(), default=-1)
+            self._cache.grow_to(max(int(span.path.max()) for span in batch.spans) + 1, last_state + 1)
             self._cache.compute(
                 torch.tensor(batch.tokens, device=device), self._layout(batch.spans), self._segments(batch)
             )

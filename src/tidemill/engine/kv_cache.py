@@ -26,26 +26,16 @@ class KVCache:
         self._recurrent = [torch.zeros(RESERVED_STATES, *shape, device=model.device) for shape in model.state_shapes]
         self._tensors = [torch.empty(0, *shape, dtype=model.dtype, device=model.device) for shape in model.slot_shapes]
 
-    def grow_to(self, slots: int) -> None:
-        if slots <= (old_size := self.size):
-            return
-        self.size = min(self.capacity, max(slots, 2 * old_size, _FIRST_SLOTS))
-        for index, tensor in enumerate(self._tensors):
-            self._tensors[index] = tensor.new_empty(self.size, *tensor.shape[1:])
-            self._tensors[index][:old_size] = tensor
-
-    def grow_states_to(self, states: int) -> None:
-        if states <= (old_count := self.state_count):
-            return
-        self.state_count = min(self._state_capacity, max(states, 2 * old_count))
-        for index, tensor in enumerate(self._recurrent):
-            self._recurrent[index] = tensor.new_empty(self.state_count, *tensor.shape[1:])
-            self._recurrent[index][:old_count] = tensor
+    def grow_to(self, slots: int, states: int) -> None:
+        if slots > self.size:
+            self.size = _grow(self._tensors, min(self.capacity, max(slots, 2 * self.size, _FIRST_SLOTS)))
+        if states > self.state_count:
+            self.state_count = _grow(self._recurrent, min(self._state_capacity, max(states, 2 * self.state_count)))
 
     def compute(self, tokens: Tensor, layout: Layout | PathTable, segments: Segments | Steps | None = None) -> None:
         """Run the model on these tokens, which are the layout's rows, and fill their slots."""
-        *states, hidden = self._tensors
-        unwritten = iter(states)
+        *keys_and_values, hidden = self._tensors
+        unwritten = iter(keys_and_values)
 
         def write(tensor: Tensor, rows: Tensor) -> Tensor:
             return tensor.index_copy_(0, layout.row_slots, rows.to(tensor.dtype))
@@ -58,13 +48,21 @@ class KVCache:
             recurrence = self._model.recurrence(segments, lambda _: next(stored))
             write(hidden, self._model.hidden(tokens, ForwardContext(layout, keep), recurrence))
         elif (decode_step := self._model.acceleration.decode_step) and isinstance(layout, PathTable):
-            write(hidden, decode_step(tokens, layout, states))
+            write(hidden, decode_step(tokens, layout, keys_and_values))
         else:
             write(hidden, self._model.hidden(tokens, ForwardContext(layout, keep)))
 
     def logits(self, slots: Tensor) -> Tensor:
         """The logits of the token that follows each slot."""
         return self._model.logits(self._tensors[-1].index_select(0, slots))
+
+
+def _grow(tensors: list[Tensor], rows: int) -> int:
+    """One at a time, so that only one is ever held twice."""
+    for index, tensor in enumerate(tensors):
+        tensors[index] = tensor.new_empty(rows, *tensor.shape[1:])
+        tensors[index][: len(tensor)] = tensor
+    return rows
 
 
 def default_capacity(model: LanguageModel, shares_gpu: bool, states: int) -> int:

@@ -32,11 +32,9 @@ _NO_FLASH = (
 @dataclass(frozen=True)
 class Acceleration:
     has_kernels: bool = False
-    fallback_reason: str | None = None
-    """Completes "The CPU kernels are not in use, because ...". None if they are in use, or would gain nothing."""
     decode_step: DecodeStep | None = None
     notices: tuple[str, ...] = ()
-    """For the user: what else is not in use, and why."""
+    """For the user: what is not in use, and why. Kernels that would gain nothing get none."""
 
 
 def accelerate(module: Any, dtype: torch.dtype, key_shapes: list[tuple[int, ...]], *, is_sharded: bool) -> Acceleration:
@@ -66,9 +64,10 @@ def _on_cuda(module: Any, dtype: torch.dtype, key_shapes: list[tuple[int, ...]],
     if key_shapes:
         kv_heads, dim = max(key_shapes, key=lambda shape: shape[1])
         reason = why_no_cuda_kernel(dtype, kv_heads, dim) if decodes else None
+        notices += [f"The CUDA kernels are not in use, because {reason}."] if reason else []
         is_capped = bool(getattr(module.config.get_text_config(), "attn_logit_softcapping", None))
         notices += [] if has_varlen_flash(module.device, dtype, dim) and not is_capped else [_NO_FLASH]
-    return Acceleration(decodes and not reason, reason, notices=tuple(notices))
+    return Acceleration(decodes and not reason, notices=tuple(notices))
 
 
 def _on_cpu(module: Any, dtype: torch.dtype, decodes: bool, is_sharded: bool) -> Acceleration:
@@ -80,22 +79,22 @@ def _on_cpu(module: Any, dtype: torch.dtype, decodes: bool, is_sharded: bool) ->
     # A tied embedding's sparse gradient is added to the output layer's, so no second dense one is allocated.
     embedding.sparse = embedding.weight is getattr(head, "weight", None) and dtype == torch.float32 and not is_sharded
     if not has_kernels:
-        return Acceleration(fallback_reason=reason)
+        return Acceleration(notices=(f"The CPU kernels are not in use, because {reason}.",) if reason else ())
 
     norms = {norm.layer: norm for norm in rms_norms(module)}
     for layer, norm in norms.items():
         layer.forward = partial(_normalize, elementwise.rms_norm, norm, dtype)
     for layer in (mlps := set(swiglu_layers(module))):
         layer.forward = partial(_swiglu, layer, dtype)
-    if not is_sharded:
-        speed_up_experts(module, dtype)
     notices = [_NO_BFLOAT16] if dtype == torch.bfloat16 and not processor.has_avx512_bf16() else []
+    if not is_sharded and (reason := speed_up_experts(module, dtype)):
+        notices.append(f"The kernel for experts is not in use, because {reason}.")
     decode_step = None
     try:
         decode_step = fuse(module, dtype, norms, mlps) if decodes else None
     except Unsuited as error:
         notices.append(f"The fused decode step is not in use, because {error}.")
-    return Acceleration(True, None, decode_step, tuple(notices))
+    return Acceleration(True, decode_step, tuple(notices))
 
 
 def _normalize(kernel: Callable[..., Tensor], norm: RMSNorm, dtype: torch.dtype, hidden_states: Tensor) -> Tensor:

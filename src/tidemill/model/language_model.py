@@ -96,7 +96,7 @@ class LanguageModel:
                 parameter.data = parameter.data.to(own)
         key_shapes = [] if self.plain_reason else self.slot_shapes[:-1]
         self.acceleration = accelerate(module, dtype, key_shapes, is_sharded=self.is_sharded)
-        self.has_kernels, self.kernel_fallback_reason = self.acceleration.has_kernels, self.acceleration.fallback_reason
+        self.has_kernels = self.acceleration.has_kernels
 
         self.has_exact_cache = True
         """Whether the plain path can decode from the model's own cache."""

@@ -21,7 +21,7 @@ def test_a_decode_step_s_experts_give_what_transformers_does(rows, dtype):
     weights, chosen = torch.rand(rows, 7).topk(3)
     arguments = torch.randn(rows, 32).to(dtype), chosen, weights.to(dtype)
     expected = layer(*arguments)
-    speed_up_experts(layer, dtype)
+    assert speed_up_experts(layer, dtype) is None
     assert "forward" in vars(layer)
     assert (layer(*arguments) - expected).norm() < (1e-5 if dtype == torch.float32 else 0.02) * expected.norm()
 
@@ -30,5 +30,5 @@ def test_experts_that_do_more_keep_their_own_forward(monkeypatch):
     layer = experts_of()
     own = type(layer).forward
     monkeypatch.setattr(type(layer), "forward", lambda *arguments: 2 * own(*arguments))
-    speed_up_experts(layer, torch.float32)
+    assert speed_up_experts(layer, torch.float32) == "it gives other results than the model's own experts"
     assert "forward" not in vars(layer)

@@ -4,14 +4,14 @@ The kernel reads the model's own parameters, so it follows every update. It must
 """
 
 from collections.abc import Mapping
-from ctypes import Array, Structure, addressof, c_float, c_long, c_void_p
+from ctypes import Array, Structure, addressof, c_void_p
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tidemill.model.attention.layout import PathTable
-from tidemill.model.cpu.kernels import call, contiguous
+from tidemill.model.cpu.kernels import call, contiguous, fields
 from tidemill.model.loading.layers import RMSNorm
 
 _MOST_RANK = 512  # an adapter's inner states are on the stack
@@ -19,29 +19,23 @@ _MOST_ROWS = 256
 
 
 class _Linear(Structure):
-    _fields_ = [
-        *((name, c_void_p) for name in ("weight", "bias", "lora_a", "lora_b")),
-        *(("width", c_long), ("rank", c_long), ("scale", c_float)),
-    ]
+    _fields_ = fields("weight bias lora_a lora_b", "width rank", "scale")
 
 
 class _Norm(Structure):
-    _fields_ = [("weight", c_void_p), ("epsilon", c_float)]
+    _fields_ = fields("weight", floats="epsilon")
 
 
 class _Layer(Structure):
-    _fields_ = [
-        *(("linears", _Linear * 7), ("norms", _Norm * 4)),
-        *(("window", c_long), ("rotates", c_long), ("scale", c_float)),
-    ]
+    _fields_ = (("linears", _Linear * 7), ("norms", _Norm * 4), *fields(longs="window rotates", floats="scale"))
 
 
 class _Step(Structure):
-    _fields_ = [
-        *(("hidden", c_void_p), ("rooms", c_void_p * 4), ("cache", c_void_p)),
-        *((name, c_void_p) for name in ("cos", "sin", "table", "columns")),
-        *((name, c_long) for name in ("rows", "width", "table_width", "dim", "threads")),
-    ]
+    _fields_ = (
+        *fields("hidden"),
+        ("rooms", c_void_p * 4),
+        *fields("cache cos sin table columns", "rows width table_width dim threads"),
+    )
 
 
 class Unsuited(Exception):
@@ -86,8 +80,7 @@ class DecodeStep:
                 *map(Tensor.data_ptr, others),
             )
             step = _Step(*pointers, *own.shape, layout.table.shape[1], shape[2])
-            described = c_void_p(addressof(step)), c_void_p(addressof(self._layers))
-            call("decode_step", self._dtype, *described, len(self._layers))
+            call("decode_step", self._dtype, step, self._layers, len(self._layers))
         return self._model.norm(hidden)
 
     def _describe(self) -> None:

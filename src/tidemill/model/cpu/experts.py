@@ -12,16 +12,21 @@ _THIN_ROWS = 64
 
 
 @torch.no_grad()
-def speed_up_experts(module: nn.Module, dtype: torch.dtype) -> None:
-    """Those that are stacks of matrices with no bias, if the first of each class gives the same result as before."""
-    agrees: dict[type, bool] = {}
-    for layer in module.modules():
-        if getattr(layer, "is_transposed", True) or getattr(layer, "has_bias", True):
-            continue
-        if type(layer) not in agrees:
-            agrees[type(layer)] = _agrees(layer, dtype)
-        if agrees[type(layer)]:
+def speed_up_experts(module: nn.Module, dtype: torch.dtype) -> str | None:
+    """Returns why some keep their own forward pass, as a clause. The first of each class stands for the others."""
+    reasons: dict[type, str | None] = {}
+    for layer in (each for each in module.modules() if hasattr(each, "is_transposed")):
+        if type(layer) not in reasons:
+            reasons[type(layer)] = _why_unsuited(layer, dtype)
+        if not reasons[type(layer)]:
             layer.forward = partial(_forward, layer)
+    return next(filter(None, reasons.values()), None)
+
+
+def _why_unsuited(layer: Any, dtype: torch.dtype) -> str | None:
+    if layer.is_transposed or layer.has_bias:
+        return "this model's experts have biases or transposed weights"
+    return None if _agrees(layer, dtype) else "it gives other results than the model's own experts"
 
 
 def _agrees(layer: Any, dtype: torch.dtype) -> bool:

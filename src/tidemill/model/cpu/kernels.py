@@ -3,7 +3,7 @@
 A kernel's tensors are all in float32 or all in bfloat16. C checks nothing, so every shape and type is checked here.
 """
 
-from ctypes import c_float, c_long, c_void_p
+from ctypes import Structure, byref, c_float, c_long, c_void_p
 from typing import Any
 
 import torch
@@ -16,16 +16,22 @@ _WIDEST_VECTOR = 16
 
 
 def call(name: str, dtype: torch.dtype, *arguments: Any) -> None:
-    """Tensors and None are passed as pointers, whole numbers as longs, and the number of threads last."""
+    """Tensors, structures and None are passed as pointers, whole numbers as longs, and the number of threads last."""
     converted = [_CONVERSIONS.get(type(each), _address)(each) for each in arguments]
     getattr(build(dtype).library, name)(*converted, c_long(torch.get_num_threads()))
 
 
-def _address(tensor: Tensor) -> c_void_p:
-    return c_void_p(tensor.data_ptr())
+def fields(pointers: str = "", longs: str = "", floats: str = "") -> list[tuple[str, Any]]:
+    """Those of a C structure, from their names."""
+    kinds = (pointers, c_void_p), (longs, c_long), (floats, c_float)
+    return [(name, kind) for names, kind in kinds for name in names.split()]
 
 
-_CONVERSIONS: dict[type, Any] = {int: c_long, bool: c_long, float: c_float, type(None): c_void_p, c_void_p: lambda p: p}
+def _address(value: Tensor | Structure) -> Any:
+    return c_void_p(value.data_ptr()) if isinstance(value, Tensor) else byref(value)
+
+
+_CONVERSIONS: dict[type, Any] = {int: c_long, bool: c_long, float: c_float, type(None): c_void_p}
 
 
 def contiguous(dtype: torch.dtype, *tensors: Tensor) -> list[Tensor]:

@@ -3,7 +3,7 @@
 No state is kept for the backward pass, which computes them again. C checks nothing, so all shapes are checked here.
 """
 
-from ctypes import Structure, addressof, c_float, c_long, c_void_p
+from ctypes import Structure
 from typing import Any, NamedTuple
 
 import torch
@@ -19,19 +19,15 @@ _COLUMNS, _CHUNK = 32, 8
 _SHARES = 8
 
 
-def _fields(pointers: str, sizes: str) -> list[tuple[str, Any]]:
-    return [(name, c_void_p) for name in pointers.split()] + [(name, c_long) for name in sizes.split()]
-
-
 class _Taps(Structure):
-    _fields_ = _fields("input weight bias stored all", "segments channels stride taps has_silu")
+    _fields_ = kernels.fields("input weight bias stored all", "segments channels stride taps has_silu")
 
 
 class _Batch(Structure):
-    _fields_ = (
-        *_fields("query key value rate decay slope error all", "segments forks heads group depth width decays"),
-        *_fields("", "query_stride key_stride value_stride is_delta"),
-        ("epsilon", c_float),
+    _fields_ = kernels.fields(
+        "query key value rate decay slope error all",
+        "segments forks heads group depth width decays query_stride key_stride value_stride is_delta",
+        "epsilon",
     )
 
 
@@ -60,7 +56,7 @@ def _convolve(layout: Segments | Steps, has_silu: bool, *tensors: Any) -> Tensor
         inputs.new_empty(inputs.shape),
         inputs.new_empty(len(layout.targets), len(weight) - 1, weight.shape[1]),
     )
-    _call("convolve", output, last, _taps(layout, has_silu, *tensors))
+    kernels.call("convolve", torch.float32, output, last, _taps(layout, has_silu, *tensors))
     if stored is not None:
         stored.index_copy_(0, layout.targets, last)
     return output
@@ -83,7 +79,7 @@ class _Convolution(torch.autograd.Function):
         inputs, weight, bias = context.saved_tensors
         of_inputs, of_weight = inputs.new_zeros(inputs.shape), weight.new_zeros(len(weight) + 1, weight.shape[1])
         taps = _taps(*context.constants, inputs, weight, bias, None)
-        _call("convolve_backward", of_inputs, of_weight, gradient.contiguous(), taps)
+        kernels.call("convolve_backward", torch.float32, of_inputs, of_weight, gradient.contiguous(), taps)
         return None, None, of_inputs, of_weight[:-1], None if bias is None else of_weight[-1]
 
 
@@ -125,7 +121,7 @@ def _scan(rule: _Rule, tensors: tuple[Tensor, ...], error: Tensor | None, stored
     assert stored is not None or not len(rule.layout.targets)
     output = value.new_empty(value.shape)
     room = value.new_empty(torch.get_num_threads(), 1 + rule.layout.forks, key.shape[2], _COLUMNS)
-    _call("scan", output, stored, room, _batch(rule, *tensors, error))
+    kernels.call("scan", torch.float32, output, stored, room, _batch(rule, *tensors, error))
     return output
 
 
@@ -157,8 +153,15 @@ class _Scan(torch.autograd.Function):
         addresses = torch.tensor(_addresses(gradient, of_query, of_key, *others))
         blocks = _CHUNK + 2 + 2 * rule.layout.forks + max(segment.length for segment in rule.layout.all) // _CHUNK
         room = key.new_empty(torch.get_num_threads(), blocks, depth, _COLUMNS)
-        _call(
-            "scan_backward", addresses, room, _batch(rule, query, key, error, rate, decay, error), rows, blocks, shares
+        kernels.call(
+            "scan_backward",
+            torch.float32,
+            addresses,
+            room,
+            _batch(rule, query, key, error, rate, decay, error),
+            rows,
+            blocks,
+            shares,
         )
         is_whole = of_key.numel() == key.numel()
         return None, *(each.view(key.shape) if is_whole else each.sum((0, 3)) for each in (of_query, of_key)), *others
@@ -181,8 +184,3 @@ def _rows(tensor: Tensor) -> Tensor:
 
 def _addresses(*tensors: Tensor | None) -> list[int]:
     return [0 if each is None else each.data_ptr() for each in tensors]
-
-
-def _call(name: str, *arguments: Any) -> None:
-    pointed = (c_void_p(addressof(each)) if isinstance(each, Structure) else each for each in arguments)
-    kernels.call(name, torch.float32, *pointed)

@@ -85,11 +85,8 @@ def _scanned(uses_kernel: bool, query: Tensor, key: Tensor, value: Tensor, rate:
     tokens = Tokens(query, key, value, rate.sigmoid(), F.logsigmoid(decay))
     if uses_kernel:
         return recurrence.scan(_one_segment(query), None, tokens, epsilon=EPSILON)
-    rule, state, outputs = DeltaRule(F.linear, is_fused=False), torch.zeros(1, *tokens.state_shape), []
-    for token in zip(*(each.split(1) for each in tokens), strict=True):
-        output, state = rule.step(Tokens(*token), state)
-        outputs.append(output)
-    return torch.cat(outputs)
+    batch, state = Tokens(*(each[None] for each in tokens)), torch.zeros(1, *tokens.state_shape)
+    return DeltaRule(F.linear, is_fused=False).run_in_steps(batch, state)[0][0]
 
 
 def _one_segment(rows: Tensor) -> Segments:

@@ -1,14 +1,14 @@
 """Attention of a packed batch through our kernel, which needs no mask and reads the keys in place."""
 
 import math
-from ctypes import Structure, addressof, c_float, c_long, c_void_p
+from ctypes import Structure
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from tidemill.model.attention.layout import Layout
-from tidemill.model.cpu.kernels import call, contiguous
+from tidemill.model.cpu.kernels import call, contiguous, fields
 
 # A tile's rows times the heads that share a key head. Its copies are on a thread's stack, so their width is limited.
 _QUERIES = 96
@@ -17,15 +17,13 @@ _MOST_PARTS = 8
 
 
 class _Arguments(Structure):
-    _fields_ = [
-        *((name, c_void_p) for name in ("query", "keys", "values", "output", "lse", "paths", "tiles")),
-        *(
-            (name, c_long)
-            for name in ("tile_count", "rows", "slots", "kv_heads", "group", "dim", "value_dim", "window")
+    _fields_ = (
+        *fields(
+            "query keys values output lse paths tiles", "tile_count rows slots kv_heads group dim value_dim window"
         ),
-        *((name, c_float) for name in ("scale", "cap")),
-        ("are_siblings", c_long),
-    ]
+        *fields(floats="scale cap"),
+        *fields(longs="are_siblings"),
+    )
 
 
 def suits(query: Tensor, values: Tensor) -> bool:
@@ -73,4 +71,4 @@ class CpuAttention:
         tensors = *states, *contiguous(torch.float32, lse), *contiguous(torch.int64, self.layout.paths, tiles)
         sizes = len(tiles), rows, slots, kv_heads, heads // kv_heads, dim, value_dim, min(self.window or slots, slots)
         arguments = _Arguments(*map(Tensor.data_ptr, tensors), *sizes, self.scale, self.cap or 0)
-        call(name, query.dtype, c_void_p(addressof(arguments)), *others)
+        call(name, query.dtype, arguments, *others)

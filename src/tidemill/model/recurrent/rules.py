@@ -50,6 +50,14 @@ class Rule:
         """The same for one token of each sequence, in float32 and with no axis for the tokens."""
         raise NotImplementedError
 
+    def run_in_steps(self, tokens: Tokens, state: Tensor) -> tuple[Tensor, Tensor]:
+        """What `run` gives, a token at a time."""
+        outputs = []
+        for token in zip(*(each.unbind(1) for each in tokens), strict=True):
+            output, state = self.step(Tokens(*token), state)
+            outputs.append(output)
+        return torch.stack(outputs, dim=1), state
+
 
 class DeltaRule(Rule):
     """Gated DeltaNet, and Kimi's with a decay for each key channel. Queries and keys are scaled to length 1."""
@@ -107,11 +115,7 @@ class MambaRule(Rule):
 
     def run(self, tokens: Tokens, state: Tensor) -> tuple[Tensor, Tensor]:
         if not self.is_fused:
-            outputs = []
-            for token in zip(*(each.unbind(1) for each in tokens), strict=True):
-                output, state = self.step(Tokens(*token), state)
-                outputs.append(output)
-            return torch.stack(outputs, dim=1), state
+            return self.run_in_steps(tokens, state)
         # The kernel starts from no state, and its last one has no gradient. The rule is linear, so both can be added.
         query, key, value, rate, _ = (each[:, :, 0] for each in tokens)
         output = self.function(value.mT, rate.to(value.dtype).mT, self.slope.T.contiguous(), key.mT, query.mT).mT

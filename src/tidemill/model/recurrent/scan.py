@@ -89,11 +89,7 @@ def _check(rule: Rule, like: Tokens) -> None:
     rows = torch.arange(4, device=like.key.device) % len(like.key)
     tokens = Tokens(*(each[rows][None] for each in (*like[:3], like.rate / 100, like.log_decay / 100)))
     state = torch.arange(math.prod(like.state_shape), device=rows.device).sin().view(1, *like.state_shape)
-    found, outputs = rule.run(tokens, state.clone()), []
-    for row in range(len(rows)):
-        output, state = rule.step(Tokens(*(each[:, row] for each in tokens)), state)
-        outputs.append(output)
-    for own, expected in zip(found, (torch.stack(outputs, 1), state), strict=True):
+    for own, expected in zip(rule.run(tokens, state.clone()), rule.run_in_steps(tokens, state), strict=True):
         if not (own.reshape(expected.shape) - expected).norm() <= 0.05 * expected.norm():
             raise RuntimeError("the fused kernel of its recurrent layers gives a wrong result here")
     _checked.add(rule.function)

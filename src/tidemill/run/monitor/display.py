@@ -58,8 +58,6 @@ class Display:
         self.say(f"The model is on {info['device']}, in {info['dtype']}.")
         if info["plain_reason"]:
             self.warn(f"This model takes the plain path, which is much slower, because {info['plain_reason']}.")
-        if info["kernel_fallback_reason"]:
-            self.say(f"The {info['device'].upper()} kernels are not in use, because {info['kernel_fallback_reason']}.")
         for notice in info["notices"]:
             self.say(notice)
 

@@ -65,6 +65,5 @@ class EmbeddedModel(TextModel):
             "device": self._model.device.type,
             "dtype": str(self._model.dtype).removeprefix("torch."),
             "plain_reason": self._model.plain_reason,
-            "kernel_fallback_reason": self._model.kernel_fallback_reason,
             "notices": self._model.acceleration.notices,
         }
