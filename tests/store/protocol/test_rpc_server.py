@@ -95,6 +95,7 @@ async def test_both_ends_of_a_stream_are_kept_alive(unit):
 
 async def test_a_stream_that_does_not_prove_the_token_in_time_is_closed_and_others_are_not(unit, monkeypatch):
     monkeypatch.setattr(rpc_server, "_TOKEN_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(rpc_server, "_SLOW_STREAMS", 0)
     endpoint = await unit.listen("127.0.0.1")
     with (
         RawClient(endpoint, unit._token) as known,

@@ -2,13 +2,14 @@
 
 import asyncio
 import secrets
+import time
 
 import pytest
 
 from tidemill import store
 from tidemill.store.client import writing
 from tidemill.store.controller.actor import Controller
-from tidemill.store.protocol import rpc_server, transport, wire
+from tidemill.store.protocol import connection, rpc_server, transport, wire
 from tidemill.store.protocol.address import Address
 from tidemill.store.protocol.connection import Connection, StoreRequest
 from tidemill.store.unit.actor import Unit
@@ -51,12 +52,12 @@ def fail_at_first(kind, connections, monkeypatch):
     """The connections fail as the first call of this kind is sent."""
     send = Connection.send
 
-    def fail_and_send(connection, request, on_response):
+    def fail_and_send(own, request, on_response):
         if isinstance(request.call, kind):
             monkeypatch.setattr(Connection, "send", send)
             for each in connections:
                 each.fail()
-        send(connection, request, on_response)
+        send(own, request, on_response)
 
     monkeypatch.setattr(Connection, "send", fail_and_send)
 
@@ -80,6 +81,40 @@ async def test_an_ack_whose_connection_fails_at_once_is_sent_on_another(address,
         fail_at_first(wire.Settle, opened, monkeypatch)
         with pytest.raises(store.StaleRowsError):
             await call(client, "ack", blocks, meta)
+
+
+@either_transport
+async def test_a_custom_sampler_claims_its_rows_though_the_connection_failed_meanwhile(address, opened, blocks):
+    def sampler(candidates, count):
+        opened[-1].fail()
+        return candidates
+
+    with store.connect(address.text()) as client:
+        await call(client, "put", blocks, {"n": [1]}, global_step=0)
+        assert len(await call(client, "get_meta", blocks, ["n"], 1, 0, "train", sampler=sampler)) == 1
+
+
+async def test_a_call_survives_a_blocked_event_loop(address, monkeypatch):
+    """The loop is blocked between the connect and the greeting, for longer than both timeouts."""
+
+    async def put_and_block():
+        with store.connect(address.text(), shared_memory=False) as client:
+            put = asyncio.create_task(client.put_async(LARGE, global_step=0))
+            await asyncio.sleep(0)
+            time.sleep(2.1)
+            return await put
+
+    monkeypatch.setattr(rpc_server, "_TOKEN_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(connection, "_REPLY_TIMEOUT_S", 2)
+    assert len(await asyncio.to_thread(asyncio.run, put_and_block())) == 1
+
+
+@either_transport
+async def test_a_process_that_answers_only_heartbeats_times_out(address, blocks, monkeypatch):
+    monkeypatch.setattr(Controller, "_handle", lambda *_: rpc_server.DEFERRED)
+    monkeypatch.setattr(connection, "_REPLY_TIMEOUT_S", 0.05)
+    with store.connect(address.text()) as client, pytest.raises(store.UnavailableError, match=r"within 0\.05 s"):
+        await call(client, "stats", blocks)
 
 
 async def test_a_writer_to_shared_memory_that_lost_its_connection_frees_its_pages(address, opened, monkeypatch):

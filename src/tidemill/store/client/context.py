@@ -44,9 +44,9 @@ class ClientContext:
             _store=self.address.store_id,
         )
 
-    def call(self, step: int, call: wire.CallHeader) -> Operation[Response]:
+    def call(self, step: int, call: wire.CallHeader, *, reconnects: bool = False) -> Operation[Response]:
         """Call the step's controller. If the call is interrupted, the controller undoes it."""
-        request = StoreRequest(self.address.controller_of(step), call)
+        request = StoreRequest(self.address.controller_of(step), call, reconnects=reconnects)
         return cancel_on_error(request, _send(request))
 
     def call_all(self, calls: Sequence[wire.Settle | wire.Clear], *, reconnects: bool = False) -> Operation[None]:

@@ -44,7 +44,7 @@ def sample(context: ClientContext, offer: wire.Offer, sampler: CustomSampler) ->
     """Offer the ready rows to a custom sampler and claim its choice, retrying until a claim succeeds."""
     deadline, fields = time.monotonic() + offer.timeout_s, offer.query.fields
     while True:
-        response = yield from context.call(offer.step, offer)
+        response = yield from context.call(offer.step, offer, reconnects=True)  # it may be suspended in the sampler
         if response.reply.error == "timeout" and offer.after >= 0:
             raise TimeoutError(f"The sampler chose no batch. {response.reply.message}")
         reply = response.checked()
@@ -55,7 +55,7 @@ def sample(context: ClientContext, offer: wire.Offer, sampler: CustomSampler) ->
             rows = [each.row for each in chosen if isinstance(each, Candidate)]
             if len(set(rows).intersection(reply.rows)) < len(chosen):
                 raise StoreError("A sampler must return some of the candidates that it was given, each once.")
-            claim = yield from context.call(offer.step, wire.Claim(offer.step, offer.task_name, rows))
+            claim = yield from context.call(offer.step, wire.Claim(offer.step, offer.task_name, rows), reconnects=True)
             if claim.reply.error != "stale":  # stale means that another consumer claimed a row first
                 return claim.checked()
         elif time.monotonic() >= deadline:

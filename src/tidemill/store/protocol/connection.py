@@ -37,6 +37,11 @@ class StoreRequest:
         """How long to wait for the reply of a process that still answers heartbeats."""
         return _REPLY_TIMEOUT_S + (self.call.timeout_s if isinstance(self.call, wire.Waiting) else 0)
 
+    @property
+    def waits_s(self) -> tuple[float, float]:
+        """That time in two parts. The second starts when the caller runs again, for no bytes move while it doesn't."""
+        return min(self.reply_timeout_s - _REPLY_TIMEOUT_S / 2, 1e9), _REPLY_TIMEOUT_S / 2
+
 
 class Connection:
     def __init__(self, endpoint: str, token: str, loop: Loop, on_failure: Callable[[], None] = lambda: None) -> None:

@@ -28,6 +28,8 @@ _BIND_ATTEMPTS = 100
 _LAST_PORT = 2**16 - 1
 _ACCEPT_RETRY_S = 0.1
 _TOKEN_TIMEOUT_S = 10.0
+# A client whose event loop is blocked just after it has connected is slow to prove the token, and is no stranger.
+_SLOW_STREAMS = 256
 
 
 class CallId(NamedTuple):
@@ -42,6 +44,7 @@ class RpcServer(ABC):
         self._proof = derive(token, "connect").encode()
         self._heartbeat_timeout_s = heartbeat_timeout_s
         self._streams: dict[bytes, Stream] = {}
+        self._unproven: dict[Stream, asyncio.TimerHandle] = {}
         self._pending: dict[CallId, asyncio.Future[Response | None]] = {}
         self._is_stopped = False
 
@@ -109,18 +112,22 @@ class RpcServer(ABC):
                 self._open_stream(connected)
 
     def _open_stream(self, connected: socket.socket) -> None:
-        token_timer = self._loop.call_later(_TOKEN_TIMEOUT_S, lambda: stream.close())
-        stream: Stream = Stream(connected, partial(self._serve, token_timer=token_timer))
-        stream.on_close = token_timer.cancel
+        stream = Stream(connected, self._serve)
+        self._unproven[stream] = self._loop.call_later(_TOKEN_TIMEOUT_S, self._close_if_too_many, stream)
+        stream.on_close = lambda: self._unproven.pop(stream).cancel()
         stream.attach(self._loop)
 
-    def _serve(self, stream: Stream, token_timer: asyncio.TimerHandle) -> Reader[None]:
+    def _close_if_too_many(self, stream: Stream) -> None:
+        if len(self._unproven) > _SLOW_STREAMS:
+            stream.close()
+
+    def _serve(self, stream: Stream) -> Reader[None]:
         greeting = bytes((yield from stream.read(len(self._proof) + wire.PEER_BYTES)))
         proof, peer = greeting[: len(self._proof)], greeting[len(self._proof) :]
         if not hmac.compare_digest(proof, self._proof):
             yield from _refuse_all(stream)
         elif not (self._is_stopped or peer in self._streams):
-            token_timer.cancel()
+            self._unproven.pop(stream).cancel()
             self._streams[peer], stream.on_close = stream, partial(self._forget, peer)
             self._heartbeats.expect(peer)
             while True:

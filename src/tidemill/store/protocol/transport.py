@@ -85,6 +85,7 @@ class BlockingTransport(_Transport):
         finally:
             for number, (connection, _) in sent.items():
                 connection.forget(number)
+            for connection in self._connections.values():
                 if connection.stream.unsent:  # nothing would send the rest, which holds on to the caller's memory
                     connection.close()
 
@@ -101,13 +102,17 @@ class BlockingTransport(_Transport):
         if isinstance(action, Pipelined):
             return []
         for request in action:
-            (connection, arrived), deadline = sent[request.number], time.monotonic() + request.reply_timeout_s
-            while not arrived or (connection.stream.unsent and isinstance(request.call, Cancel)):
-                if (left_s := deadline - time.monotonic()) <= 0:
-                    connection.time_out(request)
-                else:
-                    self.loop.run_once(left_s)
+            self._wait(request, *sent[request.number])
         return [sent.pop(request.number)[1][0] for request in action]
+
+    def _wait(self, request: StoreRequest, connection: Connection, arrived: list[Response]) -> None:
+        for wait_s in request.waits_s:
+            deadline = time.monotonic() + wait_s
+            while (left_s := deadline - time.monotonic()) > 0:
+                if arrived and not (connection.stream.unsent and isinstance(request.call, Cancel)):
+                    return
+                self.loop.run_once(left_s)
+        connection.time_out(request)
 
 
 class AsyncTransport(_Transport):
@@ -151,7 +156,12 @@ class AsyncTransport(_Transport):
         if not connection:
             response.set_result(DONE)
             return response
-        timer = self.loop.call_later(min(request.reply_timeout_s, 1e9), connection.time_out, request)
+
+        def wait_again() -> None:
+            nonlocal timer
+            timer = self.loop.call_later(request.waits_s[1], connection.time_out, request)
+
+        timer = self.loop.call_later(request.waits_s[0], wait_again)
 
         def on_response(arrived: Response) -> None:
             timer.cancel()
