@@ -110,6 +110,7 @@ def compare(name: str, run: Run, sides: Sides, runs: int) -> Figures:
 def profile(name: str, run: Run) -> dict[str, dict[str, Figures]]:
     job = {"case": asdict(run.case), "model": str(run.model), "steps": run.steps - 1}
     peak, results = peak_speed(run.case.dtype), run_part("parts.step.breakdown", json.dumps(job), env=cpu_environment())
+    peak = max(peak, peak_speed(run.case.dtype))  # a shared machine has slow spells
     print(f"{name}: this machine's peak is {peak / 1e9:.0f} GFLOP/s")
     for stage, parts in results.items():
         print(f"{name}, {stage}: {sum(part['seconds'] for part in parts.values()):.2f} s")

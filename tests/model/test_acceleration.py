@@ -223,6 +223,15 @@ def test_a_failed_build_says_why(unbuilt, monkeypatch, tmp_path, gcc, reason):
     assert fallback_reason().startswith(reason)
 
 
+def test_instructions_that_gcc_does_not_know_are_left_out(monkeypatch, tmp_path):
+    (tmp_path / "gcc").write_text('#!/bin/sh\ncase "$*" in *amx*) exit 1; esac\n')
+    (tmp_path / "gcc").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for name, value in {"vector_instructions": "AVX512", "has_avx512_bf16": True, "has_amx": True}.items():
+        monkeypatch.setattr(processor, name, lambda value=value: value)
+    assert build._flags(torch.bfloat16)[-2:] == ["-DBFLOAT16", "-mavx512bf16"]
+
+
 def test_a_machine_that_the_kernels_do_not_suit_says_why(unbuilt, monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
     assert fallback_reason() == "torch finds neither AVX2 nor AVX-512 on this processor"

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import torch
 
-from tidemill.model.cpu import processor
+from tidemill.model.cpu import kernels, processor
+from tidemill.model.cpu.self_check import why_no_kernels
 from tidemill.model.language_model import blank_module
 
 _SIZES = 1024, 2048
@@ -42,7 +43,7 @@ def bf16_instructions() -> list[str]:
 
 
 def peak_speed(dtype: str = "float32") -> float:
-    """Operations a second in the quickest square product, by BLAS or by oneDNN.
+    """Operations a second in the quickest square product, by BLAS, oneDNN or our kernel.
 
     A CPU without instructions for bfloat16 can at best multiply it as float32.
     """
@@ -53,6 +54,8 @@ def peak_speed(dtype: str = "float32") -> float:
         if torch.backends.mkldnn.is_available():
             packed = square.to_mkldnn()
             speeds.append(2 * size**3 / _least_seconds(torch.nn.functional.linear, packed, packed))
+        if kind == torch.float32 and not why_no_kernels(kind):
+            speeds.append(2 * size**3 / _least_seconds(kernels.product, square, square, result))
     return max(speeds)
 
 

@@ -1,4 +1,4 @@
-"""Compiling the kernels in `csrc` for this processor when first needed. It takes a second, and leaves no file."""
+"""Compiling the kernels in `csrc` for this processor when first needed. It takes seconds, and leaves no file."""
 
 import ctypes
 import shutil
@@ -63,5 +63,11 @@ def _flags(dtype: torch.dtype) -> list[str]:
     flags = _VECTORS[processor.vector_instructions()]
     if dtype == torch.float32:
         return flags
-    pairs = ["-mavx512bf16"] if processor.has_avx512_bf16() else []
-    return [*flags, "-DBFLOAT16", *pairs, *(["-mamx-tile", "-mamx-bf16"] if processor.has_amx() else [])]
+    wanted = {"-mavx512bf16": processor.has_avx512_bf16(), "-mamx-tile -mamx-bf16": processor.has_amx()}
+    return [*flags, "-DBFLOAT16", *(flag for each, has in wanted.items() if has for flag in _if_known(each.split()))]
+
+
+def _if_known(flags: list[str]) -> list[str]:
+    """The kernels do without instructions that are newer than gcc: AVX-512 BF16 came with gcc 10, and AMX with 11."""
+    command = [_GCC[0], *flags, "-E", "-"]
+    return [] if subprocess.run(command, input=b"", capture_output=True, timeout=_COMPILE_S).returncode else flags

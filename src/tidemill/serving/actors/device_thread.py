@@ -21,6 +21,11 @@ from tidemill.engine.embedded import Engine
 from tidemill.engine.request import Request
 
 Result = TypeVar("Result")
+_Job = tuple[Callable[[], Any], Future[Any]]
+
+# A step's requests come a few milliseconds apart. An idle engine waits for them, since starting on the first alone
+# costs one more pass over the weights. It waits half of its last pass at most, which is all that a lone request loses.
+_MAX_BATCH_WAIT_S = 0.02
 
 
 class DeviceThread:
@@ -32,7 +37,7 @@ class DeviceThread:
     """How long the engine has run so far. The trainer adds its own time."""
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._unfinished: dict[Request, Future[None]] = {}
         threading.Thread(target=self._run, name="device", daemon=True).start()
 
@@ -69,18 +74,28 @@ class DeviceThread:
         return future
 
     def _run(self) -> None:
+        step_s = start_at = 0.0
         while True:
-            if self._unfinished and self._jobs.empty() and not self.is_paused:
+            has_work = self._unfinished and not self.is_paused
+            if not (job := self._next_job(max(0, start_at - time.perf_counter()) if has_work else None)):
                 started = time.perf_counter()
                 self._step()
-                self.model_seconds += time.perf_counter() - started
+                self.model_seconds += (step_s := time.perf_counter() - started)
                 continue
-            function, future = self._jobs.get()
+            if not self._unfinished:
+                start_at = time.perf_counter() + min(step_s / 2, _MAX_BATCH_WAIT_S)
+            function, future = job
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(function())
                 except Exception as error:
                     future.set_exception(error)
+
+    def _next_job(self, timeout_s: float | None) -> _Job | None:
+        try:
+            return self._jobs.get(timeout=timeout_s)
+        except queue.Empty:
+            return None
 
     def _step(self) -> None:
         try:
