@@ -7,6 +7,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,7 @@ from tests.project import assert_equal_runs
 from tests.waiting import unavailable
 from tidemill.run import components
 from tidemill.run.actors.learner_group import LearnerGroup
+from tidemill.run.folder import durable
 from tidemill.run.loop import Loop
 from tidemill.run.monitor import stalls
 from tidemill.serving import engine_pool
@@ -62,6 +65,32 @@ def test_a_dead_rank_takes_the_run_back_to_its_checkpoint(
     strike(method, step, last_rank)
     assert_equal_runs(tidemill.train(project.make(tmp_path, model_folder), overrides=options), unbroken)
     assert capsys.readouterr().out.count("The trainer has died. It starts again after step 2.") == 1
+
+
+@pytest.mark.parametrize("rank_dies", [False, True])
+def test_the_next_step_runs_while_a_checkpoint_is_synced_but_no_record_or_roll_back(
+    unbroken, tmp_path, model_folder, strike, monkeypatch, capsys, rank_dies
+):
+    next_step, recorded = threading.Event(), []
+
+    def slow_sync(path, sync=durable._sync):
+        if path.name == "weights.safetensors" and not recorded:
+            assert next_step.wait(60)
+            time.sleep(2)  # in which the step, or the roll-back, would be over
+            recorded.append(project.lines(path.parents[2] / "metrics.jsonl")[-1]["step"])
+        sync(path)
+
+    strike("_train_step", 2, last_rank, times=rank_dies)
+
+    async def stepping(loop, step=Loop._train_step):
+        if loop._progress.step == 2:
+            next_step.set()
+        await step(loop)
+
+    monkeypatch.setattr(durable, "_sync", slow_sync)
+    monkeypatch.setattr(Loop, "_train_step", stepping)
+    assert_equal_runs(tidemill.train(project.make(tmp_path, model_folder)), unbroken)
+    assert recorded == [2] and capsys.readouterr().out.count("It starts again after step 2.") == rank_dies
 
 
 def test_a_trainer_that_dies_at_the_same_step_every_time_ends_the_run(tmp_path, model_folder, strike, monkeypatch):
@@ -122,6 +151,7 @@ def test_a_full_disk_stops_the_run_and_leaves_its_checkpoint_whole(unbroken, tmp
     def filling(original, step):
         async def fill(loop):
             if loop._progress.step == step:
+                await loop._until_synced()
                 (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free))
             return await original(loop)
 

@@ -4,6 +4,8 @@ A step is recorded only once its update is in the weights, and a request to stop
 wherever the loop stops, the weights and the record agree, and can be saved together. Nothing that needs the store comes
 between them either, so a step that is run again for lost rows has not been trained on.
 
+A checkpoint is synced to the disk while the next step runs, and is complete before that step is recorded.
+
 The scheduler shares this event loop, so whatever grows with the batch or waits for a disk runs on a thread.
 """
 
@@ -66,6 +68,7 @@ class Loop:
         self._held_out = [source for source in inputs.sources if source.eval]
         self._saved_step = progress.step
         self._may_save = True  # except between an update and its record, and once saving has failed
+        self._syncing: asyncio.Task[None] | None = None
         self._failures_left = 0  # none is tolerated until a task has succeeded
 
     async def run(self) -> None:
@@ -88,11 +91,15 @@ class Loop:
                 self._folder.ledger.append(ledger_entry(error.batch, group) for group in error.batch.groups)
             raise
         finally:
-            await self._loader.cancel()
+            try:
+                await self._loader.cancel()
+            finally:  # even if this is cancelled, since a roll-back may follow
+                await self._until_synced()
         if not self._folder.has_model(progress.step, merges := self._config.model.lora.merge):
             self._display.doing("saving the model")
             await self._engines.sleep()
-            await _save(self._folder.new_model(progress.step, merges, self._display.say), self._learners.save_model)
+            model = self._folder.new_model(progress.step, merges, self._display.say)
+            await in_thread(await _write(model, self._learners.save_model))
 
     async def _train_step(self) -> None:
         await self._engines.wake_up()
@@ -121,6 +128,7 @@ class Loop:
     async def _record(self, batch: Batch, report: dict[str, float], timer: Timer, before: tuple[int, float]) -> None:
         """Write the rollouts and the ledger, free the rows, and move the progress past the step."""
         progress, (tokens, seconds) = self._progress, await self._work_done()
+        await self._until_synced()
         await in_thread(record, self._folder, batch)
         metrics = await in_thread(batch_metrics, batch) | {"rollout/computed_tokens": tokens - before[0]}
         await self._collector.clear(batch.step)
@@ -186,16 +194,23 @@ class Loop:
         await self._engines.sleep()
         progress.ledger_bytes, self._may_save = self._folder.ledger.size, False
         checkpoint = self._folder.new_checkpoint(progress, self._config.train.keep_checkpoints)
-        await _save(checkpoint, self._learners.save_checkpoint)
+        self._syncing = asyncio.create_task(in_thread(await _write(checkpoint, self._learners.save_checkpoint)))
         self._saved_step, self._may_save = progress.step, True
+
+    async def _until_synced(self) -> None:
+        syncing, self._syncing = self._syncing, None
+        if syncing:
+            await syncing
 
     def _is_due(self, every: int) -> bool:
         step = self._progress.step
         return step in (0, self._config.train.steps) or (every > 0 and step % every == 0)
 
 
-async def _save(new_folder: AbstractContextManager[Path], write: Callable[[Path], Awaitable[None]]) -> None:
-    """`with new_folder as path: await write(path)`, with the folder made and synced on a thread."""
+async def _write(
+    new_folder: AbstractContextManager[Path], write: Callable[[Path], Awaitable[None]]
+) -> Callable[[], None]:
+    """Begin `with new_folder as path: await write(path)`. Returns the end of that block, which waits for the disk."""
     with ExitStack() as stack:
         await write(await in_thread(stack.enter_context, new_folder))
-        await in_thread(stack.close)
+        return stack.pop_all().close

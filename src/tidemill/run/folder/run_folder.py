@@ -182,8 +182,8 @@ class RunFolder:
         self.metrics.sync()
         with durable.atomic_write(self._checkpoints / f"step-{progress.step:06d}") as partial:
             partial.mkdir()
-            yield partial
             durable.write_json(partial / "state.json", asdict(progress) | {"keep_checkpoints": keep})
+            yield partial
         if (stored := self.stored_manifest()) and not stored.get("has_checkpoint"):
             durable.write_json(self._manifest, stored | {"has_checkpoint": True})
         for newer, old in enumerate(reversed(self.checkpoints())):
