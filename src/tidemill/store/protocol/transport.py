@@ -156,12 +156,11 @@ class AsyncTransport(_Transport):
         if not connection:
             response.set_result(DONE)
             return response
+        timer = self.loop.call_later(request.waits_s[0], lambda: wait_again())
 
         def wait_again() -> None:
             nonlocal timer
             timer = self.loop.call_later(request.waits_s[1], connection.time_out, request)
-
-        timer = self.loop.call_later(request.waits_s[0], wait_again)
 
         def on_response(arrived: Response) -> None:
             timer.cancel()
