@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import pytest
 
@@ -7,8 +8,11 @@ from tidemill.serving.retries import ServerUnavailable, retry
 
 @pytest.fixture
 def waits(monkeypatch):
-    async def sleep(seconds):
-        slept.append(seconds)
+    async def sleep(seconds, real=asyncio.sleep):
+        if threading.current_thread() is threading.main_thread():
+            slept.append(seconds)
+        else:  # such as another test's HTTP server
+            await real(seconds)
 
     slept = []
     monkeypatch.setattr(asyncio, "sleep", sleep)
