@@ -28,9 +28,11 @@ class KVCache:
 
     def grow_to(self, slots: int, states: int) -> None:
         if slots > self.size:
-            self.size = _grow(self._tensors, min(self.capacity, max(slots, 2 * self.size, _FIRST_SLOTS)))
+            self.size = min(self.capacity, max(slots, 2 * self.size, _FIRST_SLOTS))
+            _grow(self._tensors, self.size)
         if states > self.state_count:
-            self.state_count = _grow(self._recurrent, min(self._state_capacity, max(states, 2 * self.state_count)))
+            self.state_count = min(self._state_capacity, max(states, 2 * self.state_count))
+            _grow(self._recurrent, self.state_count)
 
     def compute(self, tokens: Tensor, layout: Layout | PathTable, segments: Segments | Steps | None = None) -> None:
         """Run the model on these tokens, which are the layout's rows, and fill their slots."""
@@ -57,12 +59,11 @@ class KVCache:
         return self._model.logits(self._tensors[-1].index_select(0, slots))
 
 
-def _grow(tensors: list[Tensor], rows: int) -> int:
+def _grow(tensors: list[Tensor], rows: int) -> None:
     """One at a time, so that only one is ever held twice."""
     for index, tensor in enumerate(tensors):
         tensors[index] = tensor.new_empty(rows, *tensor.shape[1:])
         tensors[index][: len(tensor)] = tensor
-    return rows
 
 
 def default_capacity(model: LanguageModel, shares_gpu: bool, states: int) -> int:

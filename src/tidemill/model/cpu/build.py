@@ -63,8 +63,9 @@ def _flags(dtype: torch.dtype) -> list[str]:
     flags = _VECTORS[processor.vector_instructions()]
     if dtype == torch.float32:
         return flags
-    wanted = {"-mavx512bf16": processor.has_avx512_bf16(), "-mamx-tile -mamx-bf16": processor.has_amx()}
-    return [*flags, "-DBFLOAT16", *(flag for each, has in wanted.items() if has for flag in _if_known(each.split()))]
+    pairs = _if_known(["-mavx512bf16"]) if processor.has_avx512_bf16() else []
+    tiles = _if_known(["-mamx-tile", "-mamx-bf16"]) if processor.has_amx() else []
+    return [*flags, "-DBFLOAT16", *pairs, *tiles]
 
 
 def _if_known(flags: list[str]) -> list[str]:
