@@ -14,8 +14,8 @@ import tidemill
 from tests import project, tiny
 from tests.project import lines
 from tests.serving.fake_server import Refused, serving
-from tidemill.run.evaluate import evaluate
-from tidemill.run.inputs.eval_target import load_target
+from tidemill.run.evaluation.scoring import evaluate
+from tidemill.run.evaluation.target import load_target
 from tidemill.run.monitor.display import Display
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")

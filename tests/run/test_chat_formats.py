@@ -1,6 +1,7 @@
 """Whole runs on real templates: a random model learns logged conversations, and then uses the tool by itself."""
 
 import json
+from unittest.mock import ANY
 
 import pyarrow.parquet as pq
 import pytest
@@ -67,7 +68,7 @@ def test_a_model_that_has_learnt_logged_conversations_calls_the_tool_in_reinforc
 
     assert run.metrics[-1]["reward/mean"] == 1 and run.metrics[-1]["train/logprob_gap"] < 1e-3
     call, answer = (row for row in pq.read_table(run.folder / "rollouts").to_pylist() if row["run"] == 0)
-    assert json.loads(call["tool_calls"]) == [{"name": "tide", "arguments": {"exact": False}}]
+    assert json.loads(call["tool_calls"]) == [{"id": ANY, "name": "tide", "arguments": {"exact": False}}]
     assert (answer["reasoning_content"], answer["content"], answer["continues"]) == ("Or 7?", "6", True)
     assert "06:10" in answer["prompt"]
 

@@ -15,7 +15,7 @@ import tidemill
 from tests import project, tiny
 from tests.run.test_training import rollouts, trained
 from tidemill.cli.evaluate import show_evaluation
-from tidemill.run.inputs.eval_target import load_target
+from tidemill.run.evaluation.target import load_target
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -156,7 +156,7 @@ def test_eval_gives_a_runs_own_figures_from_its_model_or_its_checkpoint(adapter_
 
 @pytest.mark.slow
 def test_eval_of_any_model_samples_and_counts_the_tasks_that_fail(model_folder, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("tidemill.run.evaluate._ROLLOUTS_AT_ONCE", 8)
+    monkeypatch.setattr("tidemill.run.evaluation.scoring._ROLLOUTS_AT_ONCE", 8)
     monkeypatch.chdir(tmp_path)
     Path("r.py").write_text("def first(completions, n, **_):\n    return [6 // n[0] and i < n[0] for i in range(4)]")
     project.write_lines(Path("t.jsonl"), [{"prompt": "?", "n": n} for n in (1, 0, 4, 2, 7)])

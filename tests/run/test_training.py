@@ -154,7 +154,8 @@ def test_each_way_that_a_task_can_end_reaches_the_ledger(tmp_path, model_folder,
         pytest.approx(-0.707, abs=1e-3),
     ]
     assert [each["advantage"] for each in by_row[2]] == [0, 0, 0]
-    assert by_row[0] == by_row[4] == []
+    assert [(each["ending"], each["reward"]) for each in by_row[0]] == [("failed", None)] * 3
+    assert [(each["ending"], each["response"]) for each in by_row[4]] == [("dropped", "")]
     (metrics,) = result.metrics
     assert metrics["reward/mean"] == pytest.approx((1 + 0 + 3 * 0.2) / 5)
     assert [metrics[name] for name in ("reward/missing", "rollout/failed_tasks", "rollout/dropped_tasks")] == [4, 1, 2]

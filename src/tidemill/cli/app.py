@@ -112,7 +112,7 @@ def evaluate(
 ) -> None:
     """Measure accuracy and pass@k, with 95% intervals, of a run or of any model."""
     from tidemill.cli.evaluate import show_evaluation
-    from tidemill.run.inputs.eval_target import load_target
+    from tidemill.run.evaluation.target import load_target
 
     show_evaluation(load_target(target, config, data, reward, overrides or []), samples, pass_mark, as_json=as_json)
 

@@ -5,9 +5,9 @@ import math
 import statistics
 
 from tidemill.core.errors import InputError, RunError
-from tidemill.run.accuracy import pass_rates
-from tidemill.run.evaluate import Scores, evaluate
-from tidemill.run.inputs.eval_target import EvalTarget
+from tidemill.run.evaluation.accuracy import pass_rates
+from tidemill.run.evaluation.scoring import Scores, evaluate
+from tidemill.run.evaluation.target import EvalTarget
 from tidemill.run.inputs.sources import Source
 from tidemill.run.monitor.display import Display
 

@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class TidemillError(Exception):
@@ -47,6 +47,9 @@ class OutOfMemory(RunError):
 
 class UserCodeError(TidemillError):
     """The user's own code failed. The message holds that code's traceback."""
+
+    responses: Sequence[str] = ()
+    """If a reward function has failed, the responses that it was scoring."""
 
 
 class TaskDropped(TidemillError):

@@ -41,3 +41,8 @@ def reporting_read_errors(path: Path) -> Iterator[None]:
 def no_such_file(path: Path) -> str:
     neighbour = nearest(path.name, (entry.name for entry in path.parent.glob("*")))
     return f"{path}: no such file." + (f" Did you mean {quote(neighbour)}?" if neighbour else "")
+
+
+def encodable(text: str) -> str:
+    """Python's text can hold what UTF-8 can't, as from a file's name. Tokenizers and Parquet refuse that."""
+    return text.encode(errors="replace").decode()

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from tidemill.chat.turns import SampledTurns
+from tidemill.core.errors import UserCodeError
 from tidemill.core.scores import Completion, Score
 from tidemill.rewards.builtin import IN_PROCESS
 from tidemill.rewards.config import RewardConfig, RewardPart
@@ -35,9 +36,15 @@ class _Term:
         if not self.processes:
             return await RewardFunction(*cloudpickle.loads(self.pickled))(completions, row, context)
         groups = [completions] if self.takes_lists else [[completion] for completion in completions]
-        calls = [(group, row, context) for group in groups]
-        results = await _all(grade(self.pickled, self.processes, self.calls_per_grader, call) for call in calls)
+        results = await _all(self._grade(group, row, context) for group in groups)
         return [score for scores in results for score in scores]
+
+    async def _grade(self, group: list[Completion], row: dict[str, Any], context: Context) -> list[Score]:
+        try:
+            return await grade(self.pickled, self.processes, self.calls_per_grader, (group, row, context))
+        except UserCodeError as error:
+            error.responses = [each.text for each in group]
+            raise
 
 
 class Reward:

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tidemill.core.experience import Experience
 from tidemill.store.meta import BatchMeta
@@ -35,6 +35,8 @@ class Outcome:
     experiences: list[Experience] = field(default_factory=list)
     rows: BatchMeta | None = None
     """Where the experiences are instead, if the scheduler has a store."""
+    failed_turns: list[dict[str, Any]] = field(default_factory=list)
+    """The summary fields of what the failed rollouts had sampled."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Status:
     metrics: list[dict[str, float]]
     rows: BatchMeta
     """Its rows in the store: those of accepted attempts only, and none unless it is `ok`."""
+    _failed_turns: list[dict[str, Any]] = field(default_factory=list, repr=False, compare=False)
+    """Of the attempt that has made it fail, for the run's record."""
 
 
 def timeout_message(limit: float, stack: str) -> str:

@@ -24,7 +24,7 @@ from tidemill.run.batches.loader import RolloutLoader
 from tidemill.run.batches.metrics import batch_metrics, prefixed, staleness_metrics
 from tidemill.run.batches.tasks import held_out_rows
 from tidemill.run.components import Components
-from tidemill.run.folder.record import ledger_entry, record
+from tidemill.run.folder.record import record
 from tidemill.run.folder.run_folder import Progress, RunFolder
 from tidemill.run.inputs.read import Inputs
 from tidemill.run.interrupts import Stopped, unless_stopped
@@ -88,7 +88,7 @@ class Loop:
                 await self._checkpoint()
             if isinstance(error, EveryTaskFailed):
                 # After the checkpoint, so that the user can read the errors, and a resume rolls them back.
-                self._folder.ledger.append(ledger_entry(error.batch, group) for group in error.batch.groups)
+                await in_thread(record, self._folder, error.batch)
             raise
         finally:
             try:

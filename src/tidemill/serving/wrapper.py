@@ -9,9 +9,10 @@ from __future__ import annotations
 import copy
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
-from tidemill.chat.turns import SampledTurns
+from tidemill.chat.turns import EarlierTurn, SampledTurns
 from tidemill.core.errors import InputError
 from tidemill.core.experience import Experience, Message
 from tidemill.core.seeds import derive_seed
@@ -40,15 +41,19 @@ class ModelWrapper:
         self._options, self._seed, self._rollouts = dict(options), seed, rollouts
         self._turn, self._prefix_hash = 0, b""
         self._turns = SampledTurns()
+        self._sampled: list[tuple[int, Experience]] = []
+        """Each completion with its rollout, to show what was said if the call fails."""
 
     def chat(self, messages: Sequence[Message], **options: Any) -> list[Experience]:
         """Completions of a conversation. Put back a completion's `message` or `response_text` to go on from its ids."""
         chat, request = self._restore(messages, self._request(options))
-        return self._remember(chat, self._requests.get("chat", [((chat,), request)], self._prefix(chat)))
+        results = self._requests.get("chat", [((chat,), request)], self._prefix(chat))
+        return self._remember(chat, results, request.get("earlier"))
 
     async def chat_async(self, messages: Sequence[Message], **options: Any) -> list[Experience]:
         chat, request = self._restore(messages, self._request(options))
-        return self._remember(chat, await self._requests.get_async("chat", [((chat,), request)], self._prefix(chat)))
+        results = await self._requests.get_async("chat", [((chat,), request)], self._prefix(chat))
+        return self._remember(chat, results, request.get("earlier"))
 
     def generate(self, prompts: str | Sequence[str], **options: Any) -> list[Experience]:
         """Continuations of plain text, with no chat template: `n` of each prompt, in order."""
@@ -85,6 +90,7 @@ class ModelWrapper:
         chat, request = self._restore(messages, self._options | options)
         (turn,) = await self._requests.get_async("demonstration", [((chat, reply), request)])
         self._turns.add(chat, turn, given=reply)
+        turn.info["added_messages"] = _added(chat, request.get("earlier"))
         return turn
 
     async def _read_reply(self, text: str, position: int, **options: Any) -> tuple[str, Message, str | None]:
@@ -95,7 +101,7 @@ class ModelWrapper:
         """A wrapper for just one episode of this one's, with its own turn count and history."""
         own = copy.copy(self)
         own._begin(self._options, self._seed, [rollout])
-        own._turns = SampledTurns(restores_reasoning=True)
+        own._turns, own._sampled = SampledTurns(restores_reasoning=True), self._sampled
         return own
 
     def _prefix(self, prompt: object) -> bytes:
@@ -123,11 +129,21 @@ class ModelWrapper:
         self._turn += 1
         return request
 
-    def _remember(self, chat: list[Message], results: list[list[Experience]]) -> list[Experience]:
+    def _remember(
+        self, chat: list[Message], results: list[list[Experience]], earlier: EarlierTurn | None = None
+    ) -> list[Experience]:
         completions = [each for result in results for each in result]
-        for each in completions:
+        for rollout, each in zip(cycle(self._rollouts), completions):
             self._turns.add(chat, each)
+            self._sampled.append((rollout, copy.copy(each)))
+            if chat:
+                each.info["added_messages"] = _added(chat, earlier)
             # The task's own were named before the run.
             unread = {*each.info.pop("unread_variables", ())}.difference(self._options.get("chat_template_kwargs", ()))
             each.metrics |= ignored_fields(unread)
         return completions
+
+
+def _added(chat: list[Message], earlier: EarlierTurn | None) -> list[Message]:
+    """The messages after the model's latest reply."""
+    return chat[earlier.position + 1 :] if earlier else chat

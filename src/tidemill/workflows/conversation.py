@@ -11,6 +11,7 @@ from tidemill.chat.messages import call_id, calls_of, normalized
 from tidemill.core.errors import InputError, TaskDropped
 from tidemill.core.experience import Message
 from tidemill.core.scores import Completion, Score
+from tidemill.core.text_files import encodable
 from tidemill.workflows.calling import on_one_thread
 from tidemill.workflows.environment import Environment
 from tidemill.workflows.episode import Episode, LimitReached
@@ -22,6 +23,8 @@ class _Reply(NamedTuple):
     text: str
     message: Message
     call_error: str | None
+    info: dict[str, Any]
+    """Its turn's, for the record."""
 
 
 class ConversationWorkflow(EpisodeWorkflow):
@@ -64,9 +67,9 @@ class ConversationWorkflow(EpisodeWorkflow):
         elif self.settings.demonstrates:
             turn = await episode.demonstrate(chat, text := script[episode.turn], **options)
         else:
-            return _Reply(text := script[episode.turn], *await episode.replay(chat, text, **options))
+            return _Reply(text := script[episode.turn], *await episode.replay(chat, text, **options), {})
         assert turn.message
-        return _Reply(text, turn.message, turn.info.get("call_error"))
+        return _Reply(text, turn.message, turn.info.get("call_error"), turn.info)
 
     async def _react(
         self, reply: _Reply, tools: Toolbox, environment: Environment | None, result: EpisodeResult
@@ -81,9 +84,12 @@ class ConversationWorkflow(EpisodeWorkflow):
             return []
         step = await environment.step(reply.text, reply.message)
         result.score = Score((result.score.reward or 0.0) + step.reward, result.score.parts | step.metrics)
-        if step.is_truncated and not step.is_done:
-            result.ending = "turns"
-        return step.messages
+        reply.info.update(turn_reward=step.reward, step_info=step.info)
+        if not (step.is_done or step.is_truncated):
+            return step.messages
+        reply.info["final_observation"] = step.messages
+        result.ending = "done" if step.is_done else "turns"
+        return []
 
 
 def opening(before: list[Message], observed: list[Message]) -> list[Message]:
@@ -102,6 +108,5 @@ def _tool_message(identifier: str, name: str, content: str) -> Message:
 
 
 def _encodable(message: Message) -> Message:
-    """Python's text can hold what UTF-8 can't, as from a file's name, and a tokenizer refuses that."""
-    content = message["content"].encode(errors="replace").decode()
+    content = encodable(message["content"])
     return message if content == message["content"] else message | {"content": content}

@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import inspect
+import json
 import math
+import reprlib
 from collections.abc import AsyncIterator, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -20,14 +22,18 @@ BUILT_IN = {
     "treasure": "tidemill.workflows.builtin.treasure:Treasure",
     "textarena": "tidemill.workflows.builtin.text_arena:TextArena",
 }
+_LONGEST_INFO_VALUE = 10_000
 
 
 class StepResult(NamedTuple):
     messages: list[Message]
+    """The observation. If the episode is over, it is only recorded."""
     reward: float
     is_done: bool
     is_truncated: bool
     metrics: dict[str, float]
+    info: dict[str, Any]
+    """A copy, in JSON's types."""
 
 
 class Environment:
@@ -76,8 +82,13 @@ class Environment:
         if not (hasattr(reward, "__float__") and math.isfinite(reward)):
             raise InputError(f"{self._name}.step gave the reward {reward!r:.80}. It must be a number.")
         metrics = {str(name): float(value) for name, value in info.items() if isinstance(value, Real)}
-        messages = [] if done or truncated else self._messages(observation, "step") or [{"role": "user", "content": ""}]
-        return StepResult(messages, float(reward), bool(done), bool(truncated), metrics)
+        if not (done or truncated):
+            messages = self._messages(observation, "step") or [{"role": "user", "content": ""}]
+        else:  # no prompt has it, so it may be anything
+            is_chat = observation is None or not prompt_error(observation)
+            messages = self._messages(observation if is_chat else str(observation), "step")
+        recorded = {str(name): _as_recorded(value) for name, value in info.items()}
+        return StepResult(messages, float(reward), bool(done), bool(truncated), metrics, recorded)
 
     def _messages(self, observation: Any, method: str) -> list[Message]:
         if observation is None or isinstance(observation, str):
@@ -85,6 +96,21 @@ class Environment:
         if fault := prompt_error(observation):
             raise InputError(f"The observation of {self._name}.{method} {fault}")
         return copy.deepcopy([*map(normalized, observation)])
+
+
+def _as_recorded(value: Any) -> Any:
+    """What JSON can't hold becomes text, and so does the start of what is long."""
+
+    def plain(other: Any) -> Any:
+        return other.item() if getattr(other, "shape", None) == () else str(other)
+
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=plain)
+    except Exception:  # which a user's `__str__` may raise too
+        return reprlib.repr(value)
+    if len(text) <= _LONGEST_INFO_VALUE:
+        return json.loads(text)
+    return f"{value if isinstance(value, str) else text:.{_LONGEST_INFO_VALUE}}..."
 
 
 def load_environment(config: WorkflowConfig) -> type:

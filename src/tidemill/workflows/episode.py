@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, Literal
 
 from tidemill.core.errors import TaskDropped
@@ -37,7 +38,10 @@ class Episode:
 
     async def ask(self, messages: list[Message], max_new_tokens: int | None = None, **options: Any) -> list[Experience]:
         """Raises `TaskDropped` if not even the first prompt fits the context."""
-        limits = self._limits
+        limits, latest = self._limits, self.turns[-1].info if self.turns else {}
+        observed = takewhile(lambda message: message.get("role") != "assistant", reversed(messages))
+        if 0 < len(observation := [*observed][::-1]) < len(messages):  # it is final unless this turn is played
+            latest["final_observation"] = observation
         left = limits.tokens_per_turn if limits.tokens is None else limits.tokens - self._tokens
         self.ending = "turns" if self.turn >= limits.turns else "tokens" if left <= 0 else None
         if self.ending:
@@ -54,6 +58,7 @@ class Episode:
                 raise
             self.ending = "context"
             raise LimitReached(f"The episode has filled the context: {error}.") from None
+        latest.pop("final_observation", None)
         for completion in completions:
             completion.eid.step = number
             self._tokens += (length := len(completion.tokens) - completion.prompt_length)

@@ -16,11 +16,11 @@ from tests import hub, project, tiny
 from tests.model.test_files import save_adapter
 from tidemill.core.errors import InputError
 from tidemill.model.source import find_pretrained
+from tidemill.run.evaluation.target import load_target
 from tidemill.run.folder import model_digest
 from tidemill.run.folder.base_model import check_base_of_adapter
 from tidemill.run.folder.manifest import describe, differences
 from tidemill.run.folder.run_folder import Progress, RunFolder
-from tidemill.run.inputs.eval_target import load_target
 from tidemill.run.inputs.read import read_inputs
 
 

@@ -15,14 +15,15 @@ from itertools import groupby
 from numbers import Real
 from typing import Any
 
-from tidemill.core.errors import InputError, TaskDropped, TidemillError
+from tidemill.core.errors import InputError, TaskDropped, TidemillError, UserCodeError
 from tidemill.core.experience import EID, Experience
+from tidemill.core.text_files import encodable
 from tidemill.core.user_code import describe, user_stack, user_traceback
 from tidemill.rewards.reward import Reward
 from tidemill.rollout.messages import GRACE_S, IMPORT_S, Assignment
 from tidemill.rollout.payload import unpack, unpack_code
 from tidemill.rollout.results import Outcome, RolloutResult, mean_by_name, timeout_message
-from tidemill.rollout.runner.rows import oldest_versions, to_columns
+from tidemill.rollout.runner.rows import Row, oldest_versions, to_columns, unscored_summaries
 from tidemill.rollout.runner.workflow_loop import threads_finished
 from tidemill.serving.router import Requests, Router
 from tidemill.serving.wrapper import ModelWrapper, Scalar
@@ -67,15 +68,19 @@ class Execution:
         self._results: dict[RolloutNumbers, list[Experience] | BaseException] = {}
         self._requests: set[Requests] = set()  # only of the calls that haven't succeeded
         self._cancelled_requests: list[Any] = []
+        self._sampled: dict[RolloutNumbers, list[tuple[int, Experience]]] = {}  # what each call has sampled
         self._is_stopped = self._has_expired = self._loop_blocked = False
         self.due = 0.0
         """When it will be overdue, by a clock that starts once its workflow is imported. 0 until it has begun."""
 
     async def outcome(self) -> Outcome:
         try:
-            return await self._run()
+            outcome = await self._run()
         except (Exception, SystemExit) as error:  # outside any one rollout: in unpacking the task, or in the store
-            return Outcome(list(self._assignment.rollouts), describe(error))
+            outcome = Outcome(list(self._assignment.rollouts), describe(error))
+        if outcome.error:
+            outcome.failed_turns = self._failed_turns(outcome.failed_rollouts)
+        return outcome
 
     def stop(self) -> None:
         """Cancel the calls. A sync one can't be cancelled, and goes on until its runner is killed."""
@@ -176,6 +181,7 @@ class Execution:
             model._begin(task.rollout_args if is_policy else {}, task.seed if is_policy else None, rollouts)
             model._report_state = context.report_state
             self._requests.add(model._requests)
+        self._sampled[rollouts] = models[0]._sampled
         if isinstance(task.reward_fn, Reward):
             task.reward_fn.turns = models[0]._turns
         if reused:
@@ -209,6 +215,15 @@ class Execution:
             if kind.can_reset:
                 self._context.reusable.setdefault(kind, []).append((workflow, models))
         return experiences
+
+    def _failed_turns(self, failed: Sequence[int]) -> list[Row]:
+        """If a reward function has failed on one response, the turns with that response have the error."""
+        turns = unscored_summaries(
+            each for rollouts, its in list(self._sampled.items()) if rollouts[0] in failed for each in list(its)
+        )
+        errors = [each for each in self._results.values() if isinstance(each, UserCodeError)]
+        by_response = {response: encodable(str(error)) for error in errors for response in error.responses}
+        return [turn | {"error": by_response.get(turn["response"], turn["error"])} for turn in turns]
 
     def _summarise(self, calls: list[RolloutNumbers], seconds: float) -> tuple[Outcome, list[Experience]]:
         outcome, experiences = Outcome(seconds=seconds, loop_blocked=self._loop_blocked), []

@@ -5,23 +5,32 @@ its tokens. The last row of a sequence has all its tokens, with only the sampled
 none. A row that continues another keeps only the new part of its prompt.
 """
 
+import contextlib
 import json
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
+from tidemill.chat.messages import as_json, normalized
 from tidemill.core.errors import InputError
-from tidemill.core.experience import Experience
+from tidemill.core.experience import EID, Experience
+from tidemill.core.scores import finite_number
+from tidemill.core.text_files import encodable
+from tidemill.core.warnings import warnings_among
 
 Row = dict[str, Any]
 
 SUMMARY_FIELDS = ["run", "turn", "reward", "prompt", "response", "prompt_tokens", "response_tokens", "finish_reason"]
 SUMMARY_FIELDS += ["message", "continues", "ending", "error", "length"]
+SUMMARY_FIELDS += ["messages", "final_observation", "turn_reward", "info", "reward_parts"]
 """The fields that the advantages and the run's record need."""
 
 # The fields with an entry for each token, and that entry for the tokens between two turns, which were not sampled.
 _FILL = {"logprobs": 0.0, "versions": -1, "action_mask": False, "turns": -1}
+# No context bounds a final observation.
+_LONGEST_OBSERVATION = 100_000
 
 
 def to_columns(experiences: Sequence[Experience]) -> dict[str, list[Any]]:
@@ -30,6 +39,31 @@ def to_columns(experiences: Sequence[Experience]) -> dict[str, list[Any]]:
         if len(sequence) > 1:
             _join(sequence)
     return {name: [row[name] for row in rows] for name in rows[0]} | {"length": [len(row["tokens"]) for row in rows]}
+
+
+def summaries(experiences: Sequence[Experience]) -> list[Row]:
+    """The summary fields of each turn, as the store would give them."""
+    columns = to_columns(experiences) if experiences else {}
+    return [{name: columns[name][index] for name in SUMMARY_FIELDS} for index in range(len(experiences))]
+
+
+def unscored_summaries(sampled: Iterable[tuple[int, Experience]]) -> list[Row]:
+    """Of the completions that a failed call had sampled, each with its rollout."""
+    turns: dict[int, list[Experience]] = defaultdict(list)
+    for rollout, each in sampled:
+        turns[rollout].append(replace(each, reward=None, eid=EID(run=rollout, step=len(turns[rollout]))))
+    with contextlib.suppress(Exception):  # the workflow may have changed them in any way
+        return summaries([each for rollout in sorted(turns) for each in turns[rollout]])
+    return []
+
+
+def messages_json(messages: Any, longest: int | None = None) -> str:
+    """Empty if there are none, or if a model of the user's own takes something else for a chat."""
+    try:
+        chat = [each | {"content": each["content"][:longest]} for each in map(normalized, messages or ())]
+    except (ValueError, TypeError):
+        return ""
+    return _json(chat)
 
 
 def oldest_versions(columns: dict[str, list[Any]], default: int) -> list[int]:
@@ -60,7 +94,8 @@ def _row(experience: Experience) -> Row:
     reward = None if experience.reward is None else float(experience.reward)
     if reward is not None and not math.isfinite(reward):
         raise InputError(f"An experience's reward is {reward}. It must be finite, or None to leave the rollout out.")
-    mask = per_token("action_mask", torch.bool, default=1)
+    mask, info = per_token("action_mask", torch.bool, default=1), experience.info
+    parts = {str(name): finite_number(value) for name, value in (experience.metrics or {}).items()}
     return {
         "tokens": tokens,
         "logprobs": per_token("logprobs", torch.float32),
@@ -78,9 +113,18 @@ def _row(experience: Experience) -> Row:
         "response_tokens": int(mask.sum()),
         "finish_reason": str(experience.finish_reason or ""),
         "continues": False,
-        "ending": str(experience.info.get("ending", "")),
-        "error": str(experience.info.get("error", "")).encode(errors="replace").decode(),
+        "ending": str(info.get("ending", "")),
+        "error": encodable(str(info.get("error", ""))),
+        "messages": messages_json(info.get("added_messages")),
+        "final_observation": messages_json(info.get("final_observation"), _LONGEST_OBSERVATION),
+        "turn_reward": finite_number(info.get("turn_reward")),
+        "info": _json(info.get("step_info")),
+        "reward_parts": _json({k: v for k, v in parts.items() if v is not None and not warnings_among([k])}),
     }
+
+
+def _json(value: Any) -> str:
+    return encodable(as_json(value)) if value else ""
 
 
 def _message(experience: Experience) -> str:

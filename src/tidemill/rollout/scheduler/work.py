@@ -56,6 +56,7 @@ class QueuedTask:
             total_runs=self.group_size,
             metrics=[metrics],
             rows=BatchMeta.concat(outcome.rows for outcome in self.outcomes if outcome.rows and not self.failure),
+            _failed_turns=self.failure.failed_turns if self.failure else [],
         )
 
 

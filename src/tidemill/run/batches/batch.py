@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tidemill.core.experience import Message
 from tidemill.rollout.results import Status
 from tidemill.store.meta import BatchMeta
 from tidemill.trainer.algorithms import has_spread
@@ -66,6 +67,8 @@ class Group:
     """The summary fields of each of `status.rows`. The field `run` is the index of a turn's rollout."""
     teacher_scores: list[TeacherScores] = field(default_factory=list)
     """For each of those rows, if there is a teacher."""
+    chat: list[Message] = field(default_factory=list)
+    """Its row's prompt."""
     advantages: dict[int, float | None] = field(default_factory=dict)
     """By rollout."""
     penalties: dict[int, float] = field(default_factory=dict)

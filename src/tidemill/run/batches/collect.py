@@ -15,7 +15,7 @@ from tidemill.run.actors.auxiliary import AuxiliaryModels
 from tidemill.run.actors.run_store import RunStore
 from tidemill.run.batches.batch import Batch, Group, Split
 from tidemill.run.batches.plan import StepPlan, TaskCursor
-from tidemill.run.batches.tasks import TaskRow, task_for, training_rows
+from tidemill.run.batches.tasks import TaskRow, group_of, task_for, training_rows
 from tidemill.run.inputs.read import Inputs
 from tidemill.serving.engine_pool import EnginePool
 from tidemill.store.client import Client
@@ -100,12 +100,10 @@ class RolloutCollector:
                 # Going on without those tasks would leave out the longest rollouts.
                 fix = "Raise store.capacity_bytes, and run it again."
                 raise RunError(f"The rows of step {step} don't fit in the store. {fix}")
-            turns, groups = iter(await _summaries(store, statuses.values())), []
-            for index, status in statuses.items():
-                name, source, row, _, number = rows[index]
-                place, its_turns = source.file(split).place(row), [next(turns) for _ in status.rows.rows]
-                groups.append(Group(name, number, source.name, row, place, status, its_turns))
-            return groups
+            turns = iter(await _summaries(store, statuses.values()))
+            return [
+                group_of(rows[i], split, each, [next(turns) for _ in each.rows.rows]) for i, each in statuses.items()
+            ]
 
         groups = await self._store.use(collect)
         is_supervised = split == "train" and self._config.train.algorithm == "sft"

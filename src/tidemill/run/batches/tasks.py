@@ -1,4 +1,4 @@
-"""From a run's task numbers and held-out rows to the scheduler's tasks. No I/O."""
+"""From a run's task numbers and held-out rows to the scheduler's tasks, and from their statuses to groups. No I/O."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +8,8 @@ from tidemill.data.completions import column_to_learn
 from tidemill.data.order import draw_at, row_at
 from tidemill.rewards.function import Context
 from tidemill.rewards.trl_signature import TrainerState
+from tidemill.rollout.results import Status
+from tidemill.run.batches.batch import Group
 from tidemill.run.config import RunConfig
 from tidemill.run.inputs.sources import Source
 from tidemill.workflows.agent import AgentWorkflow
@@ -80,6 +82,12 @@ def task_for(config: RunConfig, task: TaskRow, split: str, step: int, samples: i
         | ({"temperature": 0.0} if is_eval and not samples else sampling),
         seed=derive_seed(config.train.seed, split, epoch, row, *filter(None, [source.name])),
     )
+
+
+def group_of(task: TaskRow, split: str, status: Status, turns: list[dict[str, Any]]) -> Group:
+    name, source, row, _, number = task
+    file = source.file(split)
+    return Group(name, number, source.name, row, file.place(row), status, turns, chat=file.chat(row))
 
 
 def _trainer_state(config: RunConfig, source: Source, steps_done: int) -> TrainerState:

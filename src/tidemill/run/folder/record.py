@@ -6,6 +6,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tidemill.core.text_files import encodable
+from tidemill.rollout.runner.rows import messages_json
 from tidemill.run.batches.batch import Batch, Group
 from tidemill.run.folder import durable
 from tidemill.run.folder.run_folder import RunFolder
@@ -32,8 +34,15 @@ ROLLOUTS = pa.schema(
         "finish_reason": pa.string(),
         "ending": pa.string(),
         "error": pa.string(),
+        "messages": pa.string(),
+        "final_observation": pa.string(),
+        "turn_reward": pa.float64(),
+        "info": pa.string(),
+        "reward_parts": pa.string(),
     }
 )
+_BLANKS = {pa.string(): "", pa.int64(): 0, pa.bool_(): False, pa.float64(): None}
+_UNANSWERED: dict[str, Any] = {column.name: _BLANKS[column.type] for column in ROLLOUTS} | {"message": ""}
 
 
 def warm_up() -> None:
@@ -42,22 +51,35 @@ def warm_up() -> None:
 
 
 def record(folder: RunFolder, batch: Batch) -> None:
-    turns = [
-        turn
-        | {"step": batch.step, "split": batch.split, "task": group.task, "source": group.source, "row": group.row}
-        | _parts(turn)
-        | {"advantage": group.advantages.get(turn["run"])}
-        for group in batch.groups
-        for turn in group.turns
-    ]
+    turns = [turn for group in batch.groups for turn in recorded_turns(batch, group)]
     with durable.atomic_write(folder.rollouts(batch.step, batch.split)) as partial:
         pq.write_table(pa.Table.from_pylist(turns, ROLLOUTS), partial, compression="zstd")
     folder.ledger.append(ledger_entry(batch, group) for group in batch.groups)
 
 
+def recorded_turns(batch: Batch, group: Group) -> list[dict[str, Any]]:
+    """The group's rows of `ROLLOUTS`."""
+    task = {"step": batch.step, "split": batch.split, "task": group.task, "source": group.source, "row": group.row}
+    return [
+        turn | task | _parts(turn) | {"advantage": group.advantages.get(turn["run"])}
+        for turn in (group.turns if group.status.ok else _failed_turns(group))
+    ]
+
+
+def _failed_turns(group: Group) -> list[dict[str, Any]]:
+    """What was sampled before the task failed, or else its prompt with no response."""
+    status = group.status
+    turns = [*map(dict, status._failed_turns)] or [_UNANSWERED | {"messages": messages_json(group.chat)}]
+    is_placed = any(turn["error"] for turn in turns)  # the rollouts at fault are known
+    for last in {turn["run"]: turn for turn in turns}.values():
+        last["ending"] = "dropped" if status.dropped else "failed"
+        last["error"] = last["error"] if is_placed else encodable(str(status.message))
+    return turns
+
+
 def _parts(turn: dict[str, Any]) -> dict[str, str]:
     message = json.loads(turn["message"]) if turn["message"] else {"content": turn["response"]}
-    calls = [call["function"] for call in message.get("tool_calls", [])]
+    calls = [{"id": call.get("id", "")} | call["function"] for call in message.get("tool_calls", [])]
     return {
         "reasoning_content": message.get("reasoning_content", ""),
         "content": message["content"],

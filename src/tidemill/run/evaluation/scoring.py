@@ -11,8 +11,8 @@ from tidemill.core.waiting import unless_raised
 from tidemill.core.warnings import warnings_among
 from tidemill.run.batches.metrics import warning_metrics
 from tidemill.run.batches.tasks import held_out_rows
+from tidemill.run.evaluation.target import EvalTarget
 from tidemill.run.folder.base_model import check_base_of_adapter
-from tidemill.run.inputs.eval_target import EvalTarget
 from tidemill.run.inputs.model_folders import ModelFolders, fetch_weights, find_model_folders
 from tidemill.run.inputs.sources import Source
 from tidemill.run.interrupts import InCaller, run_stoppable, unless_stopped

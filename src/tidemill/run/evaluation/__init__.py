@@ -1,0 +1,1 @@
+"""Measuring a run or a model on held-out tasks, outside training."""
