@@ -75,6 +75,19 @@ def command(*arguments, **options):
     return subprocess.run([*TIDEMILL, *map(str, arguments)], capture_output=True, text=True, **options)
 
 
+def invoke(*arguments):
+    """The command in this process. A `TidemillError` is raised, in place of its message and exit."""
+    from typer.testing import CliRunner
+
+    from tidemill.cli.app import app
+
+    return CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
+
+
+def invoke_for_json(*arguments):
+    return json.loads(invoke(*arguments, "--json").stdout)
+
+
 def assert_equal_runs(run, unbroken, atol=1e-4):
     import torch
 

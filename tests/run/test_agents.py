@@ -14,9 +14,7 @@ import tidemill
 from tests import project, tiny
 from tests.project import lines
 from tests.serving.fake_server import Refused, serving
-from tidemill.run.evaluation.scoring import evaluate
-from tidemill.run.evaluation.target import load_target
-from tidemill.run.monitor.display import Display
+from tidemill.run.evaluation.evaluate import evaluate
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -172,8 +170,7 @@ def test_a_moved_mixture_resumes_and_a_changed_one_is_refused_by_name(run, tmp_p
 
 @pytest.mark.slow
 def test_a_mixture_is_evaluated_file_by_file(run):
-    scores = evaluate(load_target(str(run.folder), None, None, None, []), None, Display())
-    means = {source: sum(rewards[0] for rewards in each.rewards) / 2 for source, each in scores.items()}
+    means = {source: each["reward"] for source, each in evaluate(run.folder).metrics["sources"].items()}
     assert means == {source: run.metrics[2][f"mixture/{source}/eval/reward"] for source in ("library", "judged")}
 
 

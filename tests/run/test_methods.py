@@ -38,7 +38,7 @@ LORA = ["model.lora.rank=4", "train.learning_rate=0.01", "train.kl_coefficient=0
 
 def evaluation(capsys, target, *, samples=None, pass_mark=1.0, config=None, data=None, reward=None, overrides=()):
     capsys.readouterr()
-    show_evaluation(load_target(str(target), config, data, reward, overrides), samples, pass_mark, as_json=True)
+    show_evaluation([load_target(str(target), config, data, reward, overrides)], samples, pass_mark, None, as_json=True)
     return json.loads(capsys.readouterr().out)
 
 

@@ -45,8 +45,8 @@ def test_an_extended_run_names_its_mended_reward_and_keeps_its_earlier_model(mod
     first = tidemill.train(config := project.make(tmp_path, model_folder), overrides=["train.steps=1"])
     weights = project.weights(first.model)
     (tmp_path / "reward.py").write_text(project.REWARD.replace("6", "7"))
-    tidemill.train(config, overrides=["train.steps=1"])
-    assert "Since this run was trained, the code of reward.name" in capsys.readouterr().out
+    with pytest.raises(tidemill.TidemillError, match=r"a finished run, and since then the code of reward\.name"):
+        tidemill.train(config, overrides=["train.steps=1"])
 
     tidemill.train(config, overrides=["train.steps=2"])
     assert "Since step 1, the code of reward.name" in capsys.readouterr().out

@@ -4,7 +4,7 @@ import atexit
 import gc
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -30,6 +30,11 @@ Overrides = Annotated[
         help="Override a config key, as in train.steps=60. May be repeated.",
         autocompletion=completion.settings,
     ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the results as one line of JSON.")]
+PassMark = Annotated[float, typer.Option(help="The reward that counts as right.")]
+Best = Annotated[
+    bool, typer.Option("--best", help="Take the checkpoint of train.keep_best, and not the latest weights.")
 ]
 
 
@@ -77,6 +82,48 @@ def check(
     check_config(config, overrides or [], gpus, gpu_memory)
 
 
+@app.command(name="try")
+def try_out(
+    config: Config,
+    replies: Annotated[
+        list[str] | None,
+        typer.Option("--reply", metavar="TEXT", help="Play this reply, with no model. Repeat it for further turns."),
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Sample from this model, run or checkpoint. With --url, its name there."),
+    ] = None,
+    url: Annotated[
+        str | None,
+        typer.Option(
+            "--url", metavar="URL", help="Sample from this OpenAI-compatible API. Its key is in TIDEMILL_SERVER_KEY."
+        ),
+    ] = None,
+    tasks: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=10_000, help="How many to play.", show_default="16")
+    ] = None,
+    row: Annotated[int | None, typer.Option(metavar="N", min=0, help="Play only this row, counted from 0.")] = None,
+    source: Annotated[str | None, typer.Option(metavar="LABEL", help="Play only this file of a mixture.")] = None,
+    show: Annotated[int, typer.Option(metavar="N", min=0, max=10**9, help="How many episodes to print.")] = 2,
+    pass_mark: PassMark = 1.0,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Play episodes and print each turn, to see whether the task works and can be learnt. Nothing is trained."""
+    from tidemill.cli.trial import show_trial
+    from tidemill.run.trial.plan import Choice, Player
+
+    show_trial(
+        config,
+        overrides or [],
+        Player(replies or (), model, url),
+        Choice(tasks, row, source),
+        show,
+        pass_mark,
+        as_json=as_json,
+    )
+
+
 @app.command()
 def train(
     config: Config,
@@ -94,7 +141,8 @@ def train(
 @app.command(name="eval")
 def evaluate(
     target: Annotated[
-        str, typer.Argument(metavar="RUN_OR_MODEL", help="A run's folder, or a model's folder or hub name.")
+        str,
+        typer.Argument(metavar="RUN_OR_MODEL", help="A run's folder, a checkpoint, or a model's folder or hub name."),
     ],
     data: Annotated[Path | None, typer.Option(metavar="FILE", help="The tasks. By default, data.eval.")] = None,
     reward: Annotated[
@@ -106,15 +154,43 @@ def evaluate(
     samples: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Sample N rollouts of each task, in place of a greedy one.")
     ] = None,
-    pass_mark: Annotated[float, typer.Option(help="The reward that counts as right.")] = 1.0,
+    pass_mark: PassMark = 1.0,
+    against: Annotated[
+        str | None, typer.Option(metavar="RUN_OR_MODEL", help="Compare with this one, on the same tasks.")
+    ] = None,
+    best: Best = False,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a line of JSON for each task, with its answers.")
+    ] = None,
     overrides: Overrides = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the results as one line of JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Measure accuracy and pass@k, with 95% intervals, of a run or of any model."""
     from tidemill.cli.evaluate import show_evaluation
-    from tidemill.run.evaluation.target import load_target
+    from tidemill.run.evaluation.target import load_target, with_other_model
 
-    show_evaluation(load_target(target, config, data, reward, overrides or []), samples, pass_mark, as_json=as_json)
+    loaded = load_target(target, config, data, reward, overrides or [], best=best)
+    targets = [loaded] if against is None else [loaded, with_other_model(loaded, against)]
+    show_evaluation(targets, samples, pass_mark, out, as_json=as_json)
+
+
+@app.command()
+def export(
+    source: Annotated[
+        str, typer.Argument(metavar="RUN_OR_CHECKPOINT", help="A run's folder, or one of its checkpoints.")
+    ],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    best: Best = False,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write a LoRA run's adapter, and don't merge it.")] = False,
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"] | None, typer.Option(help="By default, the base model's.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a folder that transformers and vLLM load, with the tokenizer, the chat template and a model card."""
+    from tidemill.cli.export import show_export
+
+    show_export(source, folder.expanduser(), best=best, as_adapter=adapter, dtype=dtype, as_json=as_json)
 
 
 @app.command()

@@ -15,10 +15,8 @@ from tidemill.core.experience import Message
 from tidemill.core.user_code import user_traceback
 from tidemill.data.task_file import TaskFile
 from tidemill.run.config.node_plan import check_fleet, plan_node
-from tidemill.run.inputs.chat_checks import ChatUse, check_chat
 from tidemill.run.inputs.model_folders import find_model_folders
-from tidemill.run.inputs.prompt_lengths import Chat, Size, measure
-from tidemill.run.inputs.read import data_warnings, read_inputs
+from tidemill.run.inputs.read import read_inputs, warnings_by
 from tidemill.run.memory.advice import described, why_it_does_not_fit
 from tidemill.run.memory.estimate import GB, estimate
 from tidemill.run.memory.job import Job, Machine, sample_prompts
@@ -50,14 +48,7 @@ def check_config(
         raise InputError("--gpus needs --gpu-memory, since this machine has no GPU to go by.")
     tokenizer = Tokenizer(folders.model.folder, config.model.context_length, folders.model.adapter)
     check_models(tokenizer, folders.model.folder, config.model, folders.others)
-
-    async def measure_here(chats: Sequence[Chat], limit: int) -> list[Size | InputError]:
-        return measure(tokenizer, chats, limit)
-
-    async def check_here(use: ChatUse) -> list[str]:
-        return check_chat(tokenizer, use)
-
-    warnings = asyncio.run(data_warnings(inputs, measure_here, tokenizer.context_length, check_here))
+    warnings = asyncio.run(warnings_by(tokenizer, inputs))
     offered: ChatOptions | None = None
 
     for source in inputs.sources:

@@ -1,48 +1,59 @@
 """`tidemill eval`: what it prints. Only the results go to standard output."""
 
 import json
-import math
 import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
-from tidemill.core.errors import InputError, RunError
-from tidemill.run.evaluation.accuracy import pass_rates
-from tidemill.run.evaluation.scoring import Scores, evaluate
+from tidemill.data.task_file import TaskFile
+from tidemill.run.evaluation.evaluate import measure
+from tidemill.run.evaluation.report import Report
 from tidemill.run.evaluation.target import EvalTarget
-from tidemill.run.inputs.sources import Source
 from tidemill.run.monitor.display import Display
+from tidemill.run.monitor.terminal import one_line
+
+_SHOWN_TASKS = 5
 
 
-def show_evaluation(target: EvalTarget, samples: int | None, pass_mark: float, *, as_json: bool) -> None:
-    if not math.isfinite(pass_mark):
-        raise InputError(f"--pass-mark is {pass_mark}. It must be a finite number.")
-    by_source = evaluate(target, samples, Display(stderr=True))
-    for source in target.inputs.sources:
-        _show(target, source, by_source[source.name], samples, pass_mark, as_json)
-
-
-def _show(
-    target: EvalTarget, source: Source, scores: Scores, samples: int | None, pass_mark: float, as_json: bool
+def show_evaluation(
+    targets: Sequence[EvalTarget], samples: int | None, pass_mark: float, out: Path | None, *, as_json: bool
 ) -> None:
-    file, rollout, progress = source.train, target.inputs.config.rollout, Display(stderr=True)
-    progress.failures(scores.failures, is_recorded=False)
-    if not scores.rewards:
-        raise RunError("No answer has a reward, so there is nothing to measure.")
-    if unscored := len(file.rows) - len(scores.rewards):
-        progress.warn(f"{unscored:,} of {len(file.rows):,} tasks have no reward, and are not in the results.")
-    rates, truncated = pass_rates(scores.rewards, pass_mark), scores.truncated / scores.turns
-    mean = statistics.fmean(map(statistics.fmean, scores.rewards))
-
-    if as_json:
-        results: dict[str, object] = {"tasks": len(scores.rewards), "unscored_tasks": unscored, "samples": samples or 1}
-        results |= {"source": source.name} if source.name else {}
-        passes = {f"pass@{k}": rate._asdict() for k, rate in rates.items()}
-        print(json.dumps(results | {"reward": mean, "truncated": truncated, "accuracy": passes["pass@1"]} | passes))
-        return
-    display = Display()
+    whole, display = measure(targets, samples, pass_mark, out, keeps_answers=bool(out)), Display()
+    rollout = targets[0].inputs.config.rollout
     how = f"{samples} answers each at temperature {rollout.temperature:g}" if samples else "one greedy answer each"
-    display.say(f"{target.title}, on {len(scores.rewards):,} tasks of {file.path}, with {how}")
-    for k, rate in rates.items():
-        name = "accuracy" if k == 1 else f"pass@{k}"
-        display.say(f"{name:<12}{rate.value:>6.1%}   95% interval {rate.low:.1%} to {rate.high:.1%}", "bold")
-    display.say(f"{'mean reward':<12}{mean:>6.3f}")
-    display.say(f"{'cut off':<12}{truncated:>6.1%}   at rollout.max_new_tokens = {rollout.max_new_tokens}")
+    for source in targets[0].inputs.sources:
+        metrics = (report := whole.of_source(source.name)).metrics()
+        if as_json:
+            paired = report.comparison
+            rows = {f"{name}_rows": [row for _, row in getattr(paired, name)] for name in ("won", "lost") if paired}
+            print(json.dumps(({"source": source.name} if source.name else {}) | metrics | rows))
+            continue
+        for target, own in zip(targets, [metrics, metrics.get("against", {})], strict=False):
+            display.say(f"{target.title}, on {own['tasks']:,} tasks of {source.train.path}, with {how}")
+            _show_rates(display, own, rollout.max_new_tokens)
+        _show_comparison(display, report, source.train)
+    if out and not as_json:
+        display.say(f"Each task's answers and rewards are in {out}")
+
+
+def _show_rates(display: Display, metrics: dict[str, Any], max_new_tokens: int) -> None:
+    for key in (key for key in metrics if key.startswith("pass@")):
+        name, (value, low, high) = "accuracy" if key == "pass@1" else key, metrics[key].values()
+        display.say(f"{name:<12}{value:>6.1%}   95% interval {low:.1%} to {high:.1%}", "bold")
+    display.say(f"{'mean reward':<12}{metrics['reward']:>6.3f}")
+    display.say(f"{'cut off':<12}{metrics['truncated']:>6.1%}   at rollout.max_new_tokens = {max_new_tokens}")
+
+
+def _show_comparison(display: Display, report: Report, file: TaskFile) -> None:
+    if not (report.against and (paired := report.comparison)):
+        return
+    value, low, high = paired.difference
+    chance = ", so it may be chance" if low <= 0 <= high else ""
+    display.say(f"The first against the second, on the {len(paired.won + paired.lost + paired.tied):,} tasks of both")
+    display.say(f"{'difference':<12}{value:>+6.3f}   95% interval {low:+.3f} to {high:+.3f}{chance}", "bold")
+    for name, keys in (("won", paired.won), ("lost", paired.lost), ("tied", paired.tied)):
+        display.say(f"{name:<12}{len(keys):>6,}", "bold")
+        for key in keys[:_SHOWN_TASKS] if name != "tied" else ():
+            before, after = (statistics.fmean(scores[key].rewards) for scores in (report.against, report.scores))
+            display.say(f"  {file.position(key[1])}: {before:.2f} to {after:.2f}  {one_line(file.gist(key[1]), 80)}")

@@ -33,7 +33,8 @@ def write_recipe(recipe: str, target: Path) -> None:
     message = f"Wrote {', '.join(names)} into {target}. Make them yours, and then:\n\n"
     if (fetch := target / "fetch.sh").name in names:
         message += f"    sh {shlex.quote(str(fetch))}\n"
-    console.print(printable(f"{message}    tidemill check {config}\n    tidemill train {config}", console))
+    message += "\n".join(f"    tidemill {command} {config}" for command in ("check", "try", "train"))
+    console.print(printable(message, console))
 
 
 def _make_tasks(script: Path) -> None:

@@ -78,13 +78,19 @@ def dataset_rows(path: Path, *, as_written: bool) -> tuple[list[Row], list[str]]
         if len(dataset) > 1:
             raise InputError(f"{path} has the splits {listing(map(str, dataset))}. Name the folder or file of one.")
         (dataset,) = dataset.values()
-    rows = list(_rows(dataset.data.schema, dataset.with_format("arrow").iter(_BATCH_ROWS), as_written=as_written))
+    rows = loaded_rows(dataset, as_written=as_written)
     if named and (guessed := _guessed_columns(dataset.data.schema, dataset.info.builder_name)):
         return rows, [
             f"{path} is stored as text, and the datasets library has made numbers or dates of {listing(guessed)}, "
             "so that 007 would be 7. To keep the text, download the file and name it."
         ]
     return rows, []
+
+
+def loaded_rows(dataset: Any, *, as_written: bool = True) -> list[Row]:
+    if dataset.format["type"] == "custom":
+        raise InputError("The dataset has a transform, which would be left out. Apply that with map() instead.")
+    return list(_rows(dataset.data.schema, dataset.with_format("arrow").iter(_BATCH_ROWS), as_written=as_written))
 
 
 def _guessed_columns(schema: Any, builder: str | None) -> list[str]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from tidemill.core.options import Options, option
 
@@ -11,12 +11,26 @@ def is_hub_dataset(path: object) -> bool:
     return str(path).startswith("hf:")
 
 
+class MemoryRows:
+    """Rows that a program gives in place of a file. Messages call them by their key."""
+
+    def __init__(self, rows: Any, key: str) -> None:
+        self.rows, self._key = rows.copy() if isinstance(rows, list) else rows, key
+
+    def __str__(self) -> str:
+        return self._key
+
+
 @dataclass(frozen=True, kw_only=True)
 class DataConfig(Options):
     """The [task files](task-files.md): JSON Lines, JSON, CSV, TSV, Parquet, or Hugging Face datasets."""
 
-    train: Path | None = option(None, "The tasks to train on. Required, unless there is a mixture.")
-    eval: Path | None = option(None, "Held-out tasks. With none, nothing is evaluated.")
+    __pydantic_config__: ClassVar[dict[str, Any]] = Options.__pydantic_config__ | {"arbitrary_types_allowed": True}
+
+    train: Path | MemoryRows | None = option(
+        None, "The tasks to train on. Required, unless there is a mixture. From Python, also the rows themselves."
+    )
+    eval: Path | MemoryRows | None = option(None, "Held-out tasks, likewise. With none, nothing is evaluated.")
     prompt_column: str = option("prompt", "The column with the prompt: text, or a list of chat messages.")
     answer_column: str = option("answer", "The column that rewards get as `answer`.")
     completion_column: str | None = option(

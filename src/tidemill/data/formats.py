@@ -14,9 +14,10 @@ import charset_normalizer
 
 from tidemill.core.errors import InputError, first_line, quote
 from tidemill.core.text_files import reporting_read_errors, unicode_encoding
-from tidemill.data.config import is_hub_dataset
+from tidemill.data.config import MemoryRows, is_hub_dataset
 from tidemill.data.json_rows import json_rows
 from tidemill.data.limits import Row, RowError
+from tidemill.data.memory_rows import rows_of
 from tidemill.data.table_rows import table_rows
 
 _EXPORT_HINT = "Save it as CSV, JSON Lines or Parquet."
@@ -44,12 +45,16 @@ class RawRows:
     warnings: list[str] = field(default_factory=list)
 
 
-def read_rows(path: Path, encoding: str | None, is_known: Callable[[str], bool], *, as_written: bool = True) -> RawRows:
+def read_rows(
+    path: Path | MemoryRows, encoding: str | None, is_known: Callable[[str], bool], *, as_written: bool = True
+) -> RawRows:
     """`is_known` says whether a name is one of the expected columns, by which a table's header is found.
 
     Without `as_written`, values are what the libraries make of them. Stored runs may know their files by those.
     """
     try:
+        if isinstance(path, MemoryRows):
+            return RawRows(rows_of(path))
         if is_hub_dataset(path) or path.is_dir():
             from tidemill.data.arrow_rows import dataset_rows, text_files
 

@@ -15,16 +15,17 @@ from tidemill.core.errors import InputError, listing, nearest, quote
 from tidemill.core.experience import Message
 from tidemill.data.columns import Columns, normalized
 from tidemill.data.completions import as_messages, column_to_learn, is_learnt
-from tidemill.data.config import DataConfig
+from tidemill.data.config import DataConfig, MemoryRows
 from tidemill.data.formats import read_rows
 from tidemill.data.limits import Row
+from tidemill.data.memory_rows import as_json_value
 
 _DIGEST_BATCH_ROWS = 256
 
 
 @dataclass(frozen=True)
 class TaskFile:
-    path: Path
+    path: Path | MemoryRows
     rows: list[Row]
     lines: list[int]
     """Each row's line number. Empty if the format has no lines, or if rows share a line."""
@@ -46,6 +47,12 @@ class TaskFile:
         if prompt is None:
             return []
         return [*self.config.messages, *([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)]
+
+    def gist(self, index: int) -> str:
+        """What tells the row from the others at a glance: the end of its prompt, or else all of it."""
+        if chat := self.chat(index):
+            return normalized_message(chat[-1])["content"]
+        return json.dumps(self.rows[index], ensure_ascii=False, default=as_json_value)
 
     def template_kwargs(self, index: int) -> dict[str, Any]:
         """The chat template's variables: the config's, and then the row's."""
@@ -87,14 +94,17 @@ class TaskFile:
         """A hash of the parsed rows, so that saving the file in another format doesn't change it."""
         digest = hashlib.sha256()
         for first in range(0, len(self.rows), _DIGEST_BATCH_ROWS):
-            listed = json.dumps(self.rows[first : first + _DIGEST_BATCH_ROWS], sort_keys=True, default=str)
+            listed = json.dumps(self.rows[first : first + _DIGEST_BATCH_ROWS], sort_keys=True, default=as_json_value)
             digest.update(f"{listed[1:-1]}, ".encode())
         return digest.hexdigest()
 
     def had_digest(self, digest: str) -> bool:
         """Whether this is the file's digest by the reading of earlier releases, which changed some values."""
         with suppress(InputError):
-            return digest == read_tasks(self.path, self.config, self.wanted, as_written=False).digest
+            return (
+                isinstance(self.path, Path)
+                and digest == read_tasks(self.path, self.config, self.wanted, as_written=False).digest
+            )
         return False
 
     def shared_with(self, other: "TaskFile") -> list[int]:
@@ -105,11 +115,13 @@ class TaskFile:
 
 
 def read_tasks(
-    path: Path, config: DataConfig, wanted: Collection[str] = ("prompt",), *, as_written: bool = True
+    path: Path | MemoryRows, config: DataConfig, wanted: Collection[str] = ("prompt",), *, as_written: bool = True
 ) -> TaskFile:
     """`wanted` are the columns that the run takes by name."""
     columns = Columns(config, wanted)
     raw = read_rows(path, config.encoding, columns.is_known, as_written=as_written)
+    if not raw.rows and isinstance(path, MemoryRows):
+        raise InputError(f"{path} has no tasks.")
     if not (rows := raw.rows):
         form = "a header such as prompt,answer" if raw.is_table else '{"prompt": ..., "answer": ...}'
         raise InputError(f"{path} has no tasks. Put each on its own line, {'under' if raw.is_table else 'as'} {form}.")
@@ -135,7 +147,7 @@ def _dedup_key(row: Row) -> object:
     if isinstance(prompt, list):
         texts = tuple(normalized_message(each)["content"] for each in prompt)
         return texts[0].strip() if len(texts) == 1 else texts
-    return json.dumps(row, sort_keys=True, default=str) if prompt is None else prompt.strip()
+    return json.dumps(row, sort_keys=True, default=as_json_value) if prompt is None else prompt.strip()
 
 
 def prompt_error(prompt: Any) -> str | None:

@@ -24,7 +24,7 @@ from tidemill.run.folder.run_folder import Progress, RunFolder
 from tidemill.run.inputs.model_folders import ModelFolders
 from tidemill.run.inputs.read import Inputs
 from tidemill.run.interrupts import InCaller, unless_stopped
-from tidemill.run.loop import Loop
+from tidemill.run.loop import Loop, OnStep
 from tidemill.run.memory.advice import ways_to_save, why_it_does_not_fit
 from tidemill.run.memory.job import Job, Machine, sample_prompts
 from tidemill.run.monitor import live
@@ -42,6 +42,7 @@ async def run_on_ray(
     begin: Callable[[], Progress],
     roll_back: Callable[[], Progress],
     display: Display,
+    callback: Callable[[dict[str, Any]], bool] | None,
     stop: asyncio.Event,
     in_caller: InCaller,
 ) -> None:
@@ -57,9 +58,9 @@ async def run_on_ray(
         job, machine = await unless_stopped(_measure(inputs, models, components), stop)
         if reason := why_it_does_not_fit(job, machine):
             display.warn(reason)
-        run = _Run(
-            inputs, components, folder, await in_caller(begin), display, stop, partial(ways_to_save, job, machine)
-        )
+        on_step = (lambda line: in_caller(partial(callback, line))) if callback else None
+        advice = partial(ways_to_save, job, machine)
+        run = _Run(inputs, components, folder, await in_caller(begin), display, stop, advice, on_step)
         components.load()
         await stack.enter_async_context(live.answering(folder.path, own_node().ip, run.report))
 
@@ -93,9 +94,10 @@ class _Run:
         display: Display,
         stop: asyncio.Event,
         ways_to_save: Callable[[int], str],
+        on_step: OnStep | None,
     ) -> None:
         """`ways_to_save` gives advice on memory, from the tokens of the longest sequence, or 0."""
-        self._ways_to_save = ways_to_save
+        self._ways_to_save, self._on_step = ways_to_save, on_step
         self._inputs, self._components, self._folder = inputs, components, folder
         self._progress, self._display, self._stop = progress, display, stop
         self._has_restarted = False
@@ -126,7 +128,8 @@ class _Run:
 
     async def _from_checkpoint(self) -> None:
         await unless_stopped(self._load(), self._stop)
-        await Loop(self._inputs, self._components, self._folder, self._progress, self._display, self._stop).run()
+        state = self._folder, self._progress, self._display, self._stop
+        await Loop(self._inputs, self._components, *state, self._on_step).run()
 
     async def _load(self) -> None:
         learners, engines, step = self._components.learners, self._components.engines, self._progress.step

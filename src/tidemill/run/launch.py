@@ -1,18 +1,24 @@
 """A run from start to end: check the input, lock the folder, start Ray, train, and print the summary."""
 
+import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from tidemill.cluster.runtime.connection import connecting
-from tidemill.core.errors import RunError
+from tidemill.core.errors import InputError, RunError, UserCodeError
+from tidemill.core.user_code import user_traceback
 from tidemill.run.config.file import ConfigSource, config_path
 from tidemill.run.config.node_plan import check_fleet
 from tidemill.run.folder.base_model import check_base_of_adapter
 from tidemill.run.folder.manifest import Manifest, describe
 from tidemill.run.folder.model_digest import digest_models
+from tidemill.run.folder.record import store_held_out_rows
 from tidemill.run.folder.run_folder import Progress, RunFolder
 from tidemill.run.inputs.model_folders import fetch_weights, find_model_folders
 from tidemill.run.inputs.read import Inputs, read_inputs
@@ -22,44 +28,74 @@ from tidemill.run.monitor.display import Display
 from tidemill.run.monitor.trackers import tracking
 from tidemill.run.result import Result
 
+Callback = Callable[[dict[str, Any]], object]
 
-def train(config: ConfigSource, *, out: str | os.PathLike[str] | None = None, overrides: Sequence[str] = ()) -> Result:
+
+def train(
+    config: ConfigSource,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    overrides: Sequence[str] = (),
+    callback: Callback | None = None,
+) -> Result:
     """Train as `tidemill train` does, or resume the run in `out`.
 
-    `config` is a TOML file's path, or a dict of its sections, in which a reward may be the function itself.
-    `overrides` are as for `--set`, such as `["train.steps=60"]`. By default `out` is `runs/NAME` beside the file
-    `NAME.toml`, or `runs/default` for a dict.
+    `config` is a TOML file's path, or a dict of its sections, in which a reward may be the function itself, and
+    `data.train` and `data.eval` a list of dicts or a `datasets.Dataset`. `overrides` are as for `--set`, such as
+    `["train.steps=60"]`. By default `out` is `runs/NAME` beside the file `NAME.toml`, or `runs/default` for a dict.
+
+    `callback` gets each step's metrics, from step 1 on. If it returns True, the run ends there and saves its model.
 
     Raises `TidemillError` for bad input and for a run that can't go on. An interrupt saves a checkpoint, and then
     raises `KeyboardInterrupt`. If this process is already connected to Ray, the run uses that Ray and leaves it up.
     """
-    inputs = read_inputs(config, [overrides] if isinstance(overrides, str) else overrides)
+    if not (callback is None or callable(callback)) or inspect.iscoroutinefunction(callback):
+        raise InputError(f"callback is {callback!r:.80}. It must be a plain function that takes a step's metrics.")
+    inputs = read_inputs(config, overrides)
     folder = RunFolder(Path(out or _default_folder(config)).expanduser().absolute())
     manifest = describe(inputs, folder.data_digests())
     if folder.has_manifest:
         manifest["models"] = digest_models(inputs.config)
     changes = folder.check(manifest)
     with folder.lock(manifest):
-        display = Display()
-        if folder.is_finished(inputs.config.train.steps, inputs.config.model.lora.merge):
+        display, steps = Display(), inputs.config.train.steps
+        last_step = folder.last_step(steps, inputs.config.train.patience)
+        if folder.is_finished(last_step, inputs.config.model.lora.merge):
             for change in changes:
                 display.warn(f"Since this run was trained, {change}. To train anew, give another folder with --out.")
-            display.say(f"The run in {folder.path} has already finished. Raise train.steps to go on.")
+            limit = "train.patience" if last_step < steps else "train.steps"
+            display.say(f"The run in {folder.path} has already finished. Raise {limit} to go on.")
         else:
             try:
-                _run(inputs, folder, manifest, display)
+                _run(inputs, folder, manifest, display, callback and partial(_asks_to_stop, callback))
             except KeyboardInterrupt:
                 saved = [f" The last checkpoint is {path}." for path in folder.checkpoints()[-1:]]
                 display.say(f"Stopped.{''.join(saved)} The same command resumes the run.")
                 raise
             except OSError as error:
                 raise RunError(f"{error}. Once that is fixed, the same command resumes the run.") from error
-        result = Result(folder.path, folder.model, folder.metrics.read())
+        best = folder.checkpoint(step) if (step := folder.best_step()) else None
+        result = Result(folder.path, folder.model, folder.metrics.read(), best, inputs.config)
         display.summary(result, inputs.sources)
     return result
 
 
-def _run(inputs: Inputs, folder: RunFolder, manifest: Manifest, display: Display) -> None:
+def _asks_to_stop(callback: Callback, metrics: dict[str, Any]) -> bool:
+    """Only a bool counts, since `lambda metrics: axes.plot(...)` returns something too."""
+    try:
+        answer = callback(metrics)
+    except Exception as error:
+        raise UserCodeError(f"The callback failed at step {metrics['step']}:\n{user_traceback(error)}") from error
+    return isinstance(answer, bool | np.bool_) and bool(answer)
+
+
+def _run(
+    inputs: Inputs,
+    folder: RunFolder,
+    manifest: Manifest,
+    display: Display,
+    on_step: Callable[[dict[str, Any]], bool] | None,
+) -> None:
     config, roll_back = inputs.config, partial(folder.roll_back, manifest)
     models = find_model_folders(config)
     check_fleet(config)
@@ -72,6 +108,7 @@ def _run(inputs: Inputs, folder: RunFolder, manifest: Manifest, display: Display
         for change in folder.check(manifest):  # again, since a model may just have been downloaded
             display.warn(f"Since step {folder.checkpoint_step()}, {change}. The run goes on with that.")
         progress = roll_back()
+        store_held_out_rows(folder, inputs.sources)
         if progress.step:
             display.say(f"Resuming after step {progress.step}.")
         history = folder.metrics.read()
@@ -88,7 +125,7 @@ def _run(inputs: Inputs, folder: RunFolder, manifest: Manifest, display: Display
 
         connect()
         run_stoppable(
-            partial(run_on_ray, inputs, models, folder, begin, roll_back, display),
+            partial(run_on_ray, inputs, models, folder, begin, roll_back, display, on_step),
             on_stop=lambda: display.say("Saving and stopping. Press Ctrl-C again to stop without saving."),
         )
 

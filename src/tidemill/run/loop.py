@@ -13,6 +13,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
+from typing import Any
 
 from tidemill.core.errors import RunError, TidemillError, TrainerLost
 from tidemill.core.seeds import derive_seed
@@ -24,6 +25,7 @@ from tidemill.run.batches.loader import RolloutLoader
 from tidemill.run.batches.metrics import batch_metrics, prefixed, staleness_metrics
 from tidemill.run.batches.tasks import held_out_rows
 from tidemill.run.components import Components
+from tidemill.run.folder.best import best_of, has_run_out, held_out_rewards
 from tidemill.run.folder.record import record
 from tidemill.run.folder.run_folder import Progress, RunFolder
 from tidemill.run.inputs.read import Inputs
@@ -35,6 +37,9 @@ from tidemill.trainer.updates import learning_rate, plan_updates
 
 # Once some tasks have succeeded, a batch that fails whole may be bad luck, until this many tasks have failed in a row.
 _FAILURES_IN_A_ROW = 8
+
+OnStep = Callable[[dict[str, Any]], Awaitable[bool]]
+"""Gets a step's line of metrics, and returns whether the run is to end there."""
 
 
 class EveryTaskFailed(RunError):
@@ -59,6 +64,7 @@ class Loop:
         progress: Progress,
         display: Display,
         stop: asyncio.Event,
+        on_step: OnStep | None,
     ) -> None:
         self._config, self._algorithm = inputs.config, choose_algorithm(inputs.config.train)
         self._collector, self._store = components.collector, components.store
@@ -66,7 +72,10 @@ class Loop:
         self._loader = RolloutLoader(components.collector, progress, inputs.config)
         self._folder, self._progress, self._display, self._stop = folder, progress, display, stop
         self._held_out = [source for source in inputs.sources if source.eval]
-        self._saved_step = progress.step
+        self._on_step = on_step
+        self._first_step = self._saved_step = progress.step
+        self._last_step = inputs.config.train.steps  # which an early stop lowers
+        self._rewards: dict[int, float] = {}  # the held-out ones, by step
         self._may_save = True  # except between an update and its record, and once saving has failed
         self._syncing: asyncio.Task[None] | None = None
         self._failures_left = 0  # none is tolerated until a task has succeeded
@@ -75,12 +84,13 @@ class Loop:
         """Train to the last step and write the model. If the run is stopped or can't go on, save and raise."""
         config, progress = self._config.train, self._progress
         self._display.begin(progress.step, config.steps)
+        self._rewards = await in_thread(self._folder.held_out_rewards)
         try:
             await self._finish_step()
-            while progress.step < config.steps:
+            while progress.step < self._last_step:
                 await self._store.retry_if_lost(progress.step + 1, self._train_step, self._loader.cancel)
                 await self._finish_step()
-                if self._is_due(config.checkpoint_every):
+                if self._is_due(config.checkpoint_every) or await in_thread(self._is_new_best):
                     await self._checkpoint()
         except (Stopped, TidemillError) as error:
             await self._loader.cancel()
@@ -98,7 +108,9 @@ class Loop:
         if not self._folder.has_model(progress.step, merges := self._config.model.lora.merge):
             self._display.doing("saving the model")
             await self._engines.sleep()
-            model = self._folder.new_model(progress.step, merges, self._display.say)
+            model = self._folder.new_model(
+                progress.step, merges, self._display.say, is_early=progress.step < config.steps
+            )
             await in_thread(await _write(model, self._learners.save_model))
 
     async def _train_step(self) -> None:
@@ -143,17 +155,44 @@ class Loop:
         return await asyncio.gather(self._engines.computed_tokens(), self._learners.model_seconds())
 
     async def _finish_step(self) -> None:
-        """Evaluate, if that is due and not yet done, and write the step's line of metrics."""
+        """Evaluate, see whether the run ends here, and write the step's line of metrics."""
         progress = self._progress
         try:
-            if self._held_out and self._is_due(self._config.train.eval_every) and "eval/reward" not in progress.metrics:
-                await self._store.retry_if_lost(progress.step, self._evaluate, self._loader.cancel)
+            await self._evaluate_if_due()
+            if (reason := await self._reason_to_stop()) and progress.step < self._last_step:
+                self._last_step = progress.step
+                await self._evaluate_if_due()
         finally:
             if progress.metrics:
                 await in_thread(self._log_metrics)
+        if self._last_step < self._config.train.steps:
+            self._display.say(f"Stopping after step {progress.step}: {reason}.")
+
+    async def _evaluate_if_due(self) -> None:
+        progress = self._progress
+        if self._held_out and self._is_due(self._config.train.eval_every) and "eval/reward" not in progress.metrics:
+            await self._store.retry_if_lost(progress.step, self._evaluate, self._loader.cancel)
+        self._rewards |= held_out_rewards([self._line])
+
+    async def _reason_to_stop(self) -> str | None:
+        if self._on_step and self._progress.step > self._first_step and await self._on_step(self._line):
+            return "the callback has returned True"
+        if has_run_out(patience := self._config.train.patience, self._rewards):
+            best = best_of(self._rewards)
+            return f"the held-out reward has not risen since step {best}, and train.patience is {patience}"
+        return None
+
+    def _is_new_best(self) -> bool:
+        if not (self._config.train.keep_best and (step := self._progress.step) in self._rewards):
+            return False
+        return best_of(self._rewards, [step, *filter(None, [self._folder.best_step()])]) == step
+
+    @property
+    def _line(self) -> dict[str, Any]:
+        return {"step": self._progress.step} | self._progress.metrics
 
     def _log_metrics(self) -> None:
-        self._folder.metrics.append([{"step": self._progress.step} | self._progress.metrics])
+        self._folder.metrics.append([self._line])
         self._display.step(self._progress.step, self._progress.metrics)
 
     async def _evaluate(self) -> None:
@@ -204,7 +243,7 @@ class Loop:
 
     def _is_due(self, every: int) -> bool:
         step = self._progress.step
-        return step in (0, self._config.train.steps) or (every > 0 and step % every == 0)
+        return step in (0, self._last_step) or (every > 0 and step % every == 0)
 
 
 async def _write(

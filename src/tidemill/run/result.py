@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
+from tidemill.run.config import RunConfig
 from tidemill.run.folder.run_folder import RunFolder
 
 
@@ -16,6 +17,10 @@ class Result:
     """For `AutoModelForCausalLM.from_pretrained`."""
     metrics: list[dict[str, Any]] = field(repr=False)
     """The lines of `metrics.jsonl`."""
+    best_checkpoint: Path | None = None
+    """The one that `train.keep_best` has kept."""
+    _config: RunConfig | None = field(default=None, repr=False, compare=False)
+    """With its functions and rows, which the folder has only the names of."""
 
 
 def held_out_completions(folder: RunFolder, step: int, source: str) -> dict[int, tuple[str, float | None]]:
@@ -23,4 +28,8 @@ def held_out_completions(folder: RunFolder, step: int, source: str) -> dict[int,
     if not (path := folder.rollouts(step, "eval")).exists():
         return {}
     turns = pq.ParquetFile(path).read(columns=["source", "row", "response", "reward"]).to_pylist()
-    return {turn["row"]: (turn["response"], turn["reward"]) for turn in turns if turn["source"] == source}
+    completions: dict[int, tuple[str, float | None]] = {}
+    for turn in (each for each in turns if each["source"] == source):
+        _, earlier = completions.get(turn["row"], ("", None))
+        completions[turn["row"]] = turn["response"], earlier if turn["reward"] is None else turn["reward"]
+    return completions

@@ -15,7 +15,7 @@ from tidemill.model.adapter import load_adapter, merged
 from tidemill.model.files import adapter_vocab_size
 from tidemill.model.loading.architecture import as_taken_by, class_name, read_config
 from tidemill.model.loading.merging import LowRankUpdates, low_rank_updates
-from tidemill.model.loading.placing import Destination, dtype_of
+from tidemill.model.loading.placing import CPU, Destination, dtype_of, placeholder
 from tidemill.model.loading.reading import read_module
 
 
@@ -51,6 +51,18 @@ def load_module(
         for name, parameter in module.named_parameters():
             destination.place(module, name, parameter)
     return module.to(destination.device)
+
+
+def outline_of(folder: Path) -> Any:
+    """The module as it is read from the folder, with no values in its parameters."""
+
+    def empty(module: Any, name: str, parameter: nn.Parameter) -> None:
+        parameter.data = placeholder(
+            parameter, CPU, torch.float32 if parameter.is_floating_point() else parameter.dtype
+        )
+
+    with _loading(folder):
+        return read_module(folder, empty).eval()
 
 
 def updates_of(folder: Path, adapter: Path) -> LowRankUpdates | None:

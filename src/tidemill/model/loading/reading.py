@@ -45,7 +45,12 @@ def read_module(folder: Path, take: Take) -> Any:
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # or its threads would read ahead, through the whole model
     with _Arrivals(kind, take) as arrivals:
         module, report = kind.from_pretrained(
-            None, config=own, state_dict=_stored(folder), dtype=torch.float32, output_loading_info=True, **options
+            None,
+            config=own,
+            state_dict=stored_tensors(folder),
+            dtype=torch.float32,
+            output_loading_info=True,
+            **options,
         )
     if dequantiser:  # transformers 5.17 would undo the dequantising's renames as it saves
         module._weight_conversions = None
@@ -72,7 +77,7 @@ def read_module(folder: Path, take: Take) -> Any:
     return module
 
 
-class _Stored:
+class StoredTensor:
     """One tensor of a file, as safetensors' own slices are, but its pages are mapped only while it is in use."""
 
     def __init__(self, file: Path, name: str, dtype: str) -> None:
@@ -86,11 +91,11 @@ class _Stored:
             return file.get_tensor(self._name)[index]
 
 
-def _stored(folder: Path) -> dict[str, _Stored]:
-    tensors: dict[str, _Stored] = {}
+def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
     for path in [folder / WEIGHTS] if (folder / WEIGHTS).is_file() else map(folder.joinpath, shard_names(folder)):
         with safe_open(path, "pt") as file:
-            tensors |= {name: _Stored(path, name, file.get_slice(name).get_dtype()) for name in file.offset_keys()}
+            tensors |= {name: StoredTensor(path, name, file.get_slice(name).get_dtype()) for name in file.offset_keys()}
     return tensors
 
 

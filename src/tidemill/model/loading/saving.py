@@ -18,6 +18,8 @@ from tidemill.model.loading.pretrained import load_module, updates_of
 from tidemill.model.loading.reading import read_module
 
 NamedWeights = Iterable[tuple[str, Tensor]]
+Change = Callable[[str, nn.Parameter], None]
+"""Gets a parameter with its name, and may replace its `data`."""
 
 
 def checkpoint_weights(module: Any, gather: Callable[[Tensor], Tensor] = Tensor.detach) -> Iterator[tuple[str, Tensor]]:
@@ -39,24 +41,43 @@ def save_module(module: Any, folder: Path, dtype: torch.dtype, weights: NamedWei
 
 
 def save_merged(module: Any, base: Path, adapter: Path, folder: Path) -> None:
-    """Merge into the base as it is on disk, and in float32: rounding would lose much of the adapter.
+    """Merge into the base as it is on disk, and in float32: rounding would lose much of the adapter."""
+    rewrite_model(module, base, adapter, folder, torch.float32)
+
+
+def rewrite_model(
+    module: Any,
+    base: Path,
+    adapter: Path | None,
+    folder: Path,
+    dtype: torch.dtype,
+    change: Change | None = None,
+    convert: Callable[[NamedWeights], NamedWeights] = iter,
+) -> None:
+    """Save `base` again, with the adapter merged in and then the `change` made. `convert` gets the weights in float32.
 
     `module` has been loaded from `base`, and so knows how its checkpoint names the weights.
     """
-    if not (updates := updates_of(base, adapter)):
-        save_module(load_module(base, adapter), folder, torch.float32)
+    updates = updates_of(base, adapter) if adapter else None
+    if adapter and not updates:
+        whole = load_module(base, adapter)
+        if change:
+            for name, parameter in whole.named_parameters():
+                change(name, parameter)
+        save_module(whole, folder, dtype, convert(checkpoint_weights(whole)))
         return
     files, layer = _WeightFiles(folder), dict[str, Tensor]()
 
     def write_layer() -> None:
-        files.add(revert_weight_conversion(module, layer).items())
+        files.add(convert(revert_weight_conversion(module, layer).items()))
         layer.clear()
 
     def take(loading: Any, name: str, parameter: nn.Parameter) -> None:
         if _layer_of(name) != _layer_of(next(iter(layer), name)):
             write_layer()
         if name not in (loading._keys_to_ignore_on_save or ()):
-            updates.add_to(name, parameter)
+            for each in filter(None, [updates.add_to if updates else None, change]):
+                each(name, parameter)
             layer[name] = parameter.data.float() if parameter.is_floating_point() else parameter.data
         parameter.data = placeholder(parameter, CPU, parameter.dtype)
 
@@ -64,7 +85,7 @@ def save_merged(module: Any, base: Path, adapter: Path, folder: Path) -> None:
     layer |= {name: buffer for name, buffer in _to_save(emptied).items() if not isinstance(buffer, nn.Parameter)}
     write_layer()
     files.finish()
-    _save_configs(emptied, folder, torch.float32)
+    _save_configs(emptied, folder, dtype)
 
 
 def _to_save(module: Any) -> dict[str, Tensor]:

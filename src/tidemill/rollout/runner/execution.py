@@ -19,13 +19,14 @@ from tidemill.core.errors import InputError, TaskDropped, TidemillError, UserCod
 from tidemill.core.experience import EID, Experience
 from tidemill.core.text_files import encodable
 from tidemill.core.user_code import describe, user_stack, user_traceback
-from tidemill.rewards.reward import Reward
+from tidemill.rewards import pool
+from tidemill.rewards.reward import Grade, Reward
 from tidemill.rollout.messages import GRACE_S, IMPORT_S, Assignment
 from tidemill.rollout.payload import unpack, unpack_code
 from tidemill.rollout.results import Outcome, RolloutResult, mean_by_name, timeout_message
 from tidemill.rollout.runner.rows import Row, oldest_versions, to_columns, unscored_summaries
 from tidemill.rollout.runner.workflow_loop import threads_finished
-from tidemill.serving.router import Requests, Router
+from tidemill.serving.router import Requests
 from tidemill.serving.wrapper import ModelWrapper, Scalar
 from tidemill.store.client import Client
 from tidemill.workflows.workflow import WORKFLOWS, Task, Workflow
@@ -46,14 +47,16 @@ _FULL_STORE_S = 10.0
 class RunnerContext:
     """What the attempts on one runner share."""
 
-    routers: Sequence[Router]
-    """The policy's, and then that of each auxiliary model."""
+    routers: Sequence[Any]
+    """What `requests` takes: the policy's router, and then that of each auxiliary model."""
     report_state: Callable[[dict[str, Scalar]], None]
     store: Client | None = None
     reusable: dict[type[Workflow], list[tuple[Workflow, list[ModelWrapper]]]] = field(default_factory=dict)
     """The idle instances of workflows that have `can_reset`."""
     # Always the same thread, since a reused workflow may hold something that is tied to it.
     sync_thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, SYNC_THREAD))
+    requests: Callable[[Any], Requests] = Requests
+    grade: Grade = pool.grade
 
 
 class _TimedOut(Exception):
@@ -175,7 +178,7 @@ class Execution:
         task: Task = self._unused_tasks.pop() if self._unused_tasks else unpack(self._assignment.task)
         task.workflow = task.workflow or kind
         reused = context.reusable[kind].pop() if context.reusable.get(kind) else None
-        models = reused[1] if reused else [ModelWrapper(Requests(router)) for router in context.routers]
+        models = reused[1] if reused else [ModelWrapper(context.requests(router)) for router in context.routers]
         for model in models:
             is_policy = model is models[0]
             model._begin(task.rollout_args if is_policy else {}, task.seed if is_policy else None, rollouts)
@@ -183,7 +186,7 @@ class Execution:
             self._requests.add(model._requests)
         self._sampled[rollouts] = models[0]._sampled
         if isinstance(task.reward_fn, Reward):
-            task.reward_fn.turns = models[0]._turns
+            task.reward_fn.turns, task.reward_fn.grade = models[0]._turns, context.grade
         if reused:
             workflow = reused[0]
             workflow.task = task

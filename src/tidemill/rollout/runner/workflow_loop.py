@@ -32,7 +32,7 @@ class _TrackingExecutor(ThreadPoolExecutor):
 
 async def threads_finished() -> None:
     """Wait for what the calling attempt has handed to `asyncio.to_thread`, which no cancellation stops."""
-    await asyncio.gather(*map(asyncio.wrap_future, list(_JOBS.get())), return_exceptions=True)
+    await asyncio.gather(*map(asyncio.wrap_future, list(_JOBS.get(set()))), return_exceptions=True)
 
 
 class WorkflowLoop:

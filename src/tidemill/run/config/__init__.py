@@ -43,6 +43,12 @@ class LoopConfig(Options):
     keep_checkpoints: int = option(
         2, "How many checkpoints are kept. Each takes 12 bytes per trained parameter.", resumable=True, ge=1
     )
+    keep_best: bool = option(
+        False, "Also keep the checkpoint with the [best held-out reward](../how-to/keep-the-best.md).", resumable=True
+    )
+    patience: int = option(
+        0, "Stop after this many evaluations in a row with no new best. 0 never stops.", resumable=True, ge=0
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -66,6 +66,7 @@ def conflicts(config: RunConfig) -> Iterator[tuple[str, str]]:
     if train.max_staleness and config.scheduler.over_rollout.ratio:
         fix = "Both deal with slow tasks: set one of them to 0."
         yield "train.max_staleness", f"train.max_staleness and scheduler.over_rollout.ratio are both set. {fix}"
+    yield from _of_best(config)
     yield from _of_engines(config)
 
 
@@ -106,6 +107,16 @@ def _of_source(source: SourceConfig, config: RunConfig) -> Iterator[tuple[str, s
         yield "data.messages", "data.messages has no effect on an agent, which writes its own. Leave it out."
 
 
+def _of_best(config: RunConfig) -> Iterator[tuple[str, str]]:
+    train, held_out = config.train, [each for each in config.sources.values() if each.data.eval]
+    is_scored = train.algorithm == "sft" or any(each.reward.by_key() or each.workflow.may_score for each in held_out)
+    for key in (f"train.{name}" for name in ("keep_best", "patience") if getattr(train, name)):
+        if not (held_out and is_scored):
+            yield key, f"{key} goes by the held-out reward. Set {'a reward' if held_out else 'data.eval'}."
+        elif not train.eval_every:
+            yield key, f"{key} has no effect while train.eval_every is 0. Set that, say to 10."
+
+
 def _of_other_models(config: RunConfig) -> Iterator[tuple[str, str]]:
     train, teacher = config.train, config.teacher
     if train.algorithm == "distill" and not teacher.name:
@@ -113,9 +124,14 @@ def _of_other_models(config: RunConfig) -> Iterator[tuple[str, str]]:
     if train.algorithm != "distill" and (teacher.name or teacher.url):
         yield "teacher.name", '[teacher] has no effect unless train.algorithm is "distill".'
     for section, model in config.other_models.items():
-        if model.url and not _URL.fullmatch(model.url):
-            form = 'Write it as "http://host:8000/v1", with no key in it.'
-            yield f"{section}.url", f"{section}.url is {quote(model.url.rpartition('@')[2].partition('?')[0])}. {form}"
+        if model.url and (fault := url_fault(model.url)):
+            yield f"{section}.url", f"{section}.url {fault}"
+
+
+def url_fault(url: str) -> str | None:
+    """What is wrong with an API's address, as the end of a sentence."""
+    form = 'Write it as "http://host:8000/v1", with no key in it.'
+    return None if _URL.fullmatch(url) else f"is {quote(url.rpartition('@')[2].partition('?')[0])}. {form}"
 
 
 def _of_engines(config: RunConfig) -> Iterator[tuple[str, str]]:

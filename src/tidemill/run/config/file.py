@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -12,8 +12,9 @@ from typing import Any, get_args, get_origin
 from pydantic import TypeAdapter, ValidationError
 
 from tidemill.core.errors import InputError
+from tidemill.core.options import Options
 from tidemill.core.text_files import open_text
-from tidemill.data.config import is_hub_dataset
+from tidemill.data.config import MemoryRows, is_hub_dataset
 from tidemill.run.config import CODE_KEYS, OPTIONS, SECTIONS, RunConfig, errors, flattened, nested
 from tidemill.run.config.conflicts import conflicts
 
@@ -23,8 +24,13 @@ MAX_CONFIG_CHARACTERS = 2**20
 _DEEPEST_ENTRY = 16
 
 
-def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RunConfig:
-    """Paths in a file are relative to it. Those in an override are looked for in the current folder first."""
+def load_config(
+    source: ConfigSource, overrides: Sequence[str] = (), options: Mapping[str, Any] | None = None
+) -> RunConfig:
+    """Paths in a file are relative to it. Those in an override are looked for in the current folder first.
+
+    `options` are overrides too, with their values as they are, and come before the others.
+    """
     if isinstance(source, Mapping):
         origin, base, given = "The config", Path.cwd(), source
     else:
@@ -32,8 +38,8 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RunConfi
         origin, base, given = str(path), path.absolute().parent, _read(path)
 
     values = {key: _anchor(key, value, [base]) for key, value in flattened(given).items()}
-    overridden = set()
-    for name, value in flattened(dict(map(_parse_override, overrides))).items():
+    overridden, overrides = set(), [overrides] if isinstance(overrides, str) else overrides
+    for name, value in flattened({**(options or {}), **dict(map(_parse_override, overrides))}).items():
         key, inside = _table_and_path(name)
         overridden.add(key)
         value = _anchor(key, _with(None, inside, value), [Path.cwd(), base])
@@ -57,6 +63,19 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RunConfi
     for key, message in conflicts(config):
         raise refuse(key, message)
     return config
+
+
+def sections_of(value: Any) -> Any:
+    """A config as `load_config` takes it, with its functions and rows."""
+    if isinstance(value, Options):
+        return {name: sections_of(each) for name, each in vars(value).items()}
+    is_labelled = isinstance(value, dict) and any(isinstance(each, Options) for each in value.values())
+    return {label: sections_of(each) for label, each in value.items()} if is_labelled else value
+
+
+def model_name_of(name: str) -> str:
+    """As `model.name` comes out if it is set to this."""
+    return _anchor("model.name", name, [Path.cwd()])
 
 
 def config_path(source: str | os.PathLike[str]) -> Path:
@@ -145,7 +164,8 @@ def _anchor(key: str, value: Any, bases: list[Path]) -> Any:
             for label, part in value.items()
         }
     if not isinstance(value, str | os.PathLike):
-        return value
+        is_rows = key in ("data.train", "data.eval") and isinstance(value, Iterable)
+        return MemoryRows(value, key) if is_rows else value
     if (
         key in (*CODE_KEYS, "cluster.address", "cluster.host", "fleet.provider", "teacher.name", "teacher.url")
         and value == ""

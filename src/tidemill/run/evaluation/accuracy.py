@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from tidemill.core.errors import InputError
+from tidemill.core.scores import finite_number
 from tidemill.rollout.results import pass_at, sizes_up_to
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
@@ -55,6 +57,11 @@ def _paired_interval(differences: Sequence[float], span: float) -> Estimate:
     centre, squares = math.fsum(differences) / count, math.fsum((each / span) ** 2 for each in differences) + 1
     half = _Z * span * math.sqrt((squares / count - (centre / span) ** 2) / count)
     return Estimate(value, min(value, centre - half), max(value, centre + half))
+
+
+def check_pass_mark(pass_mark: float) -> None:
+    if finite_number(pass_mark) is None:
+        raise InputError(f"--pass-mark is {pass_mark}. It must be a finite number.")
 
 
 def pass_rates(rewards: Sequence[Sequence[float]], pass_mark: float) -> dict[int, Estimate]:

@@ -19,6 +19,8 @@ class Changes:
     refused: dict[str, list[str]] = field(default_factory=dict)
     """By the entry of `run.json` that they differ from."""
     allowed: list[str] = field(default_factory=list)
+    mended: list[str] = field(default_factory=list)
+    """Changes of a reward or a workflow, which are allowed while there are steps left to train with them."""
 
 
 def find_changes(stored: Manifest, given: Manifest) -> Changes:
@@ -67,7 +69,7 @@ def _compare_code(stored: Manifest, given: Manifest, changes: Changes) -> None:
             refusal = f"the code of {key} has changed"
         else:  # a reward or a workflow may be mended
             place = f" in {now['file']}" if now["file"] else ""
-            changes.allowed.append(f"the code of {key}{place} has changed")
+            changes.mended.append(f"the code of {key}{place} has changed")
         if refusal:
             changes.refused.setdefault("code", []).append(refusal)
 

@@ -6,22 +6,30 @@ out comments, line numbers, paths, libraries, and whatever else is in the same f
 
 import dis
 import hashlib
+import json
 import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from datetime import date, timedelta
+from decimal import Decimal
+from enum import Enum
+from fractions import Fraction
 from functools import cached_property, partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from tidemill.core.user_code import load_object
 from tidemill.core.user_files import is_installed
+from tidemill.data.memory_rows import as_json_value
 from tidemill.run.config import RunConfig
 from tidemill.workflows.workflow import WORKFLOWS
 
 _DEEPEST = 60
-_LONGEST = 10_000  # a longer collection is data, and is known by its length
+_LONGEST = 10_000  # a longer collection is data, in which no code is looked for
 
 CodeDigest = dict[str, Any]
 
@@ -29,7 +37,7 @@ CodeDigest = dict[str, Any]
 def digest_code(config: RunConfig) -> dict[str, CodeDigest]:
     """By config key. `arguments_sha256` covers what a partial binds, and the `args` that JSON can't hold."""
     digests = {}
-    for key, reference, arguments in _references(config):
+    for key, reference, arguments in code_references(config):
         if reference is None or (isinstance(reference, str) and ":" not in reference):
             continue
         function = whole = load_object(reference) if isinstance(reference, str) else reference
@@ -48,7 +56,8 @@ def digest_code(config: RunConfig) -> dict[str, CodeDigest]:
     return digests
 
 
-def _references(config: RunConfig) -> Iterator[tuple[str, Any, Mapping[str, Any]]]:
+def code_references(config: RunConfig) -> Iterator[tuple[str, Any, Mapping[str, Any]]]:
+    """Each option that may name code: its key, its value and the arguments that go with it."""
     yield from [("train.advantage", config.train.advantage, {}), ("train.loss", config.train.loss, {})]
     for label, source in config.sources.items():
         prefix, workflow = label and f"mixture.{label}.", source.workflow
@@ -74,6 +83,8 @@ class _Digest:
             value = int(value)
         elif isinstance(value, Path) and self._package is None:
             value = str(value)
+        elif isinstance(value, Decimal | Fraction | date | timedelta | Enum | np.generic):
+            value = repr(value)
         if value is None or type(value) in (bool, int, float, complex, str, bytes, range):
             return repr(value)
         if id(value) not in self._known and depth < _DEEPEST:
@@ -88,7 +99,10 @@ class _Digest:
 
     def _parts(self, value: Any) -> list[Any]:
         if isinstance(value, list | tuple | set | frozenset | dict):
-            return [len(value)] if len(value) > _LONGEST else list(value.items() if isinstance(value, dict) else value)
+            items = list(value.items() if isinstance(value, dict) else value)
+            return [_of_data(value)] if len(items) > _LONGEST else items
+        if hasattr(type(value), "__array__"):  # also a tensor, or a table
+            return [_of_data(np.asarray(value))]
         if isinstance(value, re.Pattern):
             return [value.pattern, value.flags]
         if isinstance(value, partial):
@@ -142,6 +156,17 @@ class _Digest:
         if file := getattr(sys.modules.get(module), "__file__", None):
             return package == self._package or not is_installed(Path(file))
         return package == "__main__" or package == self._package
+
+
+def _of_data(data: Any) -> str:
+    if isinstance(data, np.ndarray) and not data.dtype.hasobject:
+        return f"{data.shape} {hashlib.sha256(np.ascontiguousarray(data).view(np.uint8).data).hexdigest()}"
+
+    def plain(value: Any) -> Any:  # other objects count by their type, since their text may have their address
+        return as_json_value(value) if isinstance(value, set | frozenset | np.ndarray) else type(value).__qualname__
+
+    text = json.dumps(data, default=plain, skipkeys=True)
+    return f"{len(data)} {hashlib.sha256(text.encode()).hexdigest()}"
 
 
 def _wraps(value: Any) -> bool:

@@ -19,16 +19,21 @@ def atomic_write(path: Path) -> Iterator[Path]:
     partial = scratch_in(path.parent)
     try:
         yield partial
-        for weights in partial.rglob("*.safetensors"):  # which their writer leaves readable by the owner alone
-            with suppress(OSError):  # some file systems have no modes
-                weights.chmod(partial.stat().st_mode & 0o666)
-        for written in [*partial.rglob("*"), partial]:
-            _sync(written)
+        settle(partial)
         remove_folder(path)
         partial.replace(path)
         _sync(path.parent)
     finally:
         _remove(partial)
+
+
+def settle(written: Path) -> None:
+    """Wait until the file or the folder is on the disk, and readable as any other."""
+    for weights in written.rglob("*.safetensors"):  # which their writer leaves readable by the owner alone
+        with suppress(OSError):  # some file systems have no modes
+            weights.chmod(written.stat().st_mode & 0o666)
+    for each in [*written.rglob("*"), written]:
+        _sync(each)
 
 
 def remove_folder(path: Path) -> None:

@@ -10,11 +10,14 @@ from typing import Any
 
 from tidemill.core.errors import listing, quote
 from tidemill.core.options import Options
+from tidemill.data.config import MemoryRows
 from tidemill.run.config import CODE_KEYS, LABELLED, RunConfig, TrainConfig
 from tidemill.run.folder.code_digest import digest_code
 from tidemill.run.inputs.read import Inputs
 
 FORMAT_VERSION = 1
+FROM_PYTHON = "<rows from Python>"
+"""In the stored config, in place of a task file's path."""
 
 Manifest = dict[str, Any]
 
@@ -114,6 +117,8 @@ def _plain(value: Any) -> Any:
     def name(thing: Any) -> Any:
         if isinstance(thing, Options):
             return vars(thing)
+        if isinstance(thing, MemoryRows):
+            return FROM_PYTHON
         if isinstance(thing, Path):
             return str(thing)
         named = thing if hasattr(thing, "__qualname__") else type(thing)

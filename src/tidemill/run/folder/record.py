@@ -1,16 +1,22 @@
 """What a batch leaves in the run folder: its ledger entries and its rollouts."""
 
 import json
+from collections.abc import Iterable
+from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tidemill.core.text_files import encodable
+from tidemill.data.config import MemoryRows
+from tidemill.data.memory_rows import rows_of
 from tidemill.rollout.runner.rows import messages_json
 from tidemill.run.batches.batch import Batch, Group
 from tidemill.run.folder import durable
 from tidemill.run.folder.run_folder import RunFolder
+from tidemill.run.inputs.sources import Source
 
 ROLLOUTS = pa.schema(
     {
@@ -41,6 +47,12 @@ ROLLOUTS = pa.schema(
         "reward_parts": pa.string(),
     }
 )
+_JSON_COLUMNS = {"messages": "[]", "tool_calls": "[]", "final_observation": "[]", "info": "{}", "reward_parts": "{}"}
+_OF_THE_LAST_TURN = ("response", "ending", "error", "final_observation")
+_OF_EACH_TURN = (
+    *("messages", "prompt", "continues", "response", "reasoning_content", "content", "tool_calls"),
+    *("turn_reward", "info", "prompt_tokens", "response_tokens", "finish_reason"),
+)
 _BLANKS = {pa.string(): "", pa.int64(): 0, pa.bool_(): False, pa.float64(): None}
 _UNANSWERED: dict[str, Any] = {column.name: _BLANKS[column.type] for column in ROLLOUTS} | {"message": ""}
 
@@ -48,6 +60,20 @@ _UNANSWERED: dict[str, Any] = {column.name: _BLANKS[column.type] for column in R
 def warm_up() -> None:
     """pyarrow imports pandas, if that is installed, when it makes its first array."""
     pa.array([0])
+
+
+def store_held_out_rows(folder: RunFolder, sources: Iterable[Source]) -> None:
+    """Those that were given from Python, for `tidemill eval`, unless JSON would change them."""
+    for source in sources:
+        (path := folder.held_out_rows(source.name)).unlink(missing_ok=True)
+        if source.eval and isinstance(source.eval.path, MemoryRows):
+            rows = rows_of(source.eval.path)
+            with suppress(TypeError, ValueError):
+                lines = [json.dumps(row, ensure_ascii=False, allow_nan=False) + "\n" for row in rows]
+                if [*map(json.loads, lines)] == rows:
+                    path.parent.mkdir(exist_ok=True)
+                    with durable.atomic_write(path) as partial:
+                        partial.write_text("".join(lines), "utf-8")
 
 
 def record(folder: RunFolder, batch: Batch) -> None:
@@ -63,6 +89,23 @@ def recorded_turns(batch: Batch, group: Group) -> list[dict[str, Any]]:
     return [
         turn | task | _parts(turn) | {"advantage": group.advantages.get(turn["run"])}
         for turn in (group.turns if group.status.ok else _failed_turns(group))
+    ]
+
+
+def recorded_rollouts(batch: Batch, group: Group) -> list[dict[str, Any]]:
+    """The same as one object for each rollout, with its turns in it and JSON text decoded."""
+    by_rollout: dict[int, list[dict[str, Any]]] = {}
+    for turn in sorted(recorded_turns(batch, group), key=itemgetter("run", "turn")):
+        decoded = {name: json.loads(turn[name] or empty) for name, empty in _JSON_COLUMNS.items()}
+        by_rollout.setdefault(turn["run"], []).append(turn | decoded)
+    return [
+        {
+            "reward": group.rewards.get(rollout),
+            "reward_parts": {k: v for turn in turns for k, v in turn["reward_parts"].items()},
+        }
+        | {name: turns[-1][name] for name in _OF_THE_LAST_TURN}
+        | {"turns": [{name: turn[name] for name in _OF_EACH_TURN} for turn in turns]}
+        for rollout, turns in by_rollout.items()
     ]
 
 

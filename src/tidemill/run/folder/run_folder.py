@@ -17,6 +17,7 @@ from typing import Any
 
 from tidemill.core.errors import InputError, listing
 from tidemill.run.folder import durable, saved_model
+from tidemill.run.folder.best import best_of, has_run_out, held_out_rewards
 from tidemill.run.folder.changes import find_changes
 from tidemill.run.folder.manifest import FORMAT_VERSION, Manifest, differences
 
@@ -87,8 +88,11 @@ class RunFolder:
                 f"{self.path} holds another run: {'; '.join(changes)}. {_ELSEWHERE}, or undo that to resume.{further}"
             )
         config = manifest["config"]
-        self._check_progress(config["train"]["steps"], config["model"]["lora"]["merge"])
-        return self._check_changes(manifest) if self.checkpoints() or self.model_step() else []
+        steps, patience = config["train"]["steps"], config["train"]["patience"]
+        self._check_progress(steps, patience, config["model"]["lora"]["merge"])
+        if not (saved := max(self.checkpoint_step(), self.model_step())):
+            return []
+        return self._check_changes(manifest, is_trained=saved >= self.last_step(steps, patience))
 
     @contextmanager
     def lock(self, manifest: Manifest) -> Iterator[None]:
@@ -121,6 +125,19 @@ class RunFolder:
                         for folder in made:
                             folder.rmdir()
 
+    def last_step(self, steps: int, patience: int) -> int:
+        """Where the run ends, as far as is known: at `steps`, or where it stands if its patience has run out."""
+        saved = max(self.checkpoint_step(), self.model_step())
+        rewards = (
+            {step: reward for step, reward in self.held_out_rewards().items() if step <= saved} if patience else {}
+        )
+        return saved if has_run_out(patience, rewards) else steps
+
+    def has_stopped_early(self) -> bool:
+        """Whether `train.patience` or a callback has ended the run, and it has not gone on since."""
+        marker = self._model_marker()
+        return bool(marker.get("stopped_early")) and marker["step"] == self._recorded_step()
+
     def is_finished(self, steps: int, merged: bool) -> bool:
         return self.has_model(steps, merged) and self._recorded_step() == steps
 
@@ -130,9 +147,9 @@ class RunFolder:
         is_there = marker["step"] == step and saved_model.has_any_weights(self.model)
         return is_there and (marker.get("merged", False) or not merged)
 
-    def model_step(self) -> int:
-        """The step of the saved model, or 0 if there is none."""
-        return self._model_marker()["step"]
+    def model_step(self, earlier: Path | None = None) -> int:
+        """The step of the saved model, or of an earlier one. 0 if there is none."""
+        return self._model_marker(earlier)["step"]
 
     def stored_manifest(self) -> Manifest | None:
         """None if this is no run's folder."""
@@ -158,6 +175,10 @@ class RunFolder:
                 self.rollouts(progress.step, split).unlink(missing_ok=True)
         return progress
 
+    def held_out_rows(self, source: str) -> Path:
+        """Where those that were given from Python are kept."""
+        return self.path / "tasks" / f"{'-'.join(filter(None, ['eval', source]))}.jsonl"
+
     def rollouts(self, step: int, split: str) -> Path:
         return self._rollouts / f"{step:06d}-{split}.parquet"
 
@@ -169,38 +190,56 @@ class RunFolder:
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
         found = [path for path in self._checkpoints.glob("step-*") if path.name[5:].isdecimal()]
-        return sorted(found, key=lambda path: int(path.name[5:]))
+        return sorted(found, key=step_of)
+
+    def checkpoint(self, step: int) -> Path:
+        return self._checkpoints / f"step-{step:06d}"
 
     def checkpoint_step(self) -> int:
         """The step of the last checkpoint, or 0 if there is none."""
-        return max((int(path.name[5:]) for path in self.checkpoints()), default=0)
+        return max(map(step_of, self.checkpoints()), default=0)
+
+    def held_out_rewards(self) -> dict[int, float]:
+        with self._reading(self.metrics.path):
+            return held_out_rewards(self.metrics.read())
+
+    def best_step(self) -> int | None:
+        """The step of the checkpoint that `train.keep_best` keeps, if that is set."""
+        keeps_best = (self.stored_manifest() or {}).get("config", {}).get("train", {}).get("keep_best")
+        return best_of(self.held_out_rewards(), map(step_of, self.checkpoints())) if keeps_best else None
 
     @contextmanager
     def new_checkpoint(self, progress: Progress, keep: int) -> Iterator[Path]:
         """Yields the folder to put the weights in. Older checkpoints go only once this one is complete."""
         self.ledger.sync()
         self.metrics.sync()
-        with durable.atomic_write(self._checkpoints / f"step-{progress.step:06d}") as partial:
+        with durable.atomic_write(self.checkpoint(progress.step)) as partial:
             partial.mkdir()
             durable.write_json(partial / "state.json", asdict(progress) | {"keep_checkpoints": keep})
             yield partial
         if (stored := self.stored_manifest()) and not stored.get("has_checkpoint"):
             durable.write_json(self._manifest, stored | {"has_checkpoint": True})
+        best = self.best_step()
         for newer, old in enumerate(reversed(self.checkpoints())):
-            if newer >= keep and _may_be_removed(old, newer):
+            if newer >= keep and step_of(old) != best and _may_be_removed(old, newer):
                 durable.remove_folder(old)
 
     @contextmanager
-    def new_model(self, step: int, merged: bool, say: Callable[[str], None]) -> Iterator[Path]:
+    def new_model(
+        self, step: int, merged: bool, say: Callable[[str], None], *, is_early: bool = False
+    ) -> Iterator[Path]:
         with durable.atomic_write(self.model) as partial:
             partial.mkdir()
             yield partial
-            durable.write_json(partial / "tidemill.json", {"step": step, "merged": merged})
+            durable.write_json(
+                partial / "tidemill.json",
+                {"step": step, "merged": merged} | ({"stopped_early": True} if is_early else {}),
+            )
             if os.path.lexists(self.model):
                 kept = saved_model.set_aside(self.model, self.model_step(), partial)
                 say(f"The earlier model is now in {kept}. Delete it if you don't need it.")
 
-    def _check_changes(self, manifest: Manifest) -> list[str]:
+    def _check_changes(self, manifest: Manifest, *, is_trained: bool) -> list[str]:
         with self._reading(self._manifest):
             changes = find_changes(self._stored(), manifest)
         if changes.refused:
@@ -209,15 +248,20 @@ class RunFolder:
                 f"{self.path} holds another run: {causes}. {_ELSEWHERE}, or undo that to resume. "
                 f"To resume with the change, delete {listing(changes.refused)} from {self._manifest}."
             )
-        return changes.allowed
+        if changes.mended and is_trained:
+            raise InputError(
+                f"{self.path} holds a finished run, and since then {' and '.join(changes.mended)}. {_ELSEWHERE} to "
+                "train anew, or raise train.steps to go on from its weights."
+            )
+        return changes.allowed + changes.mended
 
-    def _check_progress(self, steps: int, merged: bool) -> None:
+    def _check_progress(self, steps: int, patience: int, merged: bool) -> None:
         progress = self._progress()
         if progress.step > steps:
             raise InputError(f"{self.path} is already at step {progress.step}, past train.steps. {_ELSEWHERE}.")
         if progress.step == steps and progress.left_behind:
             raise InputError(f"{self.path} has left tasks behind for a later step. Raise train.steps above {steps}.")
-        if self.model_step() > progress.step and not self.is_finished(steps, merged):
+        if self.model_step() > progress.step and not self.is_finished(self.last_step(steps, patience), merged):
             raise InputError(
                 f"{self.path} has a model of step {self.model_step()}, but its checkpoint is gone. "
                 f"To train it further, set model.name to {self.model}. {_ELSEWHERE}."
@@ -253,8 +297,8 @@ class RunFolder:
         with self._reading(state := checkpoints[-1] / "state.json"):
             return Progress(**json.loads(state.read_bytes()))
 
-    def _model_marker(self) -> dict[str, Any]:
-        if not (marker := self.model / "tidemill.json").exists():
+    def _model_marker(self, model: Path | None = None) -> dict[str, Any]:
+        if not (marker := (model or self.model) / "tidemill.json").exists():
             return {"step": 0}
         with self._reading(marker):
             stored = json.loads(marker.read_bytes())
@@ -266,6 +310,10 @@ class RunFolder:
             yield
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
             raise InputError(f"{file} is damaged, or is not Tidemill's. {_ELSEWHERE}.") from None
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
 
 
 def _may_be_removed(checkpoint: Path, newer: int) -> bool:

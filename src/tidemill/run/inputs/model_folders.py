@@ -18,10 +18,14 @@ class ModelFolders:
 
 def find_model_folders(config: RunConfig, *, may_lack_weights: bool = False) -> ModelFolders:
     """The folders have their configs and tokenizers, but perhaps no weights yet. By default, a local one has."""
+    check_keys(config)
+    return _find(config, weights=False, may_lack_weights=may_lack_weights)
+
+
+def check_keys(config: RunConfig) -> None:
     for label, model in config.auxiliary.items():
         if model.key_variable and not os.environ.get(model.key_variable):
             raise InputError(f"auxiliary.{label}.key_variable names an environment variable that is not set.")
-    return _find(config, weights=False, may_lack_weights=may_lack_weights)
 
 
 def fetch_weights(config: RunConfig, folders: ModelFolders) -> None:

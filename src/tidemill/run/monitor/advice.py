@@ -34,6 +34,12 @@ def signs(config: Config, history: Sequence[Line]) -> dict[str, str]:
     return found | {check.__name__: text for check in checks for text in check(config, steps)}
 
 
+def signs_in_a_trial(config: Config, line: Line, *, is_sampled: bool) -> list[str]:
+    """The warnings that one batch calls for, outside a run."""
+    checks = (_no_spread, _cut_off) if is_sampled else ()
+    return [*warnings_among(line).values(), *(text for check in checks for text in check(config, [line]))]
+
+
 class Adviser:
     """Warns of each kind of sign once."""
 
@@ -110,4 +116,6 @@ def _mean(steps: Sequence[Line], key: str) -> float | None:
 
 
 def _in(steps: Sequence[Line]) -> str:
+    if "step" not in steps[0]:
+        return "in this trial"
     return f"in steps {steps[0]['step']} to {steps[-1]['step']}" if steps[1:] else f"in step {steps[0]['step']}"

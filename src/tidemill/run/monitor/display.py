@@ -11,7 +11,8 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Table
 
 from tidemill.data.task_file import TaskFile
-from tidemill.run.folder.run_folder import RunFolder
+from tidemill.run.folder.best import best_of, held_out_rewards
+from tidemill.run.folder.run_folder import RunFolder, step_of
 from tidemill.run.inputs.sources import Source
 from tidemill.run.monitor.terminal import new_console, one_line, printable
 from tidemill.run.result import Result, held_out_completions
@@ -19,6 +20,7 @@ from tidemill.run.result import Result, held_out_completions
 _SHOWN_ANSWERS = 6
 _SHOWN_FAILURES = 3
 _RECENT_STEPS = 5
+_COUNT_EVERY_S = 10
 
 
 class Display:
@@ -34,6 +36,8 @@ class Display:
         """Each gets every line of the metrics. After a rollback, steps come again."""
         self._recent: list[float] = []
         self._has_shown_traceback = False
+        self._warnings: set[str] = set()
+        self._counted_at = time.monotonic()
 
     def __enter__(self) -> Self:
         if self._is_live:
@@ -49,6 +53,19 @@ class Display:
 
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}", "yellow")
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            self.warn(text)
+
+    def count(self, done: int, total: int, what: str) -> None:
+        """Progress in work that has no steps. Where there is no terminal, it is a line now and then."""
+        self._bar.update(self._line, completed=done, total=total)
+        self.doing(f"{done:,} of {total:,} {what}")
+        if not self._is_live and time.monotonic() - self._counted_at >= _COUNT_EVERY_S:
+            self._counted_at = time.monotonic()
+            self.say(self.activity)
 
     def doing(self, activity: str) -> None:
         self.activity = activity
@@ -112,7 +129,8 @@ class Display:
                 self._answers(RunFolder(result.folder), source.name, source.eval, last["step"])
         for key, name in _held_out_metrics(last).items():
             before, after = _number(first.get(key)), _number(last[key])
-            self.say(f"Held-out {name}: {before} before, {after} after {last['step']} steps.", "bold")
+            best = _best(result) if key == "eval/reward" else ""
+            self.say(f"Held-out {name}: {before} before, {after} after {last['step']} steps.{best}", "bold")
         if failed := sum(
             line.get(f"{part}/failed_tasks", 0) for line in result.metrics for part in ("rollout", "eval")
         ):
@@ -122,6 +140,8 @@ class Display:
                 "The model has not changed: in every group, all answers had the same reward. "
                 "Try easier tasks, examples in the prompt, or partial credit."
             )
+        if result.best_checkpoint and step_of(result.best_checkpoint) != last["step"]:
+            self.say(f"The best checkpoint is {result.best_checkpoint}")
         self.say(f"The model is in {result.model}")
 
     def _warn_of_error(self, what: str, error: str) -> None:
@@ -136,11 +156,20 @@ class Display:
         for column in table.columns:
             column.overflow = "fold"
         for row in sorted(before.keys() & after.keys())[:_SHOWN_ANSWERS]:
-            asked = chat[-1]["content"] if (chat := held_out.chat(row)) else f"row {row}"
-            cells = [asked, before[row][0], _number(before[row][1]), after[row][0], _number(after[row][1])]
+            cells = [held_out.gist(row), before[row][0], _number(before[row][1]), after[row][0], _number(after[row][1])]
             table.add_row(*(printable(one_line(cell, 120), self._console) for cell in cells))
         if table.rows:
             self._console.print(table, soft_wrap=False)
+
+
+def _best(result: Result) -> str:
+    rewards, last = held_out_rewards(result.metrics), result.metrics[-1]["step"]
+    if (best := best_of(rewards)) is None:
+        return ""
+    if rewards[best] == rewards.get(last):
+        return " That is the best." if best == last else f" That is the best, as at step {best}."
+    is_kept = not best or RunFolder(result.folder).checkpoint(best).is_dir()
+    return f" The best was {_number(rewards[best])}, at step {best}{'' if is_kept else ', which has no checkpoint'}."
 
 
 def _held_out_metrics(metrics: Mapping[str, Any]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """A model behind any OpenAI-compatible URL, as an `InferenceModel`. Its answers are text, with no ids to train on."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,9 +15,12 @@ from tidemill.serving.retries import ServerUnavailable, retry
 
 _ATTEMPTS, _MAX_WAIT_S = 7, 16
 _RETRYABLE = (408, 409, 429, 500, 502, 503, 504)
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 
 
 class RemoteModel(InferenceModel):
+    _key_hint = "Name the variable that has it in key_variable."
+
     def __init__(self, label: str, name: str, url: str, key: str | None) -> None:
         self._name, self._title = name, f"auxiliary.{label}, at {url},"
         self._http = httpx2.AsyncClient(
@@ -25,25 +29,30 @@ class RemoteModel(InferenceModel):
             timeout=httpx2.Timeout(None, connect=10),  # the attempt's own limit ends a wait
         )
 
-    async def ready(self) -> None:
-        """Not every server lists its models, so only no answer and a refused key count against it."""
+    async def ready(self) -> list[str]:
+        """Returns the server's models. Not every server lists them, so only no answer and a refused key count."""
         try:
             response = await self._http.get("models", timeout=30)
         except httpx2.TransportError as error:
             raise InputError(f"{self._title} can't be reached: {first_line(error)}") from None
         if response.status_code == 401:
-            raise InputError(f"{self._title} refuses the key. Name the variable that has it in key_variable.")
+            raise InputError(f"{self._title} refuses the key. {self._key_hint}")
+        with suppress(*_MALFORMED):
+            return [str(each["id"]) for each in response.json()["data"]]
+        return []
 
     async def chat(self, messages: list[Message], **options: Any) -> list[Experience]:
         """Options go to the server as they are, except that `max_new_tokens` becomes `max_tokens`."""
+        return (await self._completions({"messages": messages} | options))[0]
+
+    async def _completions(self, options: dict[str, Any]) -> tuple[list[Experience], dict[str, Any]]:
+        """At least one, and the server's count of their tokens."""
         body = {"max_tokens" if key == "max_new_tokens" else key: value for key, value in options.items()}
-        response = await retry(
-            partial(self._post, {"model": self._name, "messages": messages} | body), _ATTEMPTS, _MAX_WAIT_S
-        )
-        try:
-            return [*map(_experience, response.json()["choices"])]
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise RunError(f"{self._title} has replied with no chat completion: {response.text:.300}") from None
+        response = await retry(partial(self._post, {"model": self._name} | body), _ATTEMPTS, _MAX_WAIT_S)
+        with suppress(*_MALFORMED):
+            if choices := [*map(_experience, (answer := response.json())["choices"])]:
+                return choices, dict(answer.get("usage") or {})
+        raise RunError(f"{self._title} has replied with no chat completion: {response.text:.300}")
 
     async def _post(self, body: dict[str, Any]) -> httpx2.Response:
         try:

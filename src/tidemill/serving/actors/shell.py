@@ -104,7 +104,11 @@ def start_model(reference: str, placement: Placement, *arguments: Any) -> Any:
 
 def cpu_environment() -> dict[str, str]:
     """Settings for a process whose model is on the CPU. The user's own take precedence."""
-    ours = {"GLIBC_TUNABLES": MALLOC_TUNABLES, "GOMP_SPINCOUNT": _SPIN_COUNT}
+    return {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", MALLOC_TUNABLES)} | openmp_environment()
+
+
+def openmp_environment() -> dict[str, str]:
+    """Those that a process can still give itself, until it imports torch."""
     if policy := os.environ.get("OMP_WAIT_POLICY"):  # which a spin count would override
-        ours = {"GLIBC_TUNABLES": MALLOC_TUNABLES, "OMP_WAIT_POLICY": policy}
-    return {name: os.environ.get(name, value) for name, value in ours.items()}
+        return {"OMP_WAIT_POLICY": policy}
+    return {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", _SPIN_COUNT)}

@@ -1,0 +1,1 @@
+"""`tidemill export`: a run's weights as a folder to ship."""
