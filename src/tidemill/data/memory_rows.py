@@ -22,9 +22,9 @@ def rows_of(given: MemoryRows) -> list[Row]:
             from tidemill.data.arrow_rows import loaded_rows
 
             return loaded_rows(rows)
-    hint = 'frame.to_dict("records")' if hasattr(rows, "to_dict") else "list(rows)"
+    hint = 'frame.to_dict("records")' if hasattr(rows, "iloc") else "list(rows)"
     kinds = "a path, a list of dicts or a datasets.Dataset"
-    raise InputError(f"{given} is a {type(rows).__name__}, and must be {kinds}. {hint} makes a list.")
+    raise InputError(f"{given} is of the type {type(rows).__name__}, and must be {kinds}. {hint} makes a list.")
 
 
 def as_json_value(value: Any) -> Any:

@@ -40,7 +40,7 @@ def score(response, answer):
     return {"right": asyncio.run(asyncio.sleep(0, float(response == answer))), "length": 1 / len(response)}
 
 def of_content(response, message):
-    return float(message["content"] == "At ten past six.")
+    return float(message["content"].strip() == "At ten past six.")
 
 def debugged(response):
     breakpoint()
@@ -133,7 +133,7 @@ def test_bad_input_gets_one_message(config, arguments, message):
     "name",
     [
         pytest.param(each, marks=() if each == "gptoss" else pytest.mark.slow)
-        for each in [*families.QUICK, "qwen3_thinking"]
+        for each in [*families.QUICK, "qwen3_thinking_2507"]
     ],
 )
 def test_a_typed_call_and_a_bare_answer_are_read_in_every_chat_format(name, tmp_path):
