@@ -50,8 +50,8 @@ def test_a_list_and_a_dataset_are_read_as_a_file_of_the_same_rows_is(tmp_path):
 
 
 def test_a_lists_values_stay_as_they_are_and_all_of_each_counts():
-    row = {"prompt": "?", "answer": (1, 2), "tags": {"a", "b"}, "grid": np.zeros(5000)}
-    assert rows_read([row]).rows[0]["answer"] == (1, 2)
+    row = {"prompt": "?", "answer": "", "pair": (1, 2), "tags": {"a", "b"}, "grid": np.zeros(5000)}
+    assert rows_read([row]).rows[0]["pair"] == (1, 2)
     digest = rows_read([row]).digest
     row["grid"][2500] = 1
     assert rows_read([row]).digest != digest
