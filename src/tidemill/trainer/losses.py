@@ -65,6 +65,11 @@ def cross_entropy(batch: TokenBatch) -> Tensor:
     return -batch.logprobs
 
 
+def weighted_cross_entropy(batch: TokenBatch) -> Tensor:
+    """The advantages are the weights."""
+    return -batch.advantages * batch.logprobs
+
+
 def kl_estimates(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
     """Schulman's k3, as in GRPO's paper: never negative, and on average the KL from the policy to the reference."""
     difference = (reference_logprobs - logprobs).clamp(-_BOUND, _BOUND)

@@ -19,6 +19,9 @@ from tidemill.trainer import checkpoint
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.ranks.rank import Rank
 
+Gradient = dict[Tensor, Tensor]
+"""By the tensor that it accumulates on."""
+
 
 class Optimizer:
     def __init__(self, model: LanguageModel, config: TrainerConfig, rank: Rank) -> None:
@@ -72,6 +75,18 @@ class Optimizer:
         for weight in weights:
             weight.grad = None
         return norm
+
+    def take_gradient(self) -> Gradient:
+        """Remove what has accumulated since the last step."""
+        taken = {each: each.grad for each in self._accumulators.values() if each.grad is not None}
+        for each in taken:
+            each.grad = None
+        return taken
+
+    def add_gradient(self, gradient: Gradient) -> None:
+        """Takes over its tensors."""
+        for each, values in gradient.items():
+            each.grad = values if each.grad is None else each.grad.add_(values)
 
     def tensors(self) -> Iterator[Tensor]:
         """All that it holds between two steps."""

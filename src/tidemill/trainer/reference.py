@@ -1,7 +1,7 @@
 """The reference policy: the model as the run began, which the KL penalty pulls towards."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 
@@ -27,18 +27,17 @@ class Reference:
 
     @contextmanager
     def _swapped(self) -> Iterator[None]:
-        self._swap()
-        try:
+        with ExitStack() as stack:  # so that running out of memory halfway leaves no mixture of the two
+            for index in range(len(self._parameters)):
+                self._swap(index)
+                stack.callback(self._swap, index)
             yield
-        finally:
-            self._swap()
 
     @torch.no_grad()
-    def _swap(self) -> None:
-        for index, parameter in enumerate(self._parameters):
-            other = self.weights[index]
-            if self._is_sharded or other.device != parameter.device:  # FSDP keeps a view of each shard
-                self.weights[index] = parameter.detach().to(other.device, copy=True)
-                parameter.copy_(other)
-            else:
-                parameter.data, self.weights[index] = other, parameter.data
+    def _swap(self, index: int) -> None:
+        parameter, other = self._parameters[index], self.weights[index]
+        if self._is_sharded or other.device != parameter.device:  # FSDP keeps a view of each shard
+            self.weights[index] = parameter.detach().to(other.device, copy=True)
+            parameter.copy_(other)
+        else:
+            parameter.data, self.weights[index] = other, parameter.data

@@ -22,7 +22,7 @@ class Sample(TokenSequence):
     """The same for all the sequences of one episode."""
     group: Hashable = None
     old_logprobs: PerToken | None = None
-    """Under the weights that the step began with. None while those are the present ones."""
+    """Under the weights that the step began with. None, or NaN for a token, while those are the present ones."""
     reference_logprobs: PerToken | None = None
 
     @property

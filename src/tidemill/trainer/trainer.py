@@ -5,10 +5,13 @@ With several ranks, each has only its own samples. All call the same methods in 
 
 import math
 import statistics
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,10 +21,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tidemill.model.language_model import LanguageModel
-from tidemill.model.loading.saving import checkpoint_weights
-from tidemill.trainer.choice import choose_algorithm
+from tidemill.model.loading.saving import checkpoint_weights, save_merged, save_module
 from tidemill.trainer.config import TrainerConfig
-from tidemill.trainer.losses import TokenBatch, cross_entropy, importance_weights, kl_estimates
+from tidemill.trainer.losses import cross_entropy
+from tidemill.trainer.objective import Objective, per_token
 from tidemill.trainer.optimizer import Optimizer, trained_parameters
 from tidemill.trainer.packing import TokenSequence
 from tidemill.trainer.ranks.offload import Offloaded
@@ -34,21 +37,20 @@ _COUNTS = ("tokens", "computed_tokens", "micro_batches")
 
 
 class Trainer:
-    def __init__(self, model: LanguageModel, config: TrainerConfig, rank: Rank | None = None) -> None:
+    def __init__(
+        self, model: LanguageModel, config: TrainerConfig, rank: Rank | None = None, *, keeps_reference: bool = False
+    ) -> None:
+        """With `keeps_reference`, it has one without a KL penalty too, which then stays in the host's memory."""
         self._model = model
         self.rank = rank or Rank(model)
         self._config = config
-        self.algorithm = choose_algorithm(config)
+        self._objective = Objective(config)
+        self.algorithm = self._objective.algorithm
         self.optimizer = Optimizer(model, config, self.rank)
-        self._reference = Reference(model, self.rank, offloads=config.offload) if config.kl_coefficient else None
+        self._reference: Reference | None = None
+        if config.kl_coefficient or keeps_reference:
+            self._reference = Reference(model, self.rank, offloads=config.offload or not config.kl_coefficient)
         self._offloaded: Offloaded | None = None
-        # Every rank must add up the same metrics, also one that has had no sample to get them from.
-        self._metric_names = [
-            "loss",
-            "entropy",
-            *([] if self.algorithm.is_supervised else ["clip_fraction", "logprob_gap"]),
-        ]
-        self._metric_names += ["kl"] if self._reference else []
         # The plain path shares nothing, so there a micro-batch is one sequence.
         self._budget = 1 if model.plain_reason else config.micro_batch_tokens_on(model.device.type)
         model.uses_flex = config.flex_attention and model.device.type == "cuda"
@@ -57,10 +59,8 @@ class Trainer:
 
     def step(self, samples: Sequence[Sample], updates: Sequence[Update], learning_rate: float) -> dict[str, float]:
         """Make the updates that `plan_updates` gave, and return the step's metrics."""
-        samples, computed = list(samples), 0
-        if self._reference:
-            with self._reference.in_place():
-                computed += self._add_logprobs(samples, updates, "reference_logprobs")
+        samples = list(samples)
+        computed = self.add_reference_logprobs(samples, updates) if self._config.kl_coefficient else 0
         if self.algorithm.token_losses is not cross_entropy:
             # The first update needs no such pass, since its own is under those very weights.
             computed += self._add_logprobs(samples, updates[1:], "old_logprobs")
@@ -75,24 +75,28 @@ class Trainer:
         metrics["nonfinite_gradient"] = sum(not math.isfinite(norm) for norm in norms)
         return metrics | ({"grad_norm": statistics.fmean(norms)} if norms else {})
 
-    def backward(self, samples: Sequence[Sample], update: Update) -> dict[str, float]:
-        """Add the gradient of the update's loss to `optimizer.weights`."""
-        samples = [sample for sample in samples if sample.rollout in update]
+    def backward(
+        self, samples: Sequence[Sample], update: Update, objective: Objective | None = None
+    ) -> dict[str, float]:
+        """Add the gradient of the update's loss to `optimizer.weights`. By default, that loss is the config's."""
+        samples, objective = [sample for sample in samples if sample.rollout in update], objective or self._objective
         computed = micro_batches = 0
-        sums = torch.zeros(len(self._metric_names), device=self._model.device)
+        sums = torch.zeros(len(objective.metric_names), device=self._model.device)
         for indexes, tokens, logprobs, entropies in self.rank.forward(samples, self._budget):
             members = [samples[index] for index in indexes]
-            losses, observed = self._losses(members, logprobs)
-            loss = (losses * self._per_token(members, lambda sample: update[sample.rollout])).sum()
+            losses, observed = objective.token_losses(members, logprobs)
+            loss = (losses * per_token(members, lambda sample: update[sample.rollout], losses.device)).sum()
             loss.backward()
             observed |= {"loss": loss, "entropy": entropies}
-            sums += torch.stack([observed[name].detach().sum().float() for name in self._metric_names])
+            sums += torch.stack([observed[name].detach().sum().float() for name in objective.metric_names])
             computed, micro_batches = computed + tokens, micro_batches + 1
 
         own = torch.tensor([sum(sample.trained_tokens for sample in samples), computed, micro_batches])
         counts = dict(zip(_COUNTS, self.rank.all_reduce(own).tolist(), strict=True))
-        totals = zip(self._metric_names, self.rank.all_reduce(sums).tolist(), strict=True)
-        return {name: total / (1 if name == "loss" else counts["tokens"]) for name, total in totals} | counts
+        totals = zip(objective.metric_names, self.rank.all_reduce(sums).tolist(), strict=True)
+        return {
+            name: total / (1 if name == "loss" else counts["tokens"] or math.nan) for name, total in totals
+        } | counts
 
     @torch.no_grad()
     def logprobs(self, sequences: Sequence[TokenSequence]) -> tuple[list[PerToken], int]:
@@ -103,6 +107,16 @@ class Trainer:
             found.update(zip(indexes, parts, strict=True))
             computed += tokens
         return [found[i].numpy() for i in range(len(sequences))], int(self.rank.all_reduce(torch.tensor(computed)))
+
+    def as_reference(self) -> AbstractContextManager[None]:
+        """Within the block, `logprobs` gives those of the starting model."""
+        assert self._reference
+        return self._reference.in_place()
+
+    def add_reference_logprobs(self, samples: list[Sample], updates: Sequence[Update]) -> int:
+        """Give the updates' samples what a KL penalty needs. Returns the tokens computed."""
+        with self.as_reference():
+            return self._add_logprobs(samples, updates, "reference_logprobs")
 
     def logprob_gap(self, samples: Sequence[Sample]) -> dict[str, float]:
         """That metric alone, with no update: the mean absolute difference from the sampler's log-probabilities."""
@@ -122,6 +136,23 @@ class Trainer:
         """Of a model with no adapter, whole, and as a saved model has them. Every rank must take them all."""
         return checkpoint_weights(self._model.module, self.rank.gather)
 
+    def save_model(self, folder: Path, base: Path, base_name: str, *, merges: bool, for_server: bool = False) -> None:
+        """Write the whole model or its adapter. `base` is the folder that it was loaded from. Every rank must ask."""
+        model, is_writer = self._model, not self.rank.index
+        if model.adapter is None:
+            weights = self.checkpoint_weights()
+            try:
+                if is_writer:
+                    save_module(model.module, folder, model.dtype, weights)
+            finally:
+                deque(weights, maxlen=0)  # the ranks gather each weight together, also after a failed write
+        else:
+            own, place = self.adapter_weights(), folder / "adapter" if merges else folder
+            if is_writer:
+                model.adapter.save(place, own, base_name, for_server=for_server)
+            if is_writer and merges:
+                save_merged(model.module, base, place, folder)
+
     def offload(self) -> None:
         """Move all that is on the GPU to the host, and give its memory back. Call `onload` before anything else."""
         if self._offloaded or self._model.device.type != "cuda":
@@ -136,34 +167,6 @@ class Trainer:
             self._offloaded.restore()
         self._offloaded = None
 
-    def _losses(self, samples: list[Sample], logprobs: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """Each token's loss, and the per-token values that the metrics average."""
-        config = self._config
-        assert config.clip_low is not None and config.clip_high is not None
-        numbers = {sample: number for number, sample in enumerate(samples)}
-        old = self._per_token(samples, lambda sample: math.nan if sample.old_logprobs is None else sample.old_logprobs)
-        old = torch.where(old.isnan(), logprobs.detach(), old)
-        sampling = self._per_token(samples, lambda sample: sample.sampling_logprobs)
-        batch = TokenBatch(
-            logprobs=logprobs,
-            old_logprobs=sampling if self.algorithm.distils else old,
-            advantages=self._per_token(samples, lambda sample: sample.advantage),
-            sequences=self._per_token(samples, numbers.__getitem__).long(),
-            clip_low=config.clip_low,
-            clip_high=config.clip_high,
-        )
-        losses, observed = self.algorithm.token_losses(batch), {}
-        if not self.algorithm.is_supervised:
-            # Whatever the loss, a token is clipped if it has an advantage and yet no gradient.
-            (slopes,) = torch.autograd.grad(losses.sum(), logprobs, retain_graph=True)
-            observed["clip_fraction"] = (slopes == 0) & (batch.advantages != 0)
-            observed["logprob_gap"] = (old - sampling).abs()
-            losses = losses * importance_weights(batch.old_logprobs, sampling, config.importance_cap)
-        if config.kl_coefficient:
-            observed["kl"] = kl_estimates(logprobs, self._per_token(samples, lambda sample: sample.reference_logprobs))
-            losses = losses + config.kl_coefficient * observed["kl"]
-        return losses, observed
-
     def _add_logprobs(self, samples: list[Sample], updates: Sequence[Update], field: str) -> int:
         """Set that field of the updates' samples to their present log-probabilities. Returns the tokens computed."""
         if not updates:
@@ -175,10 +178,6 @@ class Trainer:
             changes: dict[str, Any] = {field: values}
             samples[index] = replace(samples[index], **changes)
         return computed
-
-    def _per_token(self, samples: list[Sample], value: Callable[[Sample], Any]) -> Tensor:
-        values = np.concatenate([np.broadcast_to(value(sample), len(sample.positions)) for sample in samples])
-        return torch.tensor(values, dtype=torch.float32, device=self._model.device)
 
 
 def _combined(reports: list[dict[str, float]]) -> dict[str, float]:
