@@ -10,8 +10,9 @@ import queue
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -35,18 +36,35 @@ class DeviceThread:
     """While this is set, the engine takes no step. Only code on the thread may change it."""
     model_seconds = 0.0
     """How long the engine has run so far. The trainer adds its own time."""
+    exits_if_broken = True
+    """Whether an error that leaves the device unusable ends the process, so that Ray starts another."""
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._unfinished: dict[Request, Future[None]] = {}
-        threading.Thread(target=self._run, name="device", daemon=True).start()
+        self._is_closed = False
+        self._thread = threading.Thread(target=self._run, name="device", daemon=True)
+        self._thread.start()
 
     async def call(self, function: Callable[[], Result]) -> Result:
         """Run `function` on the thread, between two engine steps."""
-        return await asyncio.wrap_future(self._submit(function))
+        return await asyncio.wrap_future(self.submit(function))
 
     async def complete(self, requests: Sequence[Request]) -> None:
         """Have the engine finish all the requests. If this fails or is cancelled, all of them are cancelled."""
+        with self.completing(requests) as futures:
+            for future in futures:
+                await asyncio.wrap_future(future)
+
+    def submit(self, function: Callable[[], Result]) -> Future[Result]:
+        """As `call`, for a caller with no event loop."""
+        future: Future[Result] = Future()
+        self._jobs.put((function, future))
+        return future
+
+    @contextmanager
+    def completing(self, requests: Sequence[Request]) -> Iterator[list[Future[None]]]:
+        """As `complete`, for any caller: within the block, wait for the futures in their order."""
         done: list[Future[None]] = [Future() for _ in requests]
 
         def add() -> None:
@@ -61,21 +79,20 @@ class DeviceThread:
                 self._unfinished.pop(request, None)
 
         try:
-            await self.call(add)
-            for future in done:
-                await asyncio.wrap_future(future)
+            yield [self.submit(add), *done]
         except BaseException:
-            self._submit(cancel)
+            self.submit(cancel)
             raise
 
-    def _submit(self, function: Callable[[], Result]) -> Future[Result]:
-        future: Future[Result] = Future()
-        self._jobs.put((function, future))
-        return future
+    def close(self) -> None:
+        """End the thread after what it has been handed, so that it no longer keeps the engine alive."""
+        self.submit(lambda: setattr(self, "_is_closed", True))
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
 
     def _run(self) -> None:
         step_s = start_at = 0.0
-        while True:
+        while not self._is_closed:
             has_work = self._unfinished and not self.is_paused
             if not (job := self._next_job(max(0, start_at - time.perf_counter()) if has_work else None)):
                 started = time.perf_counter()
@@ -84,12 +101,8 @@ class DeviceThread:
                 continue
             if not self._unfinished:
                 start_at = time.perf_counter() + min(step_s / 2, _MAX_BATCH_WAIT_S)
-            function, future = job
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function())
-                except Exception as error:
-                    future.set_exception(error)
+            _do(*job)
+            del job  # or the wait for the next would keep all that it refers to
 
     def _next_job(self, timeout_s: float | None) -> _Job | None:
         try:
@@ -102,7 +115,7 @@ class DeviceThread:
             for request in self.engine.step():
                 self._unfinished.pop(request).set_result(None)
         except Exception as error:
-            if isinstance(error, torch.AcceleratorError):  # every later call would fail too, until a new process
+            if self.exits_if_broken and isinstance(error, torch.AcceleratorError):  # every later call would fail too
                 traceback.print_exc()
                 os._exit(1)
             if is_out_of_memory(error):
@@ -114,3 +127,11 @@ class DeviceThread:
                 future.set_exception(error)
             self._unfinished.clear()
             self.engine.release_cache()
+
+
+def _do(function: Callable[[], Result], future: Future[Result]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)

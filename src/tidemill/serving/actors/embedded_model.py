@@ -1,11 +1,11 @@
-"""The embedded engine as an `InferenceModel`."""
+"""The embedded engine as an `InferenceModel`. It works in a process without Ray too."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import ray
 from torch import Tensor
 
 from tidemill.engine.config import EngineConfig
@@ -55,7 +55,7 @@ class EmbeddedModel(TextModel):
         return await self._device.call(lambda: sequence_logprobs(self._model, [sequence])[0])
 
     def _start_engine(self, model: LanguageModel, config: EngineConfig) -> None:
-        shares_gpu = model.device.type == "cuda" and ray.get_runtime_context().get_assigned_resources()["GPU"] < 1
+        shares_gpu = model.device.type == "cuda" and _has_part_of_a_gpu()
         self._model, self._engine_config = model, config
         self._device.engine = Engine(model, self._tokenizer, config, shares_gpu=shares_gpu)
         self._has_engine = True
@@ -67,3 +67,11 @@ class EmbeddedModel(TextModel):
             "plain_reason": self._model.plain_reason,
             "notices": self._model.acceleration.notices,
         }
+
+
+def _has_part_of_a_gpu() -> bool:
+    """Whether this is a worker of Ray's that was given less than a whole one."""
+    if not ((ray := sys.modules.get("ray")) and ray.is_initialized()):
+        return False
+    context = ray.get_runtime_context()
+    return context.worker.mode == ray.WORKER_MODE and context.get_assigned_resources().get("GPU", 0) < 1

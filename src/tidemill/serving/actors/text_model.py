@@ -4,7 +4,7 @@ import asyncio
 import os
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,15 +53,7 @@ class TextModel(InferenceModel, ABC):
         self, messages: list[Message], reply: Message, earlier: EarlierTurn | None = None, **options: Any
     ) -> Experience:
         """What `chat` would return had the model given this reply, except that its log-probabilities are 0."""
-        codec, chat, context = self._tokenizer.chat, ChatOptions.pop_from(options), self._tokenizer.context_length
-        prompt, tokens = codec.demonstration(messages, reply, chat, earlier)
-        if (length := len(prompt.tokens) + len(tokens)) > context:
-            raise TaskDropped(f"With its completion it has {length} tokens, and the context holds {context}.")
-        response = codec.response(tokens, chat, prompt.opening, position=len(messages))
-        fault = response.call_error or _changed_argument(normalized(reply), response.message)
-        if fault and reply.get("tool_calls") and codec.renderer(chat).format:
-            raise TaskDropped(f"As the chat template writes its call, that can't be read. {fault}")
-        return _experience(prompt, tokens, response, logprobs=torch.zeros(len(tokens)), finish_reason="end")
+        return self._demonstrated(messages, reply, ChatOptions.pop_from(options), earlier)
 
     async def read_reply(self, text: str, position: int, **options: Any) -> Response:
         """Parse text as if the model had written it."""
@@ -87,7 +79,25 @@ class TextModel(InferenceModel, ABC):
         if not hasattr(self, "_tokenizer"):  # a large one takes a second
             self._tokenizer: Tokenizer = Tokenizer(folder, config.context_length, find_adapter(config.name))
 
-    async def _sample(
+    def _demonstrated(
+        self, messages: list[Message], reply: Message, chat: ChatOptions, earlier: EarlierTurn | None
+    ) -> Experience:
+        codec, context = self._tokenizer.chat, self._tokenizer.context_length
+        prompt, tokens = codec.demonstration(messages, reply, chat, earlier)
+        if (length := len(prompt.tokens) + len(tokens)) > context:
+            raise TaskDropped(f"With its completion it has {length} tokens, and the context holds {context}.")
+        response = codec.response(tokens, chat, prompt.opening, position=len(messages))
+        fault = response.call_error or _changed_argument(normalized(reply), response.message)
+        if fault and reply.get("tool_calls") and codec.renderer(chat).format:
+            raise TaskDropped(f"As the chat template writes its call, that can't be read. {fault}")
+        return _experience(prompt, tokens, response, logprobs=torch.zeros(len(tokens)), finish_reason="end")
+
+    async def _sample(self, prompt: Prompt, chat: ChatOptions, position: int, **options: Any) -> list[Experience]:
+        requests, finished = self._requests_for(prompt, chat, position, **options)
+        await self._complete(requests)
+        return [*map(finished, requests)]
+
+    def _requests_for(
         self,
         prompt: Prompt,
         chat: ChatOptions,
@@ -98,12 +108,12 @@ class TextModel(InferenceModel, ABC):
         stop: str | Sequence[str] = (),
         pieces: bool = False,
         **options: Any,
-    ) -> list[Experience]:
+    ) -> tuple[list[Request], Callable[[Request], Experience]]:
+        """A prompt's requests, and what makes an experience of each once it is complete."""
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
         requests = [
             Request(prompt.tokens, Sampling(**options, stop=stops, seed=seeds[i] if seeds else None)) for i in range(n)
         ]
-        await self._complete(requests)
 
         def finished(request: Request) -> Experience:
             tokens, is_cut = request.completion, request.finish_reason == "length"
@@ -122,7 +132,7 @@ class TextModel(InferenceModel, ABC):
                 experience.info["pieces"] = [self._tokenizer.decode([token], special=True) for token in tokens]
             return experience
 
-        return [*map(finished, requests)]
+        return requests, finished
 
 
 def _changed_argument(given: Message, read: Message) -> str | None:
