@@ -10,6 +10,7 @@ from tidemill.core.lazy import lazy_exports
 if TYPE_CHECKING:
     from tidemill.core.errors import TidemillError
     from tidemill.core.experience import EID, Experience
+    from tidemill.policy.policy import Policy
     from tidemill.rollout.config import SchedulerConfig
     from tidemill.rollout.scheduler.scheduler import Scheduler
     from tidemill.run.launch import train
@@ -23,6 +24,7 @@ __all__ = [
     "Experience",
     "InferenceModel",
     "ModelWrapper",
+    "Policy",
     "Scheduler",
     "SchedulerConfig",
     "Task",
@@ -36,6 +38,7 @@ __getattr__ = lazy_exports(
     {
         "core.errors": ["TidemillError"],
         "core.experience": ["EID", "Experience"],
+        "policy.policy": ["Policy"],
         "rollout.config": ["SchedulerConfig"],
         "rollout.scheduler.scheduler": ["Scheduler"],
         "run.launch": ["train"],
