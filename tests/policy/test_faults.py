@@ -21,6 +21,8 @@ from tidemill import Experience, TidemillError
         ({"learning_rate": 1}, "no option model.learning_rate. Did you mean train.learning_rate?"),
         ({"lora": 16}, "lora is 16. It must be a dict"),
         ({"train": {"steps": 3}}, "train.steps is for a run, and has no effect on a Policy."),
+        ({"train": {"lr": 3}}, 'Policy: train has no option lr. There are "algorithm", "loss"'),
+        ({"train": {"temperature": 1}, "lora": None}, "Did you mean rollout.temperature?"),
         ({"train": {"schedule": "cosine"}}, "Give optim_step each step's learning_rate."),
         ({"engine": {"kind": "vllm"}}, "engine.kind is for a run"),
         ({"context_length": 999}, "model.context_length: 999 is more than this model's 128 tokens."),

@@ -1,7 +1,7 @@
 """A policy's options. They are the config's, and are checked by its code. Those that only a run can use are refused."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, fields, replace
 from functools import cache
 from typing import Any
@@ -43,15 +43,14 @@ _OF_DISTILLATION = {"teacher": {"name": "teacher"}}
 
 
 def read_config(name: str | os.PathLike[str], model: Mapping[str, Any], **sections: Any) -> RunConfig:
-    """`model` is the rest of `[model]`. A section may be None."""
+    """`model` is the rest of `[model]`. An option or a section that is None has its default."""
     given = {section: table for section, table in sections.items() if table is not None}
+    model = {option: value for option, value in model.items() if value is not None}
     for section, table in (given | {"lora": model.get("lora", {})}).items():
         if not isinstance(table, Mapping):
             raise InputError(f"Policy: {section} is {quote(table)}. It must be a dict of that section's options.")
-        for key in (f"{section}.{option}" for option in table if option not in _USED.get(section, table)):
-            if key in OPTIONS:
-                instead = _INSTEAD.get(key, f"Those of [{section}] that it uses are {listing(_USED[section])}.")
-                raise InputError(f"{key} is for a run, and has no effect on a Policy. {instead}")
+    for section, table in given.items():
+        _check_used(section, table)
     if "name" in model:
         raise InputError("Policy: the model's name is the first argument. Leave out name.")
     unread = _OF_A_RUN | (_OF_DISTILLATION if given.get("train", {}).get("algorithm") == "distill" else {})
@@ -74,12 +73,12 @@ def config_of_loss(name: Any, train: Mapping[str, Any], config: TrainerConfig) -
     return TrainerConfig(**kept)
 
 
-def check_names(method: str, options: Mapping[str, Any], known: tuple[str, ...]) -> None:
+def check_names(owner: str, options: Iterable[str], known: tuple[str, ...]) -> None:
     for name in options:
         if name not in known:
             guess = nearest(name, known)
             hint = f"Did you mean {guess}?" if guess else f"There are {listing(known)}."
-            raise InputError(f"{method} has no option {name}. {hint}")
+            raise InputError(f"{owner} has no option {name}. {hint}")
 
 
 def sampling_options(defaults: RolloutConfig, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -114,6 +113,15 @@ def validated(kind: type, values: Mapping[str, Any]) -> Any:
     except ValidationError as invalid:
         error = invalid.errors()[0]
         raise InputError(errors.invalid(name := str(error["loc"][0]), values[name], error)) from None
+
+
+def _check_used(section: str, table: Mapping[str, Any]) -> None:
+    for option in (str(each) for each in table if each not in _USED[section]):
+        if (key := f"{section}.{option}") in OPTIONS:
+            instead = _INSTEAD.get(key, f"Those of [{section}] that it uses are {listing(_USED[section])}.")
+            raise InputError(f"{key} is for a run, and has no effect on a Policy. {instead}")
+        if not any(each.endswith(f".{option}") for each in OPTIONS):  # or the config's message says where it belongs
+            check_names(f"Policy: {section}", [option], _USED[section])
 
 
 @cache

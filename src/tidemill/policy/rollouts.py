@@ -110,10 +110,11 @@ def _read(turns: Sequence[Experience], index: int) -> Rollout:
 
 def _bare(turn: Experience, number: int) -> Experience:
     """With only what the trainer reads, and numbered by its place."""
-    tensors: dict[str, Any] = {name: x.detach().cpu() for name, x in vars(turn).items() if isinstance(x, Tensor)}
+    fields = {name: getattr(turn, name) for name in FIELDS}
+    fields |= {name: value.detach().cpu() for name, value in fields.items() if isinstance(value, Tensor)}
     if turn.logprobs is None:
-        tensors["logprobs"] = torch.zeros(max(0, len(turn.tokens) - turn.prompt_length))
-    return replace(turn, **tensors, eid=EID(step=number), reward=None, message=None)
+        fields["logprobs"] = torch.zeros(max(0, len(turn.tokens) - turn.prompt_length))
+    return Experience(**fields, prompt_length=turn.prompt_length, eid=EID(step=number))
 
 
 def _check(sample: Sample, vocab_size: int, context_length: int) -> None:
