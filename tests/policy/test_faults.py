@@ -121,6 +121,7 @@ def test_ctrl_c_stops_a_call_at_its_next_pass_and_the_policy_goes_on(model_folde
     assert_equal_gradients(gradient(ours), gradient_of(trained, -plain.logprobs(trained, batch[0]).mean()))
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_step_half_made(model_folder):
     ours, unbroken = (plain.policy(model_folder, dtype="bfloat16") for _ in range(2))
     ours.forward_backward(batch := plain.train(unbroken, steps=1), loss="sft")

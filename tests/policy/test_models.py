@@ -47,6 +47,7 @@ def test_demonstrations_have_the_thinking_and_the_calls_in_the_model_s_format(tm
     assert ours.forward_backward([turns], loss="sft")["computed_tokens"] == len(second.tokens) - 1
 
 
+@pytest.mark.slow
 def test_a_row_has_its_own_tools_and_variables(tmp_path):
     ours, chat = plain.policy(save(tmp_path, "qwen3")), [user("High tide?")]
     own = [{"type": "function", "function": {"name": "wind"}}]

@@ -47,6 +47,7 @@ def test_each_call_draws_anew_unless_it_has_a_seed(unchanged):
     assert first != second and seeded == again != other and seeded[0] != seeded[1]
 
 
+@pytest.mark.slow
 def test_threads_get_what_one_caller_would(unchanged):
     def sample(seed):
         return ids(unchanged.sample(f"task {seed}", n=2, seed=seed))
@@ -77,6 +78,7 @@ def test_replies_with_the_same_text_keep_their_own_ids(unchanged):
     assert len(twins) > 1 and all(map(extend_one_another, zip(twins, later, strict=True)))
 
 
+@pytest.mark.slow
 def test_a_reply_is_known_while_it_is_recent_or_held_and_is_then_freed(model_folder, monkeypatch):
     monkeypatch.setattr(replies, "_LATEST", 2)
     ours = plain.policy(model_folder)
@@ -117,6 +119,7 @@ def test_what_the_template_ignores_is_named_at_the_user_s_line(unchanged):
     ]
 
 
+@pytest.mark.slow
 def test_a_policy_that_is_deleted_frees_its_weights_and_its_thread(model_folder):
     ours = plain.policy(model_folder)
     plain.train(ours, steps=1)

@@ -43,6 +43,7 @@ def test_bfloat16_sums_gradients_in_float32_and_saves_what_it_computes_with(mode
     plain.assert_logprobs(trained, plain.module(folder), batch, atol=0.1)
 
 
+@pytest.mark.slow
 def test_an_earlier_save_is_kept_with_what_the_user_put_there(model_folder, start, tmp_path):
     folder = (ours := plain.policy(model_folder)).save(tmp_path / "model")
     (folder / "notes.txt").write_text("mine")
@@ -76,6 +77,7 @@ def test_any_other_folder_is_refused_and_left_as_it_is(unchanged, model_folder, 
     assert (project.contents(tmp_path), project.contents(model_folder)) == before
 
 
+@pytest.mark.slow
 def test_a_failed_save_leaves_the_earlier_one(unchanged, tmp_path, monkeypatch):
     def fail(folder):
         raise OSError("No space left on device")

@@ -102,6 +102,7 @@ def test_a_second_epoch_is_clipped_against_the_sampler_and_penalised_against_the
     assert_equal_gradients(gradient(ours), gradient_of(trained, torch.cat(losses).mean()))
 
 
+@pytest.mark.slow
 def test_the_default_loss_is_the_config_s(model_folder, start):
     train = {"algorithm": "distill", "loss": lambda batch: -2 * batch.advantages * batch.logprobs}
     experiences = (ours := plain.policy(model_folder, train=train)).sample("hello", n=2)
@@ -110,7 +111,7 @@ def test_the_default_loss_is_the_config_s(model_folder, start):
     assert_equal_gradients(gradient(ours), gradient_of(start, expected))
 
 
-@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("offload", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_steps_are_those_of_adamw_with_clipping(model_folder, tmp_path, offload):
     train = {"learning_rate": 1e-3, "adam_beta2": 0.9, "max_grad_norm": 0.5, "offload": offload}
     ours, theirs = plain.policy(model_folder, train=train), plain.module(model_folder)
