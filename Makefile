@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Tests start hundreds of Python processes, which would each compile what they import.
 PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install quickstart test test-full test-servers test-servers-short vllm sglang gpu-check lint docs bench-env
+.PHONY: install quickstart test test-full test-servers test-servers-short vllm sglang gpu-check lint docs vendor bench-env
 
 install: .venv/installed
 
@@ -51,6 +51,19 @@ lint: install
 
 docs: install
 	$(BIN)/python -m tidemill.run.config.reference > docs/reference/config.md
+
+# The dashboard's libraries, as released. Only this target needs npm.
+# Preact 11 has only modules that import it by name, which takes a build step or an inline import map.
+vendor: VENDOR := src/tidemill/dashboard/page/vendor
+vendor:
+	rm -rf $(VENDOR)
+	$(call unpack,preact,10.29.8,dist/preact.umd.js hooks/dist/hooks.umd.js)
+	$(call unpack,htm,3.1.1,dist/htm.umd.js)
+	$(call unpack,uplot,1.6.32,dist/uPlot.iife.min.js dist/uPlot.min.css)
+
+# Takes a package's name, its version and the files to keep beside its licence.
+unpack = mkdir -p $(VENDOR)/$1 && cd $(VENDOR)/$1 && npm pack --silent $1@$2 && \
+	tar --extract --file $1-$2.tgz --no-same-owner --strip-components 1 $(addprefix package/,LICENSE $3) && rm $1-$2.tgz
 
 # llama.cpp is built for this CPU, which takes five minutes of one core. Its source stays, for its converter.
 bench-env: LLAMA_CPP := .venv-bench/llama-cpp
