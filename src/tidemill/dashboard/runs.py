@@ -1,5 +1,6 @@
 """Finds the runs in some folders, and gathers what the page shows of each. The methods are thread-safe."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -8,8 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from tidemill.core.errors import InputError, TidemillError
-from tidemill.dashboard.journals import JournalFollower, LedgerSummary, MetricsSummary
-from tidemill.dashboard.rollouts import Query, find_groups
+from tidemill.dashboard.curves import MetricsSummary, add_caveats
+from tidemill.dashboard.evaluations import Choice, compare_evaluations
+from tidemill.dashboard.journals import JournalFollower
+from tidemill.dashboard.ledger import Failure, LedgerSummary
+from tidemill.dashboard.rollouts import Query, find_groups, task_rewards
 from tidemill.run.folder.run_folder import RunFolder
 from tidemill.run.monitor import live
 from tidemill.run.monitor.advice import leak_warning, signs
@@ -24,6 +28,7 @@ class Run:
         self._folder = folder = RunFolder(path)
         self._metrics, self._metrics_lock = JournalFollower(folder.metrics.path, MetricsSummary), threading.Lock()
         self._ledger, self._ledger_lock = JournalFollower(folder.ledger.path, LedgerSummary), threading.Lock()
+        self._known_ending: tuple[object, tuple[bool, int | None]] = (None, (False, None))
 
     def overview(self) -> dict[str, Any]:
         path = self._folder.path
@@ -32,13 +37,16 @@ class Run:
             with self._metrics_lock:
                 lines = list(self._metrics.summary().first_and_last)
             config, step = manifest["config"], lines[-1]["step"] if lines else 0
-            is_finished = self._folder.model_step() == config["train"]["steps"] == step
+            is_early, best_step = self._ending()
+            is_finished = is_early or self._folder.model_step() == config["train"]["steps"] == step
             leaks = [leak_warning(**each) for each in manifest.get("held_out_in_training", [])]
             return {
                 "path": str(path),
                 "state": "live" if live.is_going(path) else "finished" if is_finished else "stopped",
                 "step": step,
                 "steps": config["train"]["steps"],
+                "has_stopped_early": is_early,
+                "best_step": best_step,
                 "model": config["model"]["name"],
                 "algorithm": config["train"]["algorithm"],
                 "sources": list(config["mixture"]),
@@ -50,18 +58,34 @@ class Run:
 
     def curves(self) -> dict[str, Any]:
         with self._metrics_lock:
-            return self._metrics.summary().curves()
+            metrics = self._metrics.summary()
+            curves, needs_caveats = metrics.curves(), metrics.has_unscored_tasks
+        if needs_caveats:  # a long ledger takes seconds to read for the first time
+            with self._ledger_lock:
+                add_caveats(curves, self._ledger.summary().tally)
+        return curves
 
     def config(self) -> dict[str, Any]:
         return (self._folder.stored_manifest() or {}).get("config", {})
 
-    def groups(self, query: Query) -> dict[str, Any]:
+    def steps(self, query: Query) -> list[int]:
+        """The steps that had the query's task, or that have rollouts of its split if it names none."""
         if query.row is None or query.source is None:
-            steps = [step for step, split in self._folder.rollout_files() if split == query.split]
-        else:
-            with self._ledger_lock:
-                steps = sorted(set(self._ledger.summary().steps_of.get((query.split, query.source, query.row), ())))
-        return find_groups(self._folder, query, steps)
+            return [step for step, split in self._folder.rollout_files() if split == query.split]
+        with self._ledger_lock:
+            return sorted(set(self._ledger.summary().steps_of.get((query.split, query.source, query.row), ())))
+
+    def groups(self, query: Query) -> dict[str, Any]:
+        steps, task = self.steps(query), (query.source, query.row)
+        failures = {} if None in task else self._failures(query.split, steps)
+        its = {step: [each for each in some if (each.source, each.row) == task] for step, some in failures.items()}
+        return find_groups(self._folder, query, steps, its)
+
+    def task_rewards(self, query: Query) -> dict[str, Any]:
+        return task_rewards(self._folder, query, self.steps(query))
+
+    def evaluations(self, choice: Choice) -> dict[str, Any]:
+        return compare_evaluations(self._folder, choice, lambda step: self._failures("eval", [step])[step])
 
     def failures(self) -> list[dict[str, Any]]:
         with self._ledger_lock:
@@ -79,6 +103,19 @@ class Run:
                 if rows
             ],
         }
+
+    def _ending(self) -> tuple[bool, int | None]:
+        """Whether it has stopped early, and its best step. Each reads all the metrics, so only a change asks again."""
+        folder = self._folder
+        if (state := (folder.metrics.size, folder.checkpoints(), folder.model_step())) != self._known_ending[0]:
+            with contextlib.suppress(InputError):  # a damaged line of metrics must not hide the others
+                self._known_ending = state, (folder.has_stopped_early(), folder.best_step())
+        return self._known_ending[1]
+
+    def _failures(self, split: str, steps: Sequence[int]) -> dict[int, list[Failure]]:
+        with self._ledger_lock:
+            failures = self._ledger.summary().failures
+            return {step: list(failures.get((split, step), ())) for step in steps}
 
 
 class Runs:

@@ -8,6 +8,7 @@ import json
 import re
 import socket
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from tidemill.core.errors import InputError, TidemillError, quote
+from tidemill.dashboard.evaluations import Choice
 from tidemill.dashboard.rollouts import Query
 from tidemill.dashboard.runs import Run, Runs
 from tidemill.run.monitor.terminal import new_console, printable
@@ -68,10 +70,14 @@ def application(runs: Runs) -> Starlette:
 
         return Route(f"/internal/{path}", endpoint)
 
+    parse = partial(msgspec.convert, strict=False)
     routes = [
         Route("/internal/runs", overviews),
         run_route("curves", lambda run, _: run.curves()),
-        run_route("groups", lambda run, params: run.groups(msgspec.convert(params, Query, strict=False))),
+        run_route("groups", lambda run, params: run.groups(parse(params, Query))),
+        run_route("steps", lambda run, params: run.steps(parse(params, Query))),
+        run_route("task", lambda run, params: run.task_rewards(parse(params, Query))),
+        run_route("evaluations", lambda run, params: run.evaluations(parse(params, Choice))),
         run_route("failures", lambda run, _: run.failures()),
         run_route("cluster", lambda run, _: run.cluster()),
         run_route("config", lambda run, _: run.config()),

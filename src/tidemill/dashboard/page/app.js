@@ -1,90 +1,93 @@
-// The list of runs, the tabs, and keeping the present view up to date.
+// The frame: the list of runs, the main run's heading, and the tabs.
 
-import { curves } from "./curves.js";
-import { h, note, show } from "./dom.js";
-import { cluster, config, failures, time } from "./panels.js";
-import { rollouts } from "./rollouts.js";
-import { fetchJson, freshLink, link, state, whenChanged } from "./state.js";
+import { address, change, freshLink, useRedrawOnNavigation } from "./address.js";
+import { whole } from "./format.js";
+import { html, preact, useLayoutEffect, useRef } from "./libraries.js";
+import { useAnswers } from "./requests.js";
+import { Cluster } from "./tabs/cluster.js";
+import { Config } from "./tabs/config.js";
+import { Curves } from "./tabs/curves.js";
+import { Failures } from "./tabs/failures.js";
+import { HeldOut } from "./tabs/held-out.js";
+import { Rollouts } from "./tabs/rollouts.js";
+import { Time } from "./tabs/time.js";
+import { visitId } from "./visits.js";
+import { Note, Problem } from "./widgets.js";
 
-const REFRESH_MS = 3000;
 const COLOURS = 8;
-// Each draws into an element, given the chosen runs with the main one first, and returns a function that refreshes it.
-const TABS = { Curves: curves, Rollouts: rollouts, Time: time, Cluster: cluster, Failures: failures, Config: config };
+// Each is given the main `run`, and the chosen `runs` with that one first.
+const TABS = { Curves, Rollouts, "Held out": HeldOut, Time, Cluster, Failures, Config };
 
-const byId = (id) => document.getElementById(id);
-let runs = [];
-let view = {};
-
-function chosenRuns() {
-  const named = (name) => runs.find((run) => run.name === name);
-  const main = named(state().get("run")) ?? runs.find((run) => run.state === "live") ?? runs[0];
-  const chosen = [...new Set([main, ...state().getAll("with").map(named)])].filter(Boolean);
-  return chosen.map((run, index) => ({ ...run, colour: `var(--series-${index % COLOURS})` }));
-}
-
-const progress = (run) => (run.steps ? `${run.step.toLocaleString("en")} / ${run.steps.toLocaleString("en")}` : "");
-
-function runItem(run, chosen) {
+function RunItem({ run, chosen }) {
   const index = chosen.findIndex((each) => each.name === run.name);
   const others = chosen.slice(1).map((each) => each.name).filter((name) => name !== run.name);
-  const box = h("input", {
-    type: "checkbox",
-    "aria-label": `Compare with ${run.name}`,
-    checked: index >= 0,
-    disabled: index === 0,
-    onchange: () => (location.hash = link({ with: index < 0 ? [...others, run.name] : others })),
+  const compare = () => change({ with: index < 0 ? [...others, run.name] : others }, { inPlace: true });
+  return html`
+    <li class=${index === 0 ? "main" : null} style=${{ borderLeftColor: chosen[index]?.colour ?? "transparent" }}>
+      <a href=${freshLink({ run: run.name, with: others, tab: address().get("tab") })}>
+        ${run.name}
+        <small><span class=${run.state}>${run.state}</span> ${run.steps && `${whole(run.step)} / ${whole(run.steps)}`}</small>
+      </a>
+      <input type="checkbox" aria-label="Compare with ${run.name}" checked=${index >= 0} disabled=${index === 0 || !chosen.length} onChange=${compare} />
+    </li>
+  `;
+}
+
+function Heading({ run }) {
+  const early = run.has_stopped_early && `stopped early at step ${whole(run.step)}`;
+  const best = Number.isInteger(run.best_step) && `best checkpoint at step ${whole(run.best_step)}`;
+  return html`
+    <header>
+      <h2>${run.name}</h2>
+      <${Note}>${[run.model, run.algorithm, early, best, run.path].filter(Boolean).join(" · ")}<//>
+    </header>
+    <div>${run.warnings.map((text) => html`<p class="warning">${text}</p>`)}</div>
+  `;
+}
+
+function View({ runs }) {
+  const tab = Object.hasOwn(TABS, address().get("tab")) ? address().get("tab") : "Curves";
+  const view = useRef();
+  const visit = useRef(visitId());
+  // A link that leads away takes the focus with it, and the next Tab would start from the top of the page.
+  useLayoutEffect(() => {
+    if (visit.current !== visitId() && document.activeElement === document.body) view.current.focus({ preventScroll: true });
+    visit.current = visitId();
   });
-  const href = freshLink({ run: run.name, with: others, tab: state().get("tab") });
-  const details = h("small", {}, h("span", { class: run.state }, run.state), " ", progress(run));
-  const style = { borderLeftColor: chosen[index]?.colour ?? "transparent" };
-  return h("li", { class: index === 0 ? "main" : null, style }, h("a", { href }, run.name, details), box);
+  const tabLink = (name) => html`<a href=${freshLink({ tab: name })} aria-current=${name === tab ? "page" : null}>${name}</a>`;
+  return html`
+    <${Heading} run=${runs[0]} />
+    <nav>${Object.keys(TABS).map(tabLink)}</nav>
+    <div id="view" tabindex="-1" ref=${view}><${TABS[tab]} key=${runs[0].name} run=${runs[0]} runs=${runs} /></div>
+  `;
 }
 
-const drawFrame = whenChanged(({ chosen, tab }) => {
-  const [main] = chosen;
-  document.title = main ? `${main.name} · Tidemill` : "Tidemill";
-  show(byId("runs"), runs.map((run) => runItem(run, chosen)));
-  const facts = main && [main.model, main.algorithm, main.path].filter(Boolean).join(" · ");
-  show(byId("heading"), main ? [h("h2", {}, main.name), note(facts)] : note("No run yet. One will show when it starts."));
-  show(byId("warnings"), main?.warnings.map((text) => h("p", { class: "warning" }, text)));
-  const tabLink = (name) => h("a", { href: freshLink({ tab: name }), "aria-current": name === tab && "page" }, name);
-  show(byId("tabs"), main && Object.keys(TABS).map(tabLink));
-});
-
-async function draw() {
-  const chosen = chosenRuns();
-  const tab = Object.hasOwn(TABS, state().get("tab")) ? state().get("tab") : "Curves";
-  if (chosen.length && state().get("run") !== chosen[0].name) history.replaceState(null, "", link({ run: chosen[0].name }));
-  drawFrame({ chosen, tab, runs });
-  const key = JSON.stringify([location.hash, chosen.map((run) => run.name)]);
-  if (key !== view.key) {
-    const element = h("div");
-    const hadFocus = byId("view").contains(document.activeElement) && document.activeElement.name;
-    show(byId("view"), element);
-    view = { key, refresh: chosen.length ? TABS[tab](element, chosen) : () => {} };
-    if (hadFocus) element.querySelector(`[name=${hadFocus}]`)?.focus();
-  }
-  await view.refresh(chosen);
+function App() {
+  useRedrawOnNavigation();
+  const { answers, error } = useAnswers("runs", [{}]);
+  const [runs = []] = answers ?? [];
+  const named = (name) => runs.find((run) => run.name === name);
+  const mainName = address().get("run") ?? (runs.find((run) => run.state === "live") ?? runs[0])?.name;
+  const names = [...new Set([mainName, ...address().getAll("with")])].filter(Boolean);
+  const found = named(mainName) ? names.map(named).filter(Boolean) : [];
+  const chosen = found.map((run, index) => ({ ...run, colour: `var(--series-${index % COLOURS})` }));
+  const missing = answers ? names.filter((name) => !named(name)) : [];
+  useLayoutEffect(() => {
+    document.title = mainName ? `${mainName} · Tidemill` : "Tidemill";
+    if (mainName) change({ run: mainName }, { inPlace: true });
+  });
+  return html`
+    <aside>
+      <h1><img src="icon.svg" alt="" width="22" height="22" /> Tidemill</h1>
+      <ul id="runs" aria-label="Runs">${runs.map((run) => html`<${RunItem} key=${run.name} run=${run} chosen=${chosen} />`)}</ul>
+    </aside>
+    <main>
+      <${Problem} text=${error} />
+      <div>${missing.map((name) => html`<p class="warning" role="alert">There is no run “${name}” in the dashboard's folders. It may have been moved or deleted.</p>`)}</div>
+      ${answers && !names.length && html`<${Note}>No run yet. One will show when it starts.<//>`}
+      ${chosen.length > 0 && html`<${View} runs=${chosen} />`}
+    </main>
+  `;
 }
 
-async function reporting(work) {
-  try {
-    await work();
-    byId("error").hidden = true;
-  } catch (error) {
-    show(byId("error"), error.message).hidden = false;
-  }
-}
-
-async function keepUpToDate() {
-  if (!document.hidden || !view.key) {
-    await reporting(async () => {
-      runs = await fetchJson("runs");
-      await draw();
-    });
-  }
-  setTimeout(keepUpToDate, REFRESH_MS);
-}
-
-addEventListener("hashchange", () => reporting(draw));
-keepUpToDate();
+preact.render(html`<${App} />`, document.body);

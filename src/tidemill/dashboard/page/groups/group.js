@@ -1,0 +1,61 @@
+// A task's rollouts side by side, the best first.
+
+import { freshLink } from "../address.js";
+import { count, reward, signed, taskName, whole } from "../format.js";
+import { html, useLayoutEffect, useRef } from "../libraries.js";
+import { recall, remember } from "../visits.js";
+import { Note } from "../widgets.js";
+import { Text } from "./text.js";
+import { Prompt, Turn } from "./turn.js";
+
+const SHORT_TOKENS = 60;
+
+const Traceback = ({ text, query }) => text && html`<pre class="error"><${Text} text=${text} part="details" query=${query} /></pre>`;
+
+function Rollout({ rollout, name, query }) {
+  const { advantage, turns } = rollout;
+  const parts = Object.entries(rollout.reward_parts).map(([part, value]) => html`<span>${part} ${reward(value)}</span>`);
+  const card = useRef();
+  useLayoutEffect(() => {
+    if (recall(name)) card.current.scrollTop = recall(name);
+  }, []);
+  const kind = advantage > 0 ? "better" : advantage < 0 ? "worse" : "";
+  return html`
+    <article class="rollout ${kind}" ref=${card} onScroll=${() => remember(name, card.current.scrollTop)}>
+      <header>
+        <b>reward ${reward(rollout.reward)}</b>
+        ${Number.isFinite(advantage) && html`<span class="advantage">advantage ${signed(advantage)}</span>`}
+        <span>${count(rollout.tokens, "token")}</span>
+        ${rollout.ending && html`<span>${rollout.ending}</span>`}
+      </header>
+      ${parts.length > 0 && html`<div class="parts">${parts}</div>`}
+      ${turns.map((turn, index) => html`<${Turn} turn=${turn} name="${name}/${index}" isFirst=${index === 0} isOnly=${turns.length === 1} query=${query} />`)}
+      <${Traceback} text=${rollout.error} query=${query} />
+    </article>
+  `;
+}
+
+// The server calls a group's rollouts its `runs`.
+export function Group({ group, query = {} }) {
+  const { runs: rollouts, split, source, row } = group;
+  const rewards = rollouts.map((rollout) => rollout.reward).filter(Number.isFinite);
+  const isLong = rollouts.some(({ turns, tokens, error }) => turns.length > 1 || turns[0].observations.length || tokens > SHORT_TOKENS || error);
+  const bestFirst = rollouts.toSorted((a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity) || 0);
+  return html`
+    <section class="card group" tabindex="-1">
+      <header>
+        <b>Step ${whole(group.step)}</b>
+        <span>${taskName(group)}</span>
+        ${rewards.length > 0 && html`<span>mean reward ${reward(rewards.reduce((sum, each) => sum + each) / rewards.length)}</span>`}
+        ${group.outcome && html`<span class="error">${group.outcome}</span>`}
+        <a href=${freshLink({ tab: "Rollouts", split, source, row, oldest_first: true })}>Follow this task</a>
+      </header>
+      <${Prompt} messages=${group.prompt} name=${group.task} query=${query} />
+      <div class="rollouts ${isLong ? "long" : ""}">
+        ${bestFirst.map((rollout) => html`<${Rollout} key=${rollout.run} rollout=${rollout} name="${group.task}/${rollout.run}" query=${query} />`)}
+      </div>
+      <${Traceback} text=${group.error} query=${query} />
+      ${!rollouts.length && html`<${Note}>This run did not record the task's prompt or its answers.<//>`}
+    </section>
+  `;
+}
