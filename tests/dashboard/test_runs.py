@@ -109,7 +109,8 @@ def test_a_task_s_rewards_have_each_step_once_however_soon_their_time_is_up(run,
     assert [(page["steps"], page["values"]) for page in pages] == [([step], [step / 20]) for step in range(1, 6)]
 
 
-def test_a_page_of_long_episodes_is_bounded(tmp_path):
+def test_a_page_of_long_episodes_is_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(rollouts, "_PAGE_S", 60)
     long = [turn(1, row, 0, response="x" * 2**20) for row in range(5)]
     folders.add_step(folders.make(tmp_path, steps=0), 1, long)
     page = Run(tmp_path).groups(Query())

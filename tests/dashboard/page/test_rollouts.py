@@ -100,3 +100,16 @@ def test_a_bookmark_of_a_run_that_is_gone_says_so_and_shows_no_other(page):
     page.goto("/#run=first&with=gone")
     expect(page.locator("h2")).to_have_text("first")
     expect(page.get_by_role("alert")).to_contain_text("There is no run “gone”")
+
+
+def test_a_long_episode_is_scrolled_to_where_it_was_left(page, root):
+    turns = [turn(1, 1, 0, turn=number, continues=number > 0, response=f"Move {number}.") for number in range(30)]
+    folders.add_step(folders.make(root / "long episode", steps=0), 1, turns)
+    page.goto("/#run=long episode&tab=Rollouts")
+    page.locator(".rollout").hover()
+    page.locator(".rollout").evaluate("(it) => new Promise((done) => { it.onscrollend = done; it.scrollTop = 9999; })")
+    page.get_by_role("link", name="Follow this task").click()
+    expect(page.get_by_label("Row", exact=True)).to_have_value("1")
+    expect(page.get_by_text("Move 0.")).to_be_in_viewport()
+    page.go_back()
+    expect(page.get_by_text("Move 29.")).to_be_in_viewport()

@@ -9,6 +9,7 @@ import { Text } from "./text.js";
 import { Prompt, Turn } from "./turn.js";
 
 const SHORT_TOKENS = 60;
+const MANY_TURNS = 8;
 
 const Traceback = ({ text, query }) => text && html`<pre class="error"><${Text} text=${text} part="details" query=${query} /></pre>`;
 
@@ -21,7 +22,7 @@ function Rollout({ rollout, name, query }) {
   }, []);
   const kind = advantage > 0 ? "better" : advantage < 0 ? "worse" : "";
   return html`
-    <article class="rollout ${kind}" ref=${card} onScroll=${() => remember(name, card.current.scrollTop)}>
+    <article class="rollout ${kind} ${turns.length >= MANY_TURNS ? "tall" : ""}" ref=${card} onScroll=${() => remember(name, card.current.scrollTop)}>
       <header>
         <b>reward ${reward(rollout.reward)}</b>
         ${Number.isFinite(advantage) && html`<span class="advantage">advantage ${signed(advantage)}</span>`}

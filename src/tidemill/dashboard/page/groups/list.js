@@ -20,13 +20,17 @@ function useSearch(run, query, start, wanted) {
       (error) => setFound({ ...found, error: error.message }),
     );
   }, [found, isSearching]);
-  return { ...found, isSearching, retry: () => setFound({ ...found, error: null }) };
+  const groups = useMemo(() => found.groups.slice(0, wanted), [found.groups, wanted]);
+  const hasMore = Boolean(found.cursor) || found.groups.length > wanted;
+  return { ...found, groups, hasMore, isSearching, retry: () => setFound({ ...found, error: null }) };
 }
+
+// Long episodes are slow to draw, so a group is drawn again only for its links' sake.
+const ListedGroup = ({ group, query }) => useMemo(() => html`<${Group} group=${group} query=${query} />`, [location.hash]);
 
 function Results({ run, query }) {
   const [wanted, setWanted] = useState(recall("wanted groups") ?? PAGE_GROUPS);
-  const { groups, unreadable, cursor, error, isSearching, retry } = useSearch(run, query, recall("first group") ?? {}, wanted);
-  const cards = useMemo(() => groups.map((group) => html`<${Group} key=${group.task} group=${group} query=${query} />`), [groups, location.hash]);
+  const { groups, unreadable, cursor, error, hasMore, isSearching, retry } = useSearch(run, query, recall("first group") ?? {}, wanted);
 
   const [list, firstNew] = [useRef(), useRef()];
   useLayoutEffect(() => {
@@ -47,10 +51,10 @@ function Results({ run, query }) {
   const searching = `Searching${cursor?.at_step === undefined ? "" : `, at step ${whole(cursor.at_step)}`}…`;
   return html`
     <div>${unreadable.map((name) => html`<${Problem} text="${name} is damaged, and is left out." />`)}</div>
-    <div ref=${list}>${cards}</div>
+    <div ref=${list}>${groups.map((group) => html`<${ListedGroup} key=${group.task} group=${group} query=${query} />`)}</div>
     <div class="more">
       <${Problem} text=${error} />
-      ${cursor
+      ${hasMore
         ? html`<button aria-disabled=${isSearching} onClick=${() => isSearching || more()}>${isSearching ? searching : error ? "Try again" : "More"}</button>`
         : html`<${Note}>${groups.length ? `That is all: ${count(groups.length, "group")}.` : "No group matches."}<//>`}
     </div>
