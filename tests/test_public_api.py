@@ -23,6 +23,7 @@ PACKAGES = ["tidemill", "tidemill.cluster", "tidemill.store", "tidemill.store.tr
 # No program imports these, but it is handed them.
 HANDED_OUT = {
     "run.result": ["Result"],
+    "run.evaluation.evaluate": ["Evaluation"],
     "rollout.results": ["Status"],
     "workflows.workflow": ["Registry"],
     "trainer.losses": ["TokenBatch"],

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tidemill.policy.policy import Policy
     from tidemill.rollout.config import SchedulerConfig
     from tidemill.rollout.scheduler.scheduler import Scheduler
+    from tidemill.run.evaluation.evaluate import evaluate
     from tidemill.run.launch import train
     from tidemill.serving.inference_model import InferenceModel
     from tidemill.serving.wrapper import ModelWrapper
@@ -30,6 +31,7 @@ __all__ = [
     "Task",
     "TidemillError",
     "Workflow",
+    "evaluate",
     "train",
 ]
 
@@ -41,6 +43,7 @@ __getattr__ = lazy_exports(
         "policy.policy": ["Policy"],
         "rollout.config": ["SchedulerConfig"],
         "rollout.scheduler.scheduler": ["Scheduler"],
+        "run.evaluation.evaluate": ["evaluate"],
         "run.launch": ["train"],
         "serving.inference_model": ["InferenceModel"],
         "serving.wrapper": ["ModelWrapper"],

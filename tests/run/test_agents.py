@@ -14,7 +14,7 @@ import tidemill
 from tests import project, tiny
 from tests.project import lines
 from tests.serving.fake_server import Refused, serving
-from tidemill.run.evaluation.evaluate import evaluate
+from tidemill import evaluate
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 

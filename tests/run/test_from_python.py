@@ -10,9 +10,9 @@ import pytest
 
 import tidemill
 from tests import project
+from tidemill import evaluate
 from tidemill.core.errors import InputError, UserCodeError
 from tidemill.run.config.file import load_config
-from tidemill.run.evaluation.evaluate import evaluate
 from tidemill.run.folder.code_digest import digest_code
 from tidemill.run.inputs.read import read_inputs
 

@@ -11,7 +11,7 @@ from tidemill.core.experience import Message
 from tidemill.data.task_file import prompt_error
 from tidemill.model.text import Tokenizer
 from tidemill.policy.options import chat_options
-from tidemill.run.inputs.chat_checks import _KNOWN_FIELDS, _TEMPLATED, ChatUse, check_chat
+from tidemill.run.inputs.chat_checks import KNOWN_FIELDS, TEMPLATED, ChatUse, check_chat
 
 Prompt = str | list[Message] | Mapping[str, Any]
 """Text, a chat, or a task file's row with one of those as its `prompt`."""
@@ -76,13 +76,13 @@ class ChatChecks:
 
     def warnings(self, chat: Chat, reply: Message | None = None) -> list[str]:
         options, messages = chat.options, [*chat.messages, reply or {}]
-        fields = sorted({name for each in messages for name, value in each.items() if value} - _KNOWN_FIELDS, key=str)
+        fields = sorted({name for each in messages for name, value in each.items() if value} - KNOWN_FIELDS, key=str)
         use = ChatUse(
             variables=[*options.chat_template_kwargs],
             tools="yes" if options.tools else "no",
             tool_parser=options.tool_parser,
             apply_chat_template=options.apply_chat_template,
-            templated={"": ""} if chat.text and _TEMPLATED.search(chat.text) else {},
+            templated={"": ""} if chat.text and TEMPLATED.search(chat.text) else {},
             adds_messages=False,
             has_chats=chat.text is None,
             fields=dict.fromkeys(map(str, fields), ""),

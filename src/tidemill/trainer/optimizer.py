@@ -5,12 +5,12 @@ float32, and the model gets the rounded result.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tidemill.model.language_model import LanguageModel
 from tidemill.model.loading.architecture import text_only_names
@@ -105,7 +105,7 @@ class Optimizer:
 
     def load(self, folder: Path) -> None:
         with checkpoint.opened(folder, checkpoint.WEIGHTS) as saved:
-            names = _saved_names(self._model, saved)
+            names = {its: name for name, its in saved_names(self._model.module, self.weights, saved).items()}
             for saved_name, name in names.items():
                 saved.read(saved_name, self.weights[name], self._first_rows[name])
         self._round()
@@ -139,18 +139,18 @@ def trained_parameters(model: LanguageModel) -> dict[str, Tensor]:
 def read_weights(folder: Path, model: LanguageModel) -> None:
     """Read a checkpoint's weights a tensor at a time, so that no second copy of the model is held."""
     with checkpoint.opened(folder, checkpoint.WEIGHTS) as saved:
-        for saved_name, name in _saved_names(model, saved).items():
+        for name, saved_name in saved_names(model.module, trained_parameters(model), saved).items():
             saved.read(saved_name, model.module.get_parameter(name))
 
 
-def _saved_names(model: LanguageModel, saved: checkpoint.ShardReader) -> dict[str, str]:
-    """The trained weights' names, by those that they have in a checkpoint.
+def saved_names(module: nn.Module, names: Iterable[str], saved: checkpoint.ShardReader) -> dict[str, str]:
+    """What a checkpoint calls each of these weights.
 
     Earlier releases trained a vision model's text-only class if it had one. They also saved weights that text gives no
     gradient, such as a tower's.
     """
-    present, earlier = set(saved.names()), text_only_names(model.module, trained_parameters(model))
-    return {name if name in present else earlier[name]: name for name in earlier}
+    present = set(saved.names())
+    return {name: name if name in present else earlier for name, earlier in text_only_names(module, names).items()}
 
 
 def _squared_norm(gradients: list[Tensor]) -> Tensor:

@@ -8,8 +8,8 @@ import pytest
 
 from tests import project
 from tests.project import invoke, invoke_for_json
+from tidemill import evaluate
 from tidemill.core.errors import InputError
-from tidemill.run.evaluation.evaluate import evaluate
 
 
 def recorded(run, step):

@@ -6,7 +6,6 @@ With several ranks, most of these methods wait for the other ranks, so all must 
 import os
 import socket
 import time
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,7 +27,6 @@ from tidemill.model.config import ModelConfig
 from tidemill.model.device import choose_device
 from tidemill.model.language_model import load_model
 from tidemill.model.loading.placing import Shard
-from tidemill.model.loading.saving import save_merged, save_module
 from tidemill.model.source import Pretrained
 from tidemill.model.weights import Buckets
 from tidemill.run.actors.collate import FIELDS, collate
@@ -242,21 +240,8 @@ class Learner(EmbeddedModel):
 
     async def save_model(self, folder: Path, merges: bool, for_server: bool = False) -> None:
         def save() -> None:
-            model, is_writer = self._model, not self._trainer.rank.index
-            if model.adapter is None:
-                weights = self._trainer.checkpoint_weights()
-                try:
-                    if is_writer:
-                        save_module(model.module, folder, model.dtype, weights)
-                finally:
-                    deque(weights, maxlen=0)  # the ranks gather each weight together, also after a failed write
-            else:
-                own, place = self._trainer.adapter_weights(), folder / "adapter" if merges else folder
-                if is_writer:
-                    model.adapter.save(place, own, self._config.name, for_server=for_server)
-                if is_writer and merges:
-                    save_merged(model.module, self._folder, place, folder)
-            if is_writer:
+            self._trainer.save_model(folder, self._folder, self._config.name, merges=merges, for_server=for_server)
+            if not self._trainer.rank.index:
                 self._tokenizer.save(folder)
 
         with _writing(folder):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tidemill.core.errors import InputError, first_line
 from tidemill.model.adapter import add_adapter
 from tidemill.model.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from tidemill.model.loading.architecture import text_model, text_only_names
+from tidemill.model.loading.architecture import text_model
 from tidemill.model.loading.pretrained import outline_of
 from tidemill.model.loading.saving import Change, rewrite_model
 from tidemill.model.source import Pretrained, find_adapter, find_pretrained
@@ -24,6 +24,7 @@ from tidemill.run.folder import durable
 from tidemill.run.folder.weights import RunWeights
 from tidemill.run.monitor.display import Display
 from tidemill.trainer import checkpoint
+from tidemill.trainer.optimizer import saved_names
 
 
 def write_model(weights: RunWeights, folder: Path, rounding: Rounding, display: Display) -> None:
@@ -84,8 +85,7 @@ def _reading(folder: Path, module: Any) -> Iterator[Change]:
     with ExitStack() as stack:
         with _as_damaged(folder):
             saved = stack.enter_context(checkpoint.opened(folder, checkpoint.WEIGHTS))
-        present, earlier = set(saved.names()), text_only_names(module, trained)
-        names = {name: name if name in present else earlier[name] for name in trained}
+        names = saved_names(module, trained, saved)
 
         def read(name: str, parameter: nn.Parameter) -> None:
             if name in names:

@@ -18,12 +18,12 @@ if TYPE_CHECKING:
     from tidemill.model.text import Tokenizer
     from tidemill.run.inputs.sources import Source
 
-_TEMPLATED = re.compile(
+TEMPLATED = re.compile(
     r"\A\s*+(<\|\w+\|?>|<s>|<bos>|\[gMASK\])"
     r"|<\|(im_start|start_header_id|assistant)\|>|<start_of_turn>|\[/INST\]|<\uff5cAssistant"
 )
 # Those that Tidemill uses, and those that logs have for their own sake.
-_KNOWN_FIELDS = {
+KNOWN_FIELDS = {
     *("role", "content", "refusal", "tool_calls", "function_call", "tool_call_id", *REASONING_KEYS, *LOSS_FIELDS),
     *("name", "id", "index", "annotations"),
 }
@@ -58,7 +58,7 @@ def chat_use(source: Source) -> ChatUse:
             if not has_tools and "tools" in row and not source.is_demonstrated(file):
                 has_tools = "tools" in source.chat_options(file, index)
         prompts = ((index, row.get("prompt")) for index, row in enumerate(file.rows))
-        if first := next(((i, each) for i, each in prompts if isinstance(each, str) and _TEMPLATED.search(each)), None):
+        if first := next(((i, each) for i, each in prompts if isinstance(each, str) and TEMPLATED.search(each)), None):
             templated[file.place(first[0])] = first[1]
     data = source.config.data
     return ChatUse(
@@ -134,6 +134,6 @@ def _fields_of_messages(source: Source) -> dict[str, str]:
         for index, row in enumerate(file.rows):
             learnt = row[column_to_learn(row, file.config)] if source.is_demonstrated(file) else None
             for chat in (each for each in (row.get("prompt"), learnt) if isinstance(each, list)):
-                for name in {name for each in chat for name, value in each.items() if value} - _KNOWN_FIELDS:
+                for name in {name for each in chat for name, value in each.items() if value} - KNOWN_FIELDS:
                     found[name] = found.get(name) or file.place(index)
     return found
