@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from collections import Counter
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -115,7 +116,9 @@ def adapter_run(ray_cluster, tmp_path_factory, model_folder):
     return config, tidemill.train(config, overrides=LORA)
 
 
-def test_an_adapter_resumes_loads_in_transformers_and_is_merged_on_request(adapter_run, model_folder, tmp_path):
+def test_an_adapter_resumes_loads_in_transformers_and_is_merged_or_exported_on_request(
+    adapter_run, model_folder, tmp_path
+):
     config, unbroken = adapter_run
     assert all(line["train/logprob_gap"] < 1e-4 for line in unbroken.metrics[1:])
     assert unbroken.metrics[-1]["train/kl"] > 0 and not (unbroken.model / "model.safetensors").exists()
@@ -126,9 +129,13 @@ def test_an_adapter_resumes_loads_in_transformers_and_is_merged_on_request(adapt
     before = project.contents(out)
     tidemill.train(config, out=out, overrides=LORA)
     assert (result.model / "model.safetensors").exists() and project.contents(out) == before
+    exports = {tmp_path / f"export-{number}": each for number, each in enumerate(product([unbroken, result], [0, 1]))}
+    for folder, (run, as_adapter) in exports.items():
+        project.invoke("export", run.folder, folder, *["--adapter"] * as_adapter)
+        assert (folder / "adapter_config.json").exists() == as_adapter != (folder / "model.safetensors").exists()
     expected, *others, base = (
         tiny.plain_logprobs(AutoModelForCausalLM.from_pretrained(each), range(20))
-        for each in (unbroken.model, result.model, result.model / "adapter", model_folder)
+        for each in (unbroken.model, result.model, result.model / "adapter", *exports, model_folder)
     )
     assert all(torch.allclose(each, expected, atol=1e-3) for each in others)
     assert not torch.allclose(base, expected, atol=0.1)

@@ -40,6 +40,13 @@ def test_format_1_evaluates_as_it_did(ray_cluster, stored):
     assert json.loads(shown.stdout)["reward"] == pytest.approx(lines(stored / "metrics.jsonl")[-1]["eval/reward"])
 
 
+@pytest.mark.parametrize("part", ["", "checkpoints/step-000002"])
+def test_format_1_is_exported_with_its_results(stored, part):
+    project.invoke("export", stored / part, out := stored.with_name("out"))
+    assert project.weights(out).equal(project.weights(stored / "model"))
+    assert f"| {lines(stored / 'metrics.jsonl')[-1]['eval/reward']:.3f} | +0.167 (" in (out / "README.md").read_text()
+
+
 def test_format_1_resumes_with_its_weights_its_optimiser_and_its_place_in_the_data(ray_cluster, stored):
     before = {name: lines(stored / name) for name in ("ledger.jsonl", "metrics.jsonl")}
     left = project.weights(stored / "model")

@@ -12,6 +12,7 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 
 from tests import architectures, project, sweep, tiny
+from tests.chat import families
 from tests.project import invoke, invoke_for_json
 from tidemill.core.errors import InputError, RunError
 from tidemill.model.config import LoraConfig
@@ -23,9 +24,9 @@ from tidemill.run.inputs.read import read_inputs
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 
-def stopped_run(root, base, rank=0, learning_rate=1e-3):
+def stopped_run(root, base, rank=0, learning_rate=1e-3, overrides=()):
     """A run's folder with only a checkpoint. Returns it, and samples of that checkpoint's model."""
-    inputs = read_inputs(project.make(root, base), [f"model.lora.rank={rank}"])
+    inputs = read_inputs(project.make(root, base), [f"model.lora.rank={rank}", *overrides])
     (run := RunFolder(root / "run")).path.mkdir()
     run.roll_back(describe(inputs) | {"models": digest_models(inputs.config)})
     model, trainer = sweep.trained(base, LoraConfig(rank=rank), learning_rate=learning_rate)
@@ -79,6 +80,16 @@ def test_a_finished_run_comes_with_its_tokenizer_its_template_and_a_card_of_its_
     )
     assert "`model`, trained with Tidemill by `grpo` for 4 steps." in card.text
     assert "| `reward.name` | `reward.py:score` |" in card.text and "/tmp" not in str(card)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lists_tools", [False, True])
+def test_the_card_says_if_the_template_alone_does_not_give_the_prompts_of_training(lists_tools, tmp_path):
+    base = families.save(tmp_path / "base", "qwen3") if lists_tools else tiny.save(tmp_path / "base")
+    tiny.module(vocab_size=len(transformers.AutoTokenizer.from_pretrained(base))).save_pretrained(base)
+    run, _ = stopped_run(tmp_path, base, overrides=["workflow.environment=treasure"])
+    invoke("export", run, out := tmp_path / "out")
+    assert ("were described in the first message" in (out / "README.md").read_text()) != lists_tools
 
 
 @pytest.mark.slow

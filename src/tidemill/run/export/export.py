@@ -8,6 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from tidemill.chat.options import ChatOptions
 from tidemill.core.errors import InputError, RunError, first_line
 from tidemill.core.text_files import encodable
 from tidemill.model.files import ADAPTER_CONFIG, CONFIG, read_json
@@ -43,12 +44,14 @@ def export(
         rounding = Rounding(base, dtype)
         stored = str(rounding.dtype).removeprefix("torch.")
         if as_adapter:
-            write_adapter(weights, scratch, display)
+            tokenizer = write_adapter(weights, scratch, display)
             form = f"This is its LoRA adapter, of rank {rank}."
         else:
-            write_model(weights, scratch, rounding, display)
+            tokenizer = write_model(weights, scratch, rounding, display)
             form = f"The weights are in {stored}{f', with a LoRA adapter of rank {rank} merged in' if rank else ''}."
-        card = model_card(weights, folder.resolve().name, form, is_adapter=as_adapter)
+        template = tokenizer.chat.renderer(ChatOptions()).template
+        lists_tools = template.has_tools and template.lists_tools
+        card = model_card(weights, folder.resolve().name, form, is_adapter=as_adapter, lists_tools=lists_tools)
         (scratch / "README.md").write_text(encodable(card), "utf-8")
         size = sum(file.stat().st_size for file in scratch.rglob("*") if file.is_file())
 

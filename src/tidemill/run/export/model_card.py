@@ -16,8 +16,8 @@ from tidemill.run.result import held_out_completions
 Table = Mapping[str, Any]
 
 
-def model_card(weights: RunWeights, title: str, form: str, *, is_adapter: bool) -> str:
-    """`form` is a sentence on what the folder holds."""
+def model_card(weights: RunWeights, title: str, form: str, *, is_adapter: bool, lists_tools: bool) -> str:
+    """`form` is a sentence on what the folder holds. `lists_tools` is whether its chat template does."""
     config = weights.manifest["config"]
     base, algorithm = config["model"]["name"], config["train"]["algorithm"]
     header = ModelCardData(
@@ -29,7 +29,7 @@ def model_card(weights: RunWeights, title: str, form: str, *, is_adapter: bool) 
     about = f"{_code(_short(base))}, trained with Tidemill by {_code(algorithm)} for {weights.step:,} steps. {form}"
     parts = [f"---\n{header.to_yaml()}\n---", f"# {_code(title)}", about, "The base model's licence applies."]
     parts += ["## Results", *_results(weights), "## Training", _table(["Setting", "Value"], [*_settings(config)])]
-    prompts = [*_prompts(config)]
+    prompts = [*_prompts(config, lists_tools)]
     return "\n\n".join([*parts, *(["## Prompts", *prompts] if prompts else [])]) + "\n"
 
 
@@ -91,7 +91,13 @@ def _settings(config: Table) -> Iterator[list[str]]:
     return ([_code(key), _code(_short(value))] for key, value in values.items() if value is not None)
 
 
-def _prompts(config: Table) -> Iterator[str]:
+def _prompts(config: Table, lists_tools: bool) -> Iterator[str]:
+    workflows = [source.get("workflow", {}) for source in _sources(config).values()]
+    if not lists_tools and any(each.get(key) for each in workflows for key in ("tools", "environment", "agent")):
+        yield (
+            "The chat template leaves out `tools`, so in training any tools were described in the first message. "
+            "Do the same to use them: `tidemill try` prints such a prompt."
+        )
     for label, source in _sources(config).items():
         data, whose = source["data"], f"Every prompt of {_code(label)}" if label else "Every prompt"
         if data.get("apply_chat_template") is False:

@@ -27,7 +27,7 @@ from tidemill.trainer import checkpoint
 from tidemill.trainer.optimizer import saved_names
 
 
-def write_model(weights: RunWeights, folder: Path, rounding: Rounding, display: Display) -> None:
+def write_model(weights: RunWeights, folder: Path, rounding: Rounding, display: Display) -> Tokenizer:
     source, module = _source(weights, display)
     total, done = sum(each.numel() for each in module.parameters()), 0
 
@@ -42,10 +42,10 @@ def write_model(weights: RunWeights, folder: Path, rounding: Rounding, display: 
     with _reading(weights.checkpoint, module) if weights.checkpoint and is_whole else nullcontext() as change:
         rewrite_model(module, source.folder, adapter, folder, rounding.dtype, change, rounding.of(module, count))
     durable.remove_partials(folder)
-    Tokenizer(source.folder, None, source.adapter).save(folder)
+    return _write_tokenizer(source, folder)
 
 
-def write_adapter(weights: RunWeights, folder: Path, display: Display) -> None:
+def write_adapter(weights: RunWeights, folder: Path, display: Display) -> Tokenizer:
     if weights.checkpoint:
         source, module = _source(weights, display)
         _write_checkpoint_s_adapter(weights, module, folder)
@@ -54,7 +54,12 @@ def write_adapter(weights: RunWeights, folder: Path, display: Display) -> None:
         for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
             copyfile(saved / name, folder / name)
         source = find_pretrained(weights.model_name, weights=False)
-    Tokenizer(source.folder, None, source.adapter).save(folder)
+    return _write_tokenizer(source, folder)
+
+
+def _write_tokenizer(source: Pretrained, folder: Path) -> Tokenizer:
+    (tokenizer := Tokenizer(source.folder, None, source.adapter)).save(folder)
+    return tokenizer
 
 
 def _source(weights: RunWeights, display: Display) -> tuple[Pretrained, Any]:
