@@ -34,8 +34,8 @@ from tidemill.cli.app import app
 # Some examples start a Ray of their own, which left alone reaches beyond the machine.
 pytestmark = pytest.mark.isolated
 
-# These need a GPU, go on until they are stopped, change the user's shell, or are patterns. Their flags are checked.
-ONLY_PARSED = re.compile(r"train maths/|check puzzles/|dashboard|--watch|--install-completion|\bDIR\b")
+# These need a GPU or a server, go on until they are stopped, change the user's shell, or are patterns. Their flags are checked.
+ONLY_PARSED = re.compile(r"train maths/|check puzzles/|dashboard|--url|--watch|--install-completion|\bDIR\b")
 
 
 @pytest.fixture(scope="module")
@@ -54,26 +54,23 @@ def run_briefly(arguments):
     """Runs a `tidemill` command on one thread, and for two steps if it trains."""
     trains = arguments[0] in ("train", "quickstart")
     overrides = ["--set", "train.steps=2"] if trains else []
-    overrides += ["--set", "model.threads=1"] if trains or arguments[0] == "eval" else []
+    overrides += ["--set", "model.threads=1"] if trains or arguments[0] in ("eval", "try") else []
     finished = CliRunner().invoke(app, [*arguments, *overrides])
     assert finished.exit_code == 0, (arguments, finished.exception, finished.output)
 
 
-def test_the_tutorial_runs_from_an_empty_folder(home, ray_cluster, tmp_path, monkeypatch):
+def test_the_tutorial_runs_from_an_empty_folder_and_quotes_its_recipe(home, ray_cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for language, text in code_blocks(TUTORIAL):
-        if file := re.match(r"# (\w+\.\w+)\n", text):
-            Path(file[1]).write_text(text)
-        elif language == "python":
+        if language == "sh":
+            for program, *arguments in map(shlex.split, text.replace("\\\n", "").splitlines()):
+                assert program == "tidemill"
+                run_briefly(arguments)
+        elif text.startswith("import "):
             exec(text, {})
-        elif language == "sh":
-            for program, *arguments in map(shlex.split, text.splitlines()):
-                if program == "python":
-                    subprocess.run([sys.executable, *arguments], check=True)
-                else:
-                    assert program == "tidemill"
-                    run_briefly(arguments)
-    outcomes = Counter(entry["outcome"] for entry in project.lines(Path("runs/config/ledger.jsonl")))
+        elif language != "text":
+            assert any(text in file.read_text() for file in Path("orders").glob("*.*")), text
+    outcomes = Counter(entry["outcome"] for entry in project.lines(Path("orders/runs/config/ledger.jsonl")))
     assert outcomes == {"trained": 2 * 4, "evaluated": 2 * 32}
 
 
