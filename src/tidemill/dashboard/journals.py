@@ -1,5 +1,6 @@
 """Keeps a summary of a run's metrics or ledger up to date, by reading only the lines that have been appended."""
 
+import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
@@ -31,7 +32,7 @@ class JournalFollower(Generic[S]):
     def summary(self) -> S:
         for line in self._new_lines():
             try:
-                self._summary.add(msgspec.json.decode(line, type=dict[str, Any]))
+                self._summary.add(_decoded(line))
             except (ValueError, LookupError, TypeError, RecursionError):
                 continue
         return self._summary
@@ -52,3 +53,10 @@ class JournalFollower(Generic[S]):
                 yield from whole
                 if whole is not lines:  # the last line is still being written
                     return
+
+
+def _decoded(line: bytes) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(line, type=dict[str, Any])
+    except msgspec.DecodeError:  # it is the faster, but refuses a lone surrogate, which an error's text may have
+        return msgspec.convert(json.loads(line), dict[str, Any])
