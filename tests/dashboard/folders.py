@@ -70,8 +70,9 @@ def failed_turn(step, row, error, **changes):
     return turn(step, row, 0, reward=None, advantage=None, ending="failed", error=error, **changes)
 
 
-def make(path, steps, seed=0, **metrics):
-    config = RunConfig(model=ModelConfig(name="a/model"), data=DataConfig(), train=TrainConfig(steps=99, seed=seed))
+def make(path, steps, seed=0, algorithm="grpo", **metrics):
+    train = TrainConfig(steps=99, seed=seed, algorithm=algorithm)
+    config = RunConfig(model=ModelConfig(name="a/model"), data=DataConfig(), train=train)
     (path / "rollouts").mkdir(parents=True)
     (path / "run.json").write_text(json.dumps({"format_version": 1, "config": asdict(config)}))
     for step in range(1, steps + 1):

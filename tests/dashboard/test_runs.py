@@ -26,6 +26,12 @@ def every_group(run, **filters):
     return found
 
 
+@pytest.fixture(autouse=True)
+def unhurried(monkeypatch):
+    """A page ends early if its time is up, as it may be on a busy machine."""
+    monkeypatch.setattr(rollouts, "_PAGE_S", 60)
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = folders.make(tmp_path_factory.mktemp("run"), steps=4)
@@ -73,7 +79,7 @@ def test_pages_have_each_group_once_however_soon_their_time_is_up(run, monkeypat
         ({"search": '"such"\ntable', "within": "observations"}, [(5, 0)]),
         ({"search": "such", "within": "prompts"}, []),
         ({"search": "goodbye", "within": "observations"}, [(5, 0)]),
-        ({"search": "late"}, [(5, 0)]),
+        ({"search": 'stage="late"'}, [(5, 0)]),
         ({"search": "once upon", "within": "prompts"}, [(5, 1)]),
         ({"search": "+"}, [(5, 1)]),
         ({"search": "select", "min_reward": 1}, [(5, 0)]),
@@ -109,8 +115,7 @@ def test_a_task_s_rewards_have_each_step_once_however_soon_their_time_is_up(run,
     assert [(page["steps"], page["values"]) for page in pages] == [([step], [step / 20]) for step in range(1, 6)]
 
 
-def test_a_page_of_long_episodes_is_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(rollouts, "_PAGE_S", 60)
+def test_a_page_of_long_episodes_is_bounded(tmp_path):
     long = [turn(1, row, 0, response="x" * 2**20) for row in range(5)]
     folders.add_step(folders.make(tmp_path, steps=0), 1, long)
     page = Run(tmp_path).groups(Query())
@@ -125,6 +130,12 @@ def test_a_damaged_file_is_named_and_hides_nothing_else(tmp_path):
     page = runs["a"].groups(Query())
     assert (page["unreadable"], len(page["groups"])) == (["000002-train.parquet"], 6)
     assert [each.overview()["state"] for each in runs.values()] == ["stopped", "unreadable"]
+
+
+def test_a_failure_is_listed_though_its_error_is_not_valid_unicode(tmp_path):
+    entry = {"task": "train/0", "row": 0, "step": 1, "outcome": "failed", "error": "No file caf\udce9"}
+    folders.make(tmp_path, steps=0).ledger.append([entry])
+    assert [cause["heading"] for cause in Run(tmp_path).failures()] == [entry["error"]]
 
 
 def test_a_long_curve_keeps_its_dips_at_their_own_steps_and_has_means_for_its_trend():
@@ -152,12 +163,15 @@ def test_a_mean_reward_says_how_many_of_its_own_file_s_tasks_it_leaves_out(tmp_p
 def test_a_real_run_is_live_and_has_its_cluster_until_it_is_finished(ray_cluster, tmp_path, model_folder):
     config, run = folders.held_project(tmp_path, model_folder), Run(tmp_path / "run")
 
+    def sampling():
+        seen = run.cluster()
+        has_runners = any(sheet["title"] == "Runners" for sheet in seen["sheets"])
+        return has_runners and any("now sampling" in line for line in seen["headlines"]) and seen
+
     def look():
         try:
-            until(lambda: any("now sampling" in line for line in run.cluster()["headlines"]))
-            return run.overview()["state"], until(
-                lambda: (seen := run.cluster())["sheets"][-1]["title"] == "Runners" and seen
-            )
+            cluster = until(sampling)
+            return run.overview()["state"], cluster
         finally:
             (tmp_path / "hold").unlink()
 

@@ -28,6 +28,7 @@ class Turn:
     is_cut_off: bool
     reward: float | None
     info: dict[str, str]
+    """Each entry as `name=value`, by its name."""
     observations: list[Message] = field(default_factory=list)
     """What followed the reply, but for the results that its calls have."""
 
@@ -54,7 +55,7 @@ class Rollout:
                 for call in turn.reply.calls:
                     yield from (("answers", call.text), ("observations", call.result or ""))
             yield from (("observations", each.content) for each in turn.observations)
-            yield from (("details", text) for entry in turn.info.items() for text in entry)
+            yield from (("details", entry) for entry in turn.info.values())
 
 
 @dataclass
@@ -128,7 +129,7 @@ def _turn(row: Row, reward: float | None, is_raw: bool) -> Turn:
         reply=None if not is_answered else Message("assistant", row["response"]) if is_raw else reply(row),
         is_cut_off=row["finish_reason"] == "length",
         reward=reward,
-        info={name: as_text(value) for name, value in json.loads(row["info"] or "{}").items()},
+        info={name: f"{name}={as_text(value)}" for name, value in json.loads(row["info"] or "{}").items()},
     )
 
 

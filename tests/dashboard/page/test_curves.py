@@ -36,7 +36,7 @@ def test_a_click_opens_the_run_whose_curve_it_is_on(page):
 def test_a_dip_in_a_long_run_opens_its_own_step_and_leads_to_the_next(page, root, height):
     folder = folders.make(root / f"long-{height}", steps=0)
     rewards = {step: 0.8 + step % 7 / 100 for step in range(1, 5001)} | {700: 0.1}
-    folder.metrics.append({"step": step, "reward/mean": reward} for step, reward in rewards.items())
+    folder.metrics.append({"step": step, "reward/mean": reward, "time/step": 1} for step, reward in rewards.items())
     for step in range(698, 703):
         folders.add_rollouts(folder, [turn(step, row, 0) for row in range(6)])
     page.goto(f"/#run={folder.path.name}")
@@ -47,6 +47,8 @@ def test_a_dip_in_a_long_run_opens_its_own_step_and_leads_to_the_next(page, root
         expect(page.get_by_role("button", name=name)).to_contain_text(str(step))
         page.get_by_role("button", name=name).click()
         expect_step(page, step, folder.path.name)
+    tab(page, "Time").click()
+    expect(page.locator("figcaption")).to_contain_text("means of neighbouring steps")
 
 
 def test_a_held_out_score_says_how_many_tasks_failed_and_opens_its_evaluation(page, root):

@@ -86,6 +86,24 @@ def test_every_chat_format_shows_its_thinking_folded_and_each_call_beside_its_re
     assert asked["y"] == result["y"] and asked["x"] < result["x"]
 
 
+def test_a_wide_result_goes_below_its_call_and_keeps_its_lines(page, root):
+    call, table = {"id": "a", "name": "sql", "arguments": {"query": "SELECT * FROM orders"}}, "column | " * 5
+    ending = {"tool_calls": [call], "final_observation": [folders.said("tool", table)], "response_tokens": 99}
+    folders.add_step(folders.make(root / "wide", steps=0), 1, [turn(1, 0, rollout, **ending) for rollout in (0, 1)])
+    page.goto("/#run=wide&tab=Rollouts")
+    asked, result = (page.locator(each).first.bounding_box() for each in (".asked", ".result"))
+    assert (asked["x"], asked["height"]) == (result["x"], result["height"])
+
+
+def test_a_supervised_run_leads_with_its_loss_and_shows_no_advantage(page, root):
+    folder = folders.make(root / "supervised", steps=0, algorithm="sft")
+    folders.add_step(folder, 1, [turn(1, 0, 0, reward=None, advantage=1.0)], **{"train/loss": 2.0})
+    page.goto("/#run=supervised")
+    expect(page.locator("figcaption").first).to_contain_text("Loss")
+    tab(page, "Rollouts").click()
+    expect(page.locator(".rollout > header > *")).to_have_text(["no reward", "3 tokens"])
+
+
 def test_a_stored_run_opens(page, root):
     shutil.copytree(Path(__file__).parents[2] / "run/stored/format-1/run", root / "stored")
     page.goto("/#run=stored&tab=Rollouts")

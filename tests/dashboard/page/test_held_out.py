@@ -28,6 +28,7 @@ def test_tasks_are_won_lost_or_failed_and_each_opens_to_both_answers(page, root,
     expect(rows(page, "Without a score")).to_have_text(["row 41 → failedQuestion 4"])
 
     rows(page, "Lost").click()
+    expect(page.locator(".sampled")).to_have_count(2)  # they move what is below
     rows(page, "Without a score").click()
     page.reload()
     expect(page.locator(".task").nth(2).locator(".sampled")).to_have_text(["Answer 0.2.0", "Answer 20.2.0"])

@@ -93,6 +93,16 @@ def test_text_typed_without_enter_does_not_swallow_the_next_click(page):
     expect(page.get_by_label("Reward from")).to_be_focused()
 
 
+def test_text_typed_without_enter_is_not_carried_back_to_another_view(page):
+    page.goto("/#run=second <i>&tab=Rollouts")
+    page.get_by_role("link", name="first stopped").click()
+    expect(page.locator("h2")).to_have_text("first")
+    page.get_by_label("Search").press_sequentially("no")
+    page.go_back()
+    expect(headers(page)).to_have_text(["Step 3"] * 6 + ["Step 2"] * 4)
+    assert "search" not in page.url
+
+
 def test_a_bookmark_of_a_run_that_is_gone_says_so_and_shows_no_other(page):
     page.goto("/#run=gone&tab=Rollouts")
     expect(page.get_by_role("alert")).to_contain_text("There is no run “gone”")
@@ -102,14 +112,25 @@ def test_a_bookmark_of_a_run_that_is_gone_says_so_and_shows_no_other(page):
     expect(page.get_by_role("alert")).to_contain_text("There is no run “gone”")
 
 
-def test_a_long_episode_is_scrolled_to_where_it_was_left(page, root):
-    turns = [turn(1, 1, 0, turn=number, continues=number > 0, response=f"Move {number}.") for number in range(30)]
-    folders.add_step(folders.make(root / "long episode", steps=0), 1, turns)
-    page.goto("/#run=long episode&tab=Rollouts")
-    page.locator(".rollout").hover()
-    page.locator(".rollout").evaluate("(it) => new Promise((done) => { it.onscrollend = done; it.scrollTop = 9999; })")
-    page.get_by_role("link", name="Follow this task").click()
+@pytest.mark.parametrize(("turns", "lines"), [(30, 1), (3, 60)], ids=["of many turns", "of long turns"])
+def test_a_long_episode_is_scrolled_to_what_was_found_or_to_where_it_was_left(page, root, turns, lines):
+    rows = [
+        turn(1, 1, rollout, turn=number, continues=number > 0, response=f"Move {number}." + "\nand" * lines)
+        for rollout in range(10)
+        for number in range(turns)
+    ]
+    folders.add_step(folders.make(root / f"episode-{turns}", steps=0), 1, rows)
+    page.goto(f"/#run=episode-{turns}&tab=Rollouts&search=move {turns // 2}.")
+    expect(page.locator("mark").first).to_be_in_viewport()
+
+    first = page.locator(".turns").first
+    first.evaluate("(it) => new Promise((done) => { it.onscrollend = done; it.scrollTop = 300; })")
+    page.locator(".more").scroll_into_view_if_needed()
+    expect(page.locator("mark").last).to_be_in_viewport()
+    page.get_by_role("link", name="Follow this task").dispatch_event("click")  # with the first card out of sight
     expect(page.get_by_label("Row", exact=True)).to_have_value("1")
-    expect(page.get_by_text("Move 0.")).to_be_in_viewport()
+    expect(first).to_have_js_property("scrollTop", 0)
     page.go_back()
-    expect(page.get_by_text("Move 29.")).to_be_in_viewport()
+    expect(page.locator("mark").last).to_be_in_viewport()
+    page.locator("nav").scroll_into_view_if_needed()
+    expect(first).to_have_js_property("scrollTop", 300)

@@ -30,18 +30,19 @@ for (const name of ["mouseup", "keydown", "dragend"]) addEventListener(name, () 
 
 // A field is left when the mouse's button goes down. If the list changed then, the click would have nothing to land on.
 function afterAnyClick(act) {
-  if (!isButtonDown) return act();
-  const visit = visitId();
-  addEventListener("mouseup", () => setTimeout(() => visit === visitId() && act()), { once: true });
+  if (isButtonDown) addEventListener("mouseup", () => setTimeout(act), { once: true });
+  else act();
 }
 
 export function Filters({ query, sources }) {
   const [draft, setDraft] = useState({});
-  useLayoutEffect(() => setDraft({}), [visitId()]);
+  const visit = visitId();
+  useLayoutEffect(() => setDraft({}), [visit]);
   const values = { ...query, ...draft };
   const edit = ({ target }) => setDraft({ ...draft, [target.name]: target.value });
 
   function apply(form) {
+    if (visit !== visitId()) return; // the field was left for another view, by a link or by Back
     const given = new FormData(form);
     const changes = Object.fromEntries(NAMES.map((name) => [name, given.get(name) || null]));
     change(changes.row && !sources.length ? { ...changes, source: "" } : changes);
@@ -65,8 +66,7 @@ export function Filters({ query, sources }) {
       ${select("Groups", "only", Object.entries(KINDS))}
       ${field("Step", "step", { min: 0 })}
       ${field("Row", "row", { min: 0 })}
-      ${field("Reward from", "min_reward", { step: "any" })}
-      ${field("to", "max_reward", { step: "any" })}
+      <div class="bounds">${field("Reward from", "min_reward", { step: "any" })}${field("to", "max_reward", { step: "any" })}</div>
       ${select("Order", "oldest_first", [["", "Newest first"], ["true", "Oldest first"]])}
       ${select("Text", "raw", [["", "As a chat"], ["1", "As the model saw it"]])}
       <button hidden>Apply</button>

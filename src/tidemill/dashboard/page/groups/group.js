@@ -13,25 +13,36 @@ const MANY_TURNS = 8;
 
 const Traceback = ({ text, query }) => text && html`<pre class="error"><${Text} text=${text} part="details" query=${query} /></pre>`;
 
+// To where the reader left it, or else to the first thing that the search has found in it.
+function scrollToPlace(pane, name) {
+  const found = pane.querySelector("mark");
+  const top = recall(name) ?? (found && found.offsetTop - pane.clientHeight / 3);
+  if (top) pane.scrollTop = top;
+}
+
 function Rollout({ rollout, name, query }) {
-  const { advantage, turns } = rollout;
+  const { turns } = rollout;
+  const advantage = rollout.reward === null ? null : rollout.advantage; // sft records a 1, which compares nothing
   const parts = Object.entries(rollout.reward_parts).map(([part, value]) => html`<span>${part} ${reward(value)}</span>`);
-  const card = useRef();
-  useLayoutEffect(() => {
-    if (recall(name)) card.current.scrollTop = recall(name);
-  }, []);
   const kind = advantage > 0 ? "better" : advantage < 0 ? "worse" : "";
+  const isTall = turns.length >= MANY_TURNS;
+  const pane = useRef();
+  const place = () => scrollToPlace(pane.current, name);
+  // Placing a tall card would lay it out, so that waits until it comes into sight.
+  useLayoutEffect(() => void (isTall || place()), []);
   return html`
-    <article class="rollout ${kind} ${turns.length >= MANY_TURNS ? "tall" : ""}" ref=${card} onScroll=${() => remember(name, card.current.scrollTop)}>
+    <article class="rollout ${kind} ${isTall ? "tall" : ""}" oncontentvisibilityautostatechange=${({ skipped }) => skipped || place()}>
       <header>
-        <b>reward ${reward(rollout.reward)}</b>
+        ${rollout.reward === null ? html`<span>no reward</span>` : html`<b>reward ${reward(rollout.reward)}</b>`}
         ${Number.isFinite(advantage) && html`<span class="advantage">advantage ${signed(advantage)}</span>`}
         <span>${count(rollout.tokens, "token")}</span>
         ${rollout.ending && html`<span>${rollout.ending}</span>`}
       </header>
       ${parts.length > 0 && html`<div class="parts">${parts}</div>`}
-      ${turns.map((turn, index) => html`<${Turn} turn=${turn} name="${name}/${index}" isFirst=${index === 0} isOnly=${turns.length === 1} query=${query} />`)}
-      <${Traceback} text=${rollout.error} query=${query} />
+      <div class="turns" ref=${pane} onScroll=${({ target }) => remember(name, target.scrollTop)}>
+        ${turns.map((turn, index) => html`<${Turn} turn=${turn} name="${name}/${index}" isFirst=${index === 0} isOnly=${turns.length === 1} query=${query} />`)}
+        <${Traceback} text=${rollout.error} query=${query} />
+      </div>
     </article>
   `;
 }

@@ -54,12 +54,11 @@ export function Prompt({ messages, name, query }) {
 }
 
 function Info({ info, name, query }) {
-  const entries = Object.entries(info);
+  const entries = Object.values(info);
   if (!entries.length) return null;
-  const text = (value) => html`<${Text} text=${value} part="details" query=${query} />`;
-  const drawn = entries.map(([key, value]) => html`<span>${text(key)}=${text(value)}</span>`);
-  const isShort = entries.flat().join("").length <= SHORT_INFO;
-  const folded = html`<${Fold} name="${name}/info" summary=${Object.keys(info).join(", ")} startsOpen=${hasMatch(entries.flat(), "details", query)}>${drawn}<//>`;
+  const drawn = entries.map((entry) => html`<span><${Text} text=${entry} part="details" query=${query} /></span>`);
+  const isShort = entries.join("").length <= SHORT_INFO;
+  const folded = html`<${Fold} name="${name}/info" summary=${Object.keys(info).join(", ")} startsOpen=${hasMatch(entries, "details", query)}>${drawn}<//>`;
   return html`<${Line} label="info" kind="info">${isShort ? drawn : folded}<//>`;
 }
 

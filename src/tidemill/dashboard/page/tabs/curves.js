@@ -56,6 +56,7 @@ export function Curves({ runs }) {
 
   if (!metrics?.size) return error ? html`<${Problem} text=${error} />` : isCurrent && html`<${Note}>No step has ended yet.<//>`;
   const others = [...metrics.keys()].filter((key) => !Object.hasOwn(MAIN, key) && key.includes(filter));
+  const main = new Set([runs[0].algorithm === "sft" && "train/loss", ...Object.keys(MAIN)]);
   const set = (name) => (event) => change({ [name]: event.target.value }, { inPlace: true });
   return html`
     <${Problem} text=${error} />
@@ -63,7 +64,7 @@ export function Curves({ runs }) {
       <label>Smoothing <input type="range" min="0" max=${MAX_SMOOTHING} step="0.05" value=${smoothing} onInput=${set("smoothing")} /></label>
       <${Note}>Click a curve, or use the arrow keys and Enter, to read that step's rollouts. Tick other runs to compare.<//>
     </div>
-    <div class="charts">${Object.keys(MAIN).filter((key) => metrics.has(key)).map(chart)}</div>
+    <div class="charts">${[...main].filter((key) => metrics.has(key)).map(chart)}</div>
     <${Details} summary="All other metrics" isOpen=${filter !== null} onToggle=${(isOpen) => change({ metrics: isOpen ? "" : null }, { inPlace: true })}>
       <div class="toolbar">
         <input type="search" placeholder="Part of a name" aria-label="Metrics to show" value=${filter} onInput=${set("metrics")} />

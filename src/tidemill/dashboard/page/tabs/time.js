@@ -34,7 +34,7 @@ function Stages({ curves }) {
     curves["time/eval"] && ["Evaluating, between steps", duration(curves["time/eval"].total), ""],
   ];
   return html`
-    <${Chart} title="Seconds in a step" curves=${stages} isStacked />
+    <${Chart} title="Seconds in a step" subtitle=${curves["time/step"].means && "means of neighbouring steps"} curves=${stages} isStacked />
     <${Card}><${Table} headings=${["Stage", "In all", "Share of the steps"]} rows=${rows.filter(Boolean)} /><//>
   `;
 }
