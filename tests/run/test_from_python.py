@@ -2,6 +2,14 @@
 
 import re
 import threading
+from argparse import Namespace
+from collections import deque
+from copy import deepcopy
+from dataclasses import dataclass
+from operator import itemgetter
+from pathlib import Path
+from string import Template
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -78,6 +86,11 @@ def test_rows_that_cannot_be_used_get_one_message(rows, message):
         rows_read(rows)
 
 
+@dataclass(slots=True)
+class Slotted:
+    weight: int
+
+
 @pytest.mark.parametrize(
     "values",
     [
@@ -86,6 +99,12 @@ def test_rows_that_cannot_be_used_get_one_message(rows, message):
         (pd.DataFrame({"a": ["x"]}), pd.DataFrame({"a": ["y"]})),
         (dict.fromkeys(range(20_000), 0), dict.fromkeys(range(20_000), 1)),
         ({*range(20_000)}, {*range(1, 20_001)}),
+        *([kind(weight=each) for each in (1, -1)] for kind in (Namespace, SimpleNamespace, Slotted)),
+        *([kind(each) for each in ("a.db", "b.db")] for kind in (Path, Template, deque, itemgetter)),
+        (min, max),
+        (np.minimum, np.maximum),
+        (re.compile("a").search, re.compile("b").search),
+        ({"a": 1}.get, {"a": 2}.get),
     ],
     ids=lambda values: type(values[0]).__name__,
 )
@@ -93,7 +112,7 @@ def test_a_function_that_refers_to_other_data_is_another_function(values):
     def digest(value):
         return digest_code(load_config(sections("any", reward=lambda response: response in value)))
 
-    assert digest(values[0]) == digest(values[0].copy()) != digest(values[1])
+    assert digest(values[0]) == digest(deepcopy(values[0])) != digest(values[1])
 
 
 @pytest.mark.slow
@@ -129,6 +148,8 @@ def test_a_callback_ends_the_run_with_a_model_and_its_error_loses_nothing(ray_cl
     run = tidemill.train(config, out=out, callback=lambda metrics: np.float32(metrics["step"]) >= 1)
     assert [line["step"] for line in run.metrics] == [0, 1] and "eval/reward" in run.metrics[1]
     assert (run.model / "model.safetensors").exists()
+    with pytest.raises(InputError, match="holds a finished run, and since then the code"):
+        tidemill.train(sections(config["model"]["name"], most=7), out=out)
     with pytest.raises(UserCodeError, match=r"(?s)callback failed at step 3:.*test_from_python\.py.*ZeroDivisionError"):
         tidemill.train(config, out=out, callback=lambda metrics: 1 / (3 - metrics["step"]))
     assert (out / "checkpoints/step-000003").is_dir()

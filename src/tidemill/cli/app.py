@@ -167,11 +167,15 @@ def evaluate(
 ) -> None:
     """Measure accuracy and pass@k, with 95% intervals, of a run or of any model."""
     from tidemill.cli.evaluate import show_evaluation
+    from tidemill.cli.streams import stdout_to_stderr
+    from tidemill.run.evaluation.evaluate import measure
     from tidemill.run.evaluation.target import load_target, with_other_model
 
-    loaded = load_target(target, config, data, reward, overrides or [], best=best)
-    targets = [loaded] if against is None else [loaded, with_other_model(loaded, against)]
-    show_evaluation(targets, samples, pass_mark, out, as_json=as_json)
+    with stdout_to_stderr():  # the user's code may print
+        loaded = load_target(target, config, data, reward, overrides or [], best=best)
+        targets = [loaded] if against is None else [loaded, with_other_model(loaded, against)]
+        report = measure(targets, samples, pass_mark, out, keeps_answers=bool(out))
+    show_evaluation(targets, report, out, as_json=as_json)
 
 
 @app.command()

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from tidemill.data.task_file import TaskFile
-from tidemill.run.evaluation.evaluate import measure
 from tidemill.run.evaluation.report import Report
 from tidemill.run.evaluation.target import EvalTarget
 from tidemill.run.monitor.display import Display
@@ -16,11 +15,8 @@ from tidemill.run.monitor.terminal import one_line
 _SHOWN_TASKS = 5
 
 
-def show_evaluation(
-    targets: Sequence[EvalTarget], samples: int | None, pass_mark: float, out: Path | None, *, as_json: bool
-) -> None:
-    whole, display = measure(targets, samples, pass_mark, out, keeps_answers=bool(out)), Display()
-    rollout = targets[0].inputs.config.rollout
+def show_evaluation(targets: Sequence[EvalTarget], whole: Report, out: Path | None, *, as_json: bool) -> None:
+    display, rollout, samples = Display(), targets[0].inputs.config.rollout, whole.samples
     how = f"{samples} answers each at temperature {rollout.temperature:g}" if samples else "one greedy answer each"
     for source in targets[0].inputs.sources:
         metrics = (report := whole.of_source(source.name)).metrics()

@@ -2,13 +2,13 @@
 
 import json
 import os
-import sys
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from tidemill.cli.streams import stdout_to_stderr
 from tidemill.cli.transcript import number_text, parts_text, show_episode
 from tidemill.core.errors import RunError
 from tidemill.run.evaluation.accuracy import check_pass_mark
@@ -39,7 +39,7 @@ def show_trial(
     check_pass_mark(pass_mark)
     os.environ.update(openmp_environment())
     progress, display = Display(stderr=True), Display()
-    with redirect_stdout(sys.stderr) if as_json else nullcontext():  # the user's code may print
+    with stdout_to_stderr() if as_json else nullcontext():  # the user's code may print
         trial = plan_trial(config, overrides, player, choice)
         report = report_of(trial, play(trial, progress), pass_mark)
     failed = [(task["place"], task["error"]) for task in report["tasks"] if task["error"]]

@@ -32,6 +32,8 @@ def find_pretrained(name: str, *, weights: bool, may_lack_weights: bool = False)
     if not (folder / CONFIG).is_file():
         inner = folder / "model"
         fix = f"Did you mean {inner}?" if inner.is_dir() else "Name a model saved by transformers."
+        if (folder / "state.json").is_file():
+            fix = "If it is a checkpoint, write it as a model with tidemill export."
         raise InputError(f"model.name: {name} has no config.json. {fix}")
     if (weights or (_is_local(name) and not may_lack_weights)) and not has_weights(folder):
         raise InputError(

@@ -59,7 +59,7 @@ def train(
     changes = folder.check(manifest)
     with folder.lock(manifest):
         display, steps = Display(), inputs.config.train.steps
-        last_step = folder.last_step(steps, inputs.config.train.patience)
+        last_step = folder.last_step(manifest)
         if folder.is_finished(last_step, inputs.config.model.lora.merge):
             for change in changes:
                 display.warn(f"Since this run was trained, {change}. To train anew, give another folder with --out.")
@@ -107,7 +107,9 @@ def _run(
         manifest["models"] = digest_models(config)
         for change in folder.check(manifest):  # again, since a model may just have been downloaded
             display.warn(f"Since step {folder.checkpoint_step()}, {change}. The run goes on with that.")
-        progress = roll_back()
+        best, progress = folder.best_step(), roll_back()
+        if best and config.train.keep_best and not folder.best_step():
+            display.warn(f"The best step is now sought among those to come. {folder.checkpoint(best)} is kept too.")
         store_held_out_rows(folder, inputs.sources)
         if progress.step:
             display.say(f"Resuming after step {progress.step}.")

@@ -84,7 +84,7 @@ class Loop:
         """Train to the last step and write the model. If the run is stopped or can't go on, save and raise."""
         config, progress = self._config.train, self._progress
         self._display.begin(progress.step, config.steps)
-        self._rewards = await in_thread(self._folder.held_out_rewards)
+        self._rewards = await in_thread(self._folder.held_out_rewards, self._line)
         try:
             await self._finish_step()
             while progress.step < self._last_step:
@@ -172,7 +172,7 @@ class Loop:
         progress = self._progress
         if self._held_out and self._is_due(self._config.train.eval_every) and "eval/reward" not in progress.metrics:
             await self._store.retry_if_lost(progress.step, self._evaluate, self._loader.cancel)
-        self._rewards |= held_out_rewards([self._line])
+            self._rewards |= held_out_rewards([self._line])
 
     async def _reason_to_stop(self) -> str | None:
         if self._on_step and self._progress.step > self._first_step and await self._on_step(self._line):

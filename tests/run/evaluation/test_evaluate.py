@@ -1,5 +1,6 @@
 """`tidemill eval` with `--out` and `--against`, on checkpoints."""
 
+import json
 import re
 import shutil
 
@@ -8,8 +9,10 @@ import pytest
 
 from tests import project
 from tests.project import invoke, invoke_for_json
+from tests.run.folder.test_run_folder import Run
 from tidemill import evaluate
 from tidemill.core.errors import InputError
+from tidemill.run.evaluation.target import load_target
 
 
 def recorded(run, step):
@@ -72,10 +75,54 @@ def test_bad_input_gets_one_message_before_any_model_loads_and_no_file_is_lost(u
         ([run, "--out", tmp_path], "is not from an evaluation"),
         ([run, "--out", moved / "state.json/out.jsonl"], "can't be written"),
         ([run, "--out", tmp_path / "out.csv"], "writes JSON Lines"),
-        ([run, "--against", tmp_path / "nowhere"], "no folder"),
+        ([run, "--against", tmp_path / "nowhere"], "--against: no folder"),
         ([run, "--against", moved], "a checkpoint outside its run's folder"),
         ([run / "checkpoints/step-000001"], "There is no checkpoint"),
         ([run / "model", "--best"], "has no best checkpoint"),
     ]:
         with pytest.raises(InputError, match=re.escape(message)):
             invoke("eval", *arguments)
+
+
+def test_the_files_of_a_mixture_take_overrides_of_what_they_have_inherited(tmp_path, model_folder):
+    run, data = Run(tmp_path, model_folder), {"train": tmp_path / "train.jsonl", "eval": tmp_path / "eval.jsonl"}
+    own = {"data": data | {"messages": [{"role": "system", "content": "Own."}]}, "reward": {"name": "exact_match"}}
+    run.config = {
+        "model": {"name": run.base},
+        "reward": {"name": "math"},
+        "mixture": {"a": {"data": data}, "b": own},
+    }
+    run.stop_at(1)
+    target = load_target(
+        run.folder.path, reward="number", overrides=['data.messages=[{role="system", content="New."}]']
+    )
+    settings = [(each.reward.name, each.data.messages[0]["content"]) for each in target.inputs.config.sources.values()]
+    assert settings == [("number", "New."), ("exact_match", "Own.")]
+
+
+@pytest.mark.parametrize("table", [{0: "a"}, {"a"}], ids=["numbers as keys", "a set"])
+def test_arguments_that_a_runs_folder_cannot_hold_are_never_taken_from_it(tmp_path, model_folder, table):
+    run = Run(tmp_path, model_folder, "def score(response, table):\n    return 0\n")
+    run.use({"name": f"{tmp_path}/reward.py:score", "args": {"table": table}})
+    run.stop_at(1)
+    with pytest.raises(InputError, match="arguments that JSON can't hold"):
+        load_target(run.folder.path, data=tmp_path / "eval.jsonl")
+    for given in ({"config": run.config}, {"reward": "number"}):
+        assert load_target(run.folder.path, data=tmp_path / "eval.jsonl", **given).checkpoint
+
+
+def test_settings_that_are_not_used_are_named_and_a_config_needs_no_training_tasks(unbroken):
+    rows = [{"prompt": "?", "answer": "4"}]
+    assert "without its run's prompts" in load_target(unbroken.model, data=rows).warnings[0]
+    assert "model.name has no effect" in load_target(unbroken, overrides=["model.name=other"]).warnings[0]
+    target = load_target(unbroken.model, {"rollout": {"max_new_tokens": 3}}, rows, "number")
+    assert (target.inputs.config.rollout.max_new_tokens, target.warnings) == (3, [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["eval", "try"])
+def test_nothing_that_the_users_code_prints_gets_into_the_json(unbroken, tmp_path, command):
+    (tmp_path / "r.py").write_text("import os\nprint('read')\ndef loud(response):\n    return os.system('echo loud')\n")
+    target = unbroken.folder if command == "eval" else unbroken.folder.parents[1]
+    finished = project.command(command, target, "--set", f"reward.name={tmp_path}/r.py:loud", "--json")
+    assert json.loads(finished.stdout)["reward"] == 0 and "read" in finished.stderr

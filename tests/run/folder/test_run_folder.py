@@ -27,9 +27,9 @@ from tidemill.run.inputs.read import read_inputs
 class Run:
     """A run's folder, filled as the loop would fill it."""
 
-    def __init__(self, root, model):
+    def __init__(self, root, model, reward=project.REWARD):
         self.root, self.base = root, shutil.copytree(model, root / "base")
-        self.config, self.folder = project.make(root, self.base), RunFolder(root / "run")
+        self.config, self.folder = project.make(root, self.base, reward), RunFolder(root / "run")
         self.folder.path.mkdir()
 
     def manifest(self, overrides):

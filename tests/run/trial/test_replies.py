@@ -151,7 +151,17 @@ def test_a_typed_call_and_a_bare_answer_are_read_in_every_chat_format(name, tmp_
 
 
 @pytest.mark.slow
-def test_a_breakpoint_has_the_terminal_and_no_other_process_is_started(config):
+def test_what_a_template_adds_to_a_reply_is_shown(config, tmp_path):
+    thinking = families.save(tmp_path / "thinking", "qwen3")
+    arguments = ["try", config, "--set", "rollout.max_new_tokens=50", "--reply", "0"]
+    assert not invoke_for_json(*arguments)["advice"]
+    (advice,) = invoke_for_json(*arguments, "--model", thinking)["advice"]
+    assert r'would write "<think>\n\n</think>\n\n0" for "0"' in advice
+
+
+@pytest.mark.slow
+def test_a_breakpoint_has_the_terminal_and_no_other_process_is_started(config, monkeypatch):
+    monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)  # which Ray sets, if this process has started it
     questions = "p response.upper()\np __import__('psutil').Process().children()\ncontinue\n"
     arguments = ["try", config, "--set", "reward.name=reward.py:debugged", "--reply", "hello"]
     ended = subprocess.run(

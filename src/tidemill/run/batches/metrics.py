@@ -81,7 +81,10 @@ def _group_metrics(batch: Batch, groups: Sequence[Group]) -> dict[str, Any]:
     if batch.split == "eval":
         # One greedy rollout has no spread, and passes or doesn't.
         named = {f"parts/{name}": value for name, value in parts.items() if name not in reward_statistics([0])}
-        return prefixed("eval", {"reward": _mean(rewards), "missing_rewards": missing} | shared | named)
+        means = {"reward": _mean(rewards)}
+        if rewards and (unscored := sum(set(group.rewards.values()) <= {None} for group in groups)):
+            means["reward_with_unscored"] = _mean(rewards + [min(0, *rewards)] * unscored)
+        return prefixed("eval", means | {"missing_rewards": missing} | shared | named)
     reward = {"mean": _mean(rewards), "std": statistics.pstdev(rewards) if rewards else None, "missing": missing}
     if penalties := [penalty for group in groups for penalty in group.penalties.values()]:
         reward["overlong_penalty"] = _mean(penalties)

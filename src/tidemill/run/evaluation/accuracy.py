@@ -61,7 +61,7 @@ def _paired_interval(differences: Sequence[float], span: float) -> Estimate:
 
 def check_pass_mark(pass_mark: float) -> None:
     if finite_number(pass_mark) is None:
-        raise InputError(f"--pass-mark is {pass_mark}. It must be a finite number.")
+        raise InputError(f"--pass-mark is {pass_mark!r:.80}. It must be a finite number.")
 
 
 def pass_rates(rewards: Sequence[Sequence[float]], pass_mark: float) -> dict[int, Estimate]:

@@ -42,6 +42,9 @@ def evaluate(
     `target` and `against` may also be the result of `train`, `data` a list of dicts or a `datasets.Dataset`, and
     `reward` the function itself. Raises `TidemillError` for bad input, and if no answer has a reward.
     """
+    if not isinstance(out, str | os.PathLike | None):
+        raise InputError(f"out is {out!r:.80}. It must be a file's path.")
+    overrides = [overrides] if isinstance(overrides, str) else overrides
     loaded = load_target(target, config, data, reward, overrides, best=best)
     targets = [loaded] if against is None else [loaded, with_other_model(loaded, against)]
     report = measure(targets, samples, pass_mark, None if out is None else Path(out), keeps_answers=True)
@@ -60,6 +63,8 @@ def measure(
     if out := out and out.expanduser():
         check_out(out)
     display, sources = Display(stderr=True), targets[0].inputs.sources
+    for warning in targets[0].warnings:
+        display.warn(warning)
     scores = score(targets, samples, display, keeps_answers=keeps_answers)
     report = Report(scores[0], next(iter(scores[1:]), None), samples, pass_mark)
     if out:

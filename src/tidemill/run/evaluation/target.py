@@ -10,7 +10,8 @@ from tidemill.core.errors import InputError, quote
 from tidemill.core.user_code import forget_user_files
 from tidemill.data.config import is_hub_dataset
 from tidemill.model.config import LoraConfig
-from tidemill.run.config import RunConfig
+from tidemill.model.source import find_pretrained
+from tidemill.run.config import RunConfig, flattened
 from tidemill.run.config.file import ConfigSource, load_config, model_name_of, sections_of
 from tidemill.run.folder.code_digest import code_references
 from tidemill.run.folder.manifest import FROM_PYTHON
@@ -29,6 +30,7 @@ class EvalTarget:
     inputs: Inputs
     checkpoint: Path | None
     """If set, its weights are loaded into the config's model."""
+    warnings: Sequence[str] = ()
 
 
 def load_target(
@@ -51,17 +53,24 @@ def load_target(
         given |= {"reward.name": reward, "reward.args": {}, "reward.parts": {}}
 
     if config is None and isinstance(named, Result) and named._config:
-        config = sections_of(named._config)
-    is_stored = config is None and not is_bare
+        config = _inheriting(sections_of(named._config))
+    is_stored, warnings = config is None and not is_bare, []
     if config is None and weights and is_stored:
-        config = _stored_sections(weights)
+        config = _inheriting(_stored_sections(weights))
     elif config is None and data is None:
         raise InputError(f"{name} is no run's folder, so say what to ask it: with --data FILE, or --config FILE.")
     elif config is None:
         config = {"data": {"train": data}, "reward": {"name": "exact_match"}}
+        if weights:
+            own = f"without its run's prompts, workflow, reward and limits. For those, name the run, {weights.run.path}"
+            warnings.append(f"{name} is evaluated as any model is, {own}.")
+    elif isinstance(config, Mapping) and data is not None and not flattened(config).keys() & {"data.train", "mixture"}:
+        given["data.train"] = given["data.eval"]  # which a config must have
+    if weights and any(each.partition("=")[0].strip() == "model.name" for each in overrides):
+        warnings.append(f"--set model.name has no effect, since {name} has its own model.")
     loaded = only_sampling(load_config(config, overrides, given))
-    if is_stored:
-        _require_what_was_given_from_python(name, loaded)
+    if weights and is_stored:
+        _require_what_was_given_from_python(name, weights, loaded)
 
     if not (held_out := {label: source for label, source in loaded.sources.items() if source.data.eval}):
         raise InputError("The config has no data.eval. Name the tasks with --data FILE.")
@@ -69,13 +78,19 @@ def load_target(
         raise InputError("The config has no reward. Name one with --reward, such as exact_match.")
     forget_user_files()
     sources = [to_evaluate(label, source) for label, source in held_out.items()]
-    return _target(name, loaded.model.name, weights, Inputs(loaded, sources, code_of(loaded)))
+    target = _target(name, loaded.model.name, weights, Inputs(loaded, sources, code_of(loaded)))
+    return replace(target, warnings=warnings)
 
 
 def with_other_model(target: EvalTarget, named: Named) -> EvalTarget:
     """The same tasks, prompts, reward and limits."""
     name = _name_of(named)
-    return _target(name, model_name_of(name), find_weights(name), target.inputs)
+    if not (weights := find_weights(name)):
+        try:
+            find_pretrained(model_name_of(name), weights=False)
+        except InputError as error:
+            raise InputError(str(error).replace("model.name", "--against", 1)) from None
+    return _target(name, model_name_of(name), weights, target.inputs)
 
 
 def _name_of(named: Named) -> str:
@@ -108,12 +123,26 @@ def _stored_sections(weights: RunWeights) -> dict[str, Any]:
     return with_stored_rows("", own) | {"mixture": mixture}
 
 
-def _require_what_was_given_from_python(name: str, config: RunConfig) -> None:
+def _inheriting(sections: dict[str, Any]) -> dict[str, Any]:
+    """Without what a mixture's files have taken from the common sections, so that overriding those reaches them."""
+
+    def own(tables: Mapping[str, Any], common: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in tables.items() if key not in common or value != common[key]}
+
+    sources = sections.get("mixture", {}).items()
+    mixture = {label: own(each, sections) | {"data": own(each["data"], sections["data"])} for label, each in sources}
+    return sections | {"mixture": mixture}
+
+
+def _require_what_was_given_from_python(name: str, weights: RunWeights, config: RunConfig) -> None:
     fix = "Give it again, or pass the result of tidemill.train to tidemill.evaluate."
     for source in config.sources.values():
         if isinstance(source.data.eval, Path) and source.data.eval.name == FROM_PYTHON:
             raise InputError(f"{name} was given its held-out rows from Python, and JSON can't hold them. {fix}")
-    for key, reference, _ in code_references(config):
+    for key, reference, arguments in code_references(config):
+        if arguments and weights.manifest.get("code", {}).get(key, {}).get("has_json_arguments") is False:
+            fix = "Give its config with --config, or pass the result of tidemill.train to tidemill.evaluate."
+            raise InputError(f"{name} gave {key} arguments that JSON can't hold, so its folder lacks them. {fix}")
         module = reference.rpartition(":")[0] if isinstance(reference, str) else ""
         if module in ("__main__", "functools") or (module and not module.endswith(".py") and "<" in reference):
             raise InputError(f"{name} was given {key} from Python, as {quote(reference)}, which no file has. {fix}")

@@ -68,12 +68,13 @@ def export(
 
 
 def _warn_of_a_better_step(weights: RunWeights, display: Display) -> None:
-    rewards, best = weights.run.held_out_rewards(), weights.run.best_step()
-    if best and weights.step in rewards and rewards[best] > rewards[weights.step]:
-        display.warn(
-            f"This is step {weights.step}, with a held-out reward of {rewards[weights.step]:.2f}. Step {best} had "
-            f"{rewards[best]:.2f}: for that one, export the run with --best."
-        )
+    if (own := (rewards := weights.run.held_out_rewards()).get(weights.step)) is None:
+        return
+    this = f"This is step {weights.step}, with a held-out reward of {own:.2f}."
+    if (best := weights.run.best_step()) and rewards[best] > own:
+        display.warn(f"{this} Step {best} had {rewards[best]:.2f}: for that one, export the run with --best.")
+    if rewards.get(0, own) > own:
+        display.warn(f"{this} Before training, the model had {rewards[0]:.2f}.")
 
 
 def _base_folder(weights: RunWeights, *, is_needed: bool) -> Path | None:

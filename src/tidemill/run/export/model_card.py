@@ -26,7 +26,8 @@ def model_card(weights: RunWeights, title: str, form: str, *, is_adapter: bool, 
         pipeline_tag="text-generation",
         tags=["tidemill", algorithm],
     )
-    about = f"{_code(_short(base))}, trained with Tidemill by {_code(algorithm)} for {weights.step:,} steps. {form}"
+    steps = f"{weights.step:,} step{'s' * (weights.step > 1)}"
+    about = f"{_code(_short(base))}, trained with Tidemill by {_code(algorithm)} for {steps}. {form}"
     parts = [f"---\n{header.to_yaml()}\n---", f"# {_code(title)}", about, "The base model's licence applies."]
     parts += ["## Results", *_results(weights), "## Training", _table(["Setting", "Value"], [*_settings(config)])]
     prompts = [*_prompts(config, lists_tools)]
@@ -45,13 +46,15 @@ def _results(weights: RunWeights) -> Iterator[str]:
             method += " Where it had no reward, that is the mean log-probability of the held-out completion's tokens."
         yield method
         if step == run.best_step():
-            yield "This step was the best on these same tasks, so its figure is an optimistic one."
+            yield "This step was chosen by its reward on these same tasks, so its figure is an optimistic one."
     elif lines.get(step, {}).get("eval/kl") is None:
         yield f"The run has no held-out reward for step {step}."
     if None not in (kl := [lines.get(each, {}).get("eval/kl") for each in (0, step)]):
         yield f"The held-out reverse KL to the teacher was {kl[0]:.3f} a token before, and {kl[1]:.3f} after."
-    if None not in (rewards := [lines.get(each, {}).get("reward/mean") for each in (1, step)]):
+    if step > 1 and None not in (rewards := [lines.get(each, {}).get("reward/mean") for each in (1, step)]):
         yield f"The training batch's mean reward was {rewards[0]:.3f} at step 1, and {rewards[1]:.3f} at step {step}."
+    if changed := weights.manifest.get("code_changed_at"):
+        yield f"The code of the reward or the workflow was changed at step {changed}, so later rewards may not compare."
     for leak in weights.manifest.get("held_out_in_training", []):
         yield f"{leak['rows']:,} of {leak['of']:,} held-out tasks were also trained on."
 

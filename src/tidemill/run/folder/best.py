@@ -1,4 +1,4 @@
-"""Which evaluation is a run's best. It is read from the metrics, so a resume needs no other state. No I/O."""
+"""Which evaluation is a run's best. It is read from the metrics, which a resume rolls back. No I/O."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,7 +8,9 @@ Rewards = Mapping[int, float]
 
 
 def held_out_rewards(metrics: Iterable[Mapping[str, Any]]) -> dict[int, float]:
-    return {line["step"]: line["eval/reward"] for line in metrics if line.get("eval/reward") is not None}
+    """With the unscored tasks, or a step would gain by failing on the hard ones."""
+    scored = (line for line in metrics if line.get("eval/reward") is not None)
+    return {line["step"]: line.get("eval/reward_with_unscored", line["eval/reward"]) for line in scored}
 
 
 def best_of(rewards: Rewards, steps: Iterable[int] | None = None) -> int | None:

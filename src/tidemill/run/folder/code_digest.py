@@ -1,14 +1,17 @@
 """Digests of the user's code, by which a resume knows that it has changed.
 
 A digest covers a function or class with the user's own functions, classes and constants that it refers to. It leaves
-out comments, line numbers, paths, libraries, and whatever else is in the same file.
+out comments, line numbers, folders, libraries, and whatever else is in the same file.
 """
 
 import dis
 import hashlib
 import json
+import operator
 import re
 import sys
+from argparse import Namespace
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import date, timedelta
@@ -17,7 +20,8 @@ from enum import Enum
 from fractions import Fraction
 from functools import cached_property, partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from string import Template
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -30,6 +34,18 @@ from tidemill.workflows.workflow import WORKFLOWS
 
 _DEEPEST = 60
 _LONGEST = 10_000  # a longer collection is data, in which no code is looked for
+
+_KNOWN_BY_REPR = (
+    Decimal,
+    Fraction,
+    date,
+    timedelta,
+    Enum,
+    np.generic,
+    np.ufunc,
+    operator.itemgetter,
+    operator.attrgetter,
+)
 
 CodeDigest = dict[str, Any]
 
@@ -52,6 +68,7 @@ def digest_code(config: RunConfig) -> dict[str, CodeDigest]:
             "sha256": _Digest(package).of([whole, arguments]),
             # What a file binds is part of its code.
             "arguments_sha256": _Digest(None).of(bound[:1] if isinstance(reference, str) else bound),
+            "has_json_arguments": _is_json(arguments),
         }
     return digests
 
@@ -81,9 +98,9 @@ class _Digest:
     def of(self, value: Any, depth: int = 0) -> str:
         if isinstance(value, float) and value.is_integer():
             value = int(value)
-        elif isinstance(value, Path) and self._package is None:
-            value = str(value)
-        elif isinstance(value, Decimal | Fraction | date | timedelta | Enum | np.generic):
+        elif isinstance(value, Path):  # in code, its folder may be the project's, which may move
+            value = str(value) if self._package is None else value.suffix and value.name
+        elif isinstance(value, _KNOWN_BY_REPR):
             value = repr(value)
         if value is None or type(value) in (bool, int, float, complex, str, bytes, range):
             return repr(value)
@@ -98,7 +115,7 @@ class _Digest:
         return self._known.get(id(value), (None, "too deep"))[1]
 
     def _parts(self, value: Any) -> list[Any]:
-        if isinstance(value, list | tuple | set | frozenset | dict):
+        if isinstance(value, list | tuple | deque | set | frozenset | dict):
             items = list(value.items() if isinstance(value, dict) else value)
             return [_of_data(value)] if len(items) > _LONGEST else items
         if hasattr(type(value), "__array__"):  # also a tensor, or a table
@@ -111,6 +128,10 @@ class _Digest:
             return [getattr(value, "__qualname__", type(value).__qualname__)]
         if isinstance(value, CodeType):
             return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
+        if isinstance(value, Namespace | SimpleNamespace | Template):
+            return [vars(value)]
+        if isinstance(value, BuiltinFunctionType):
+            return [value.__qualname__, value.__self__]
         if isinstance(value, FunctionType):
             return self._function(value)
         if isinstance(value, MethodType):
@@ -121,7 +142,7 @@ class _Digest:
         if not self._is_own(kind.__module__):  # a library's decorator, such as a cache, may wrap the user's function
             return [kind.__qualname__, value.__wrapped__ if _wraps(value) else None]
         if value is not kind:
-            return [kind, dict(getattr(value, "__dict__", {}))]
+            return [kind, object.__getstate__(value)]  # its attributes, also those in slots
         members = {name: each for name, each in vars(kind).items() if callable(each) or not name.startswith("__")}
         return [kind.__bases__, members]
 
@@ -156,6 +177,14 @@ class _Digest:
         if file := getattr(sys.modules.get(module), "__file__", None):
             return package == self._package or not is_installed(Path(file))
         return package == "__main__" or package == self._package
+
+
+def _is_json(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return all(isinstance(key, str) and _is_json(each) for key, each in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_is_json, value))
+    return value is None or isinstance(value, str | int | float | Path)
 
 
 def _of_data(data: Any) -> str:

@@ -18,7 +18,7 @@ from typing import Any
 from tidemill.core.errors import InputError, listing
 from tidemill.run.folder import durable, saved_model
 from tidemill.run.folder.best import best_of, has_run_out, held_out_rewards
-from tidemill.run.folder.changes import find_changes
+from tidemill.run.folder.changes import Changes, find_changes
 from tidemill.run.folder.manifest import FORMAT_VERSION, Manifest, differences
 
 _LOCK = ".lock"
@@ -87,12 +87,8 @@ class RunFolder:
             raise InputError(
                 f"{self.path} holds another run: {'; '.join(changes)}. {_ELSEWHERE}, or undo that to resume.{further}"
             )
-        config = manifest["config"]
-        steps, patience = config["train"]["steps"], config["train"]["patience"]
-        self._check_progress(steps, patience, config["model"]["lora"]["merge"])
-        if not (saved := max(self.checkpoint_step(), self.model_step())):
-            return []
-        return self._check_changes(manifest, is_trained=saved >= self.last_step(steps, patience))
+        self._check_progress(manifest)
+        return self._check_changes(manifest) if self._saved_step() else []
 
     @contextmanager
     def lock(self, manifest: Manifest) -> Iterator[None]:
@@ -125,13 +121,13 @@ class RunFolder:
                         for folder in made:
                             folder.rmdir()
 
-    def last_step(self, steps: int, patience: int) -> int:
-        """Where the run ends, as far as is known: at `steps`, or where it stands if its patience has run out."""
-        saved = max(self.checkpoint_step(), self.model_step())
-        rewards = (
-            {step: reward for step, reward in self.held_out_rewards().items() if step <= saved} if patience else {}
-        )
-        return saved if has_run_out(patience, rewards) else steps
+    def last_step(self, manifest: Manifest) -> int:
+        """Where the run ends, as far as is known: at `train.steps`, or where it stands if its patience has run out."""
+        train, saved = manifest["config"]["train"], self._saved_step()
+        if not (saved and train["patience"]) or self._changes(manifest).mended:
+            return train["steps"]
+        rewards = {step: reward for step, reward in self.held_out_rewards().items() if step <= saved}
+        return saved if has_run_out(train["patience"], rewards) else train["steps"]
 
     def has_stopped_early(self) -> bool:
         """Whether `train.patience` or a callback has ended the run, and it has not gone on since."""
@@ -161,7 +157,8 @@ class RunFolder:
     def roll_back(self, manifest: Manifest) -> Progress:
         """Return the folder to its last checkpoint, or to the start."""
         progress = self._progress()
-        durable.write_json(self._manifest, manifest | {"has_checkpoint": bool(progress.step)})
+        ranking = self._ranking_under(manifest, progress.step) if progress.step else {}
+        durable.write_json(self._manifest, manifest | {"has_checkpoint": bool(progress.step)} | ranking)
         for folder in (self._rollouts, self._checkpoints, self.path):
             folder.mkdir(exist_ok=True)
             durable.remove_partials(folder)
@@ -199,9 +196,11 @@ class RunFolder:
         """The step of the last checkpoint, or 0 if there is none."""
         return max(map(step_of, self.checkpoints()), default=0)
 
-    def held_out_rewards(self) -> dict[int, float]:
+    def held_out_rewards(self, *unwritten: dict[str, Any]) -> dict[int, float]:
+        """Those that compare: since the reward's or the workflow's code last changed. It takes further lines too."""
+        first = (self.stored_manifest() or {}).get("code_changed_at", 0)
         with self._reading(self.metrics.path):
-            return held_out_rewards(self.metrics.read())
+            return held_out_rewards(line for line in [*self.metrics.read(), *unwritten] if line["step"] >= first)
 
     def best_step(self) -> int | None:
         """The step of the checkpoint that `train.keep_best` keeps, if that is set."""
@@ -219,9 +218,9 @@ class RunFolder:
             yield partial
         if (stored := self.stored_manifest()) and not stored.get("has_checkpoint"):
             durable.write_json(self._manifest, stored | {"has_checkpoint": True})
-        best = self.best_step()
+        spared = [self.best_step(), *(stored or {}).get("earlier_best", [])]
         for newer, old in enumerate(reversed(self.checkpoints())):
-            if newer >= keep and step_of(old) != best and _may_be_removed(old, newer):
+            if newer >= keep and step_of(old) not in spared and _may_be_removed(old, newer):
                 durable.remove_folder(old)
 
     @contextmanager
@@ -239,29 +238,47 @@ class RunFolder:
                 kept = saved_model.set_aside(self.model, self.model_step(), partial)
                 say(f"The earlier model is now in {kept}. Delete it if you don't need it.")
 
-    def _check_changes(self, manifest: Manifest, *, is_trained: bool) -> list[str]:
+    def _ranking_under(self, manifest: Manifest, step: int) -> Manifest:
+        """What `run.json` says of the best checkpoint after a resume. One that loses its rank thereby is kept."""
+        stored = self._stored()
+        ranking: Manifest = {key: stored[key] for key in ("code_changed_at", "earlier_best") if key in stored}
+        if is_mended := bool(self._changes(manifest).mended):
+            ranking["code_changed_at"] = step + 1
+        if (is_mended or not manifest["config"]["train"]["keep_best"]) and (best := self.best_step()):
+            ranking["earlier_best"] = [*ranking.get("earlier_best", []), best]
+        return ranking
+
+    def _saved_step(self) -> int:
+        return max(self.checkpoint_step(), self.model_step())
+
+    def _changes(self, manifest: Manifest) -> Changes:
         with self._reading(self._manifest):
-            changes = find_changes(self._stored(), manifest)
-        if changes.refused:
+            return find_changes(self._stored(), manifest)
+
+    def _check_changes(self, manifest: Manifest) -> list[str]:
+        if (changes := self._changes(manifest)).refused:
             causes = "; ".join(cause for each in changes.refused.values() for cause in each)
             raise InputError(
                 f"{self.path} holds another run: {causes}. {_ELSEWHERE}, or undo that to resume. "
                 f"To resume with the change, delete {listing(changes.refused)} from {self._manifest}."
             )
-        if changes.mended and is_trained:
+        was, now = self._stored()["config"]["train"], manifest["config"]["train"]
+        stays_stopped = self.has_stopped_early() and all(was[key] == now[key] for key in ("steps", "patience"))
+        if changes.mended and (stays_stopped or self._saved_step() >= now["steps"]):
             raise InputError(
                 f"{self.path} holds a finished run, and since then {' and '.join(changes.mended)}. {_ELSEWHERE} to "
-                "train anew, or raise train.steps to go on from its weights."
+                "train anew, or raise train.steps or train.patience to go on from its weights."
             )
         return changes.allowed + changes.mended
 
-    def _check_progress(self, steps: int, patience: int, merged: bool) -> None:
-        progress = self._progress()
+    def _check_progress(self, manifest: Manifest) -> None:
+        progress, config = self._progress(), manifest["config"]
+        steps, merged = config["train"]["steps"], config["model"]["lora"]["merge"]
         if progress.step > steps:
             raise InputError(f"{self.path} is already at step {progress.step}, past train.steps. {_ELSEWHERE}.")
         if progress.step == steps and progress.left_behind:
             raise InputError(f"{self.path} has left tasks behind for a later step. Raise train.steps above {steps}.")
-        if self.model_step() > progress.step and not self.is_finished(self.last_step(steps, patience), merged):
+        if self.model_step() > progress.step and not self.is_finished(self.last_step(manifest), merged):
             raise InputError(
                 f"{self.path} has a model of step {self.model_step()}, but its checkpoint is gone. "
                 f"To train it further, set model.name to {self.model}. {_ELSEWHERE}."

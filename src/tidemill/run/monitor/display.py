@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Table
 
 from tidemill.data.task_file import TaskFile
-from tidemill.run.folder.best import best_of, held_out_rewards
+from tidemill.run.folder.best import best_of
 from tidemill.run.folder.run_folder import RunFolder, step_of
 from tidemill.run.inputs.sources import Source
 from tidemill.run.monitor.terminal import new_console, one_line, printable
@@ -127,9 +127,10 @@ class Display:
         for source in sources:
             if source.eval:
                 self._answers(RunFolder(result.folder), source.name, source.eval, last["step"])
+        ranked = "eval/reward_with_unscored" if "eval/reward_with_unscored" in last else "eval/reward"
         for key, name in _held_out_metrics(last).items():
-            before, after = _number(first.get(key)), _number(last[key])
-            best = _best(result) if key == "eval/reward" else ""
+            before = _number(first.get(key, first.get(key.removesuffix("_with_unscored"))))
+            after, best = _number(last[key]), _best(result) if key == ranked else ""
             self.say(f"Held-out {name}: {before} before, {after} after {last['step']} steps.{best}", "bold")
         if failed := sum(
             line.get(f"{part}/failed_tasks", 0) for line in result.metrics for part in ("rollout", "eval")
@@ -141,7 +142,7 @@ class Display:
                 "Try easier tasks, examples in the prompt, or partial credit."
             )
         if result.best_checkpoint and step_of(result.best_checkpoint) != last["step"]:
-            self.say(f"The best checkpoint is {result.best_checkpoint}")
+            self.say(f"The best of the checkpoints is {result.best_checkpoint}")
         self.say(f"The model is in {result.model}")
 
     def _warn_of_error(self, what: str, error: str) -> None:
@@ -163,7 +164,7 @@ class Display:
 
 
 def _best(result: Result) -> str:
-    rewards, last = held_out_rewards(result.metrics), result.metrics[-1]["step"]
+    rewards, last = RunFolder(result.folder).held_out_rewards(), result.metrics[-1]["step"]
     if (best := best_of(rewards)) is None:
         return ""
     if rewards[best] == rewards.get(last):
@@ -175,7 +176,8 @@ def _best(result: Result) -> str:
 def _held_out_metrics(metrics: Mapping[str, Any]) -> dict[str, str]:
     """The labels of the held-out metrics to show, by key."""
     parts = {key: f"on {key.split('/')[1]}" for key in metrics if re.fullmatch(r"mixture/[^/]+/eval/reward", key)}
-    names = {"eval/reward": "reward", **parts, "eval/kl": "KL", "eval/entropy": "entropy"}
+    names = {"eval/reward": "reward", "eval/reward_with_unscored": "with the unscored tasks"}
+    names |= {**parts, "eval/kl": "KL", "eval/entropy": "entropy"}
     return {
         key: name
         for key, name in names.items()

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from tidemill.core.errors import quote
 from tidemill.rollout.results import mean_by_name
 from tidemill.run.batches.batch import Group
 from tidemill.run.batches.metrics import batch_metrics
@@ -26,6 +27,7 @@ def report_of(trial: Trial, played: Played, pass_mark: float) -> Report:
     advice = signs_in_a_trial(config, batch_metrics(played.batch), is_sampled=not trial.player.replies)
     if unused := played.unused_replies:
         advice.append(f"The episode has ended with {unused} of the {len(trial.player.replies)} replies unused.")
+    advice += _of_rewritten(trial.player.replies, tasks[0]["rollouts"])
     episodes = [each for task, group in zip(tasks, groups, strict=True) if group.status.ok for each in task["rollouts"]]
     figures = _rewards(groups, episodes, pass_mark) | _lengths(groups, episodes) if episodes else {}
     return (
@@ -41,6 +43,17 @@ def _task(played: Played, group: Group) -> dict[str, Any]:
         rollouts, error = [each | {"ending": "replies", "error": ""} for each in rollouts], None
     named = {"source": group.source} if group.source else {}
     return named | {"row": group.row, "place": group.place, "error": error, "rollouts": rollouts}
+
+
+def _of_rewritten(replies: Sequence[str], rollouts: Sequence[dict[str, Any]]) -> list[str]:
+    turns = (turn for rollout in rollouts for turn in rollout["turns"] if turn["finish_reason"])
+    for typed, turn in zip(replies, turns, strict=False):
+        if turn["finish_reason"] == "end" and turn["response"].strip() != typed.strip():
+            return [
+                f"By its chat template, the model would write {quote(turn['response'])} for {quote(typed)}, so that "
+                'is the text that your code gets. For the answer alone, have it take `message`, and read its "content".'
+            ]
+    return []
 
 
 def _rewards(groups: Sequence[Group], episodes: Sequence[dict[str, Any]], pass_mark: float) -> dict[str, Any]:
