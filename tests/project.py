@@ -1,9 +1,11 @@
 """A user's folder with a config, tasks and a reward for the tiny model, and reading back what a run wrote."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 REWARD = """
 def score(response, answer):
@@ -81,7 +83,8 @@ def invoke(*arguments):
 
     from tidemill.cli.app import app
 
-    return CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
+    with mock.patch.dict(os.environ):  # which a command may change, as its process's own
+        return CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
 
 
 def invoke_for_json(*arguments):

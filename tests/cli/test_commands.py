@@ -89,6 +89,7 @@ def test_init_writes_a_valid_recipe_and_overwrites_nothing(tmp_path, recipe):
 
 
 @pytest.mark.parametrize("config", ["config.toml", "nodes.toml"])
+@pytest.mark.slow
 def test_the_gsm8k_recipes_take_its_rows(tmp_path, model_folder, config):
     assert f"sh {tmp_path}/fetch.sh" in command("init", "gsm8k", tmp_path).stdout
     row = {

@@ -52,6 +52,7 @@ def test_loading_holds_little_more_than_it_comes_to(deep, rank, shard, bytes_eac
     assert model.plain_reason is None and bytes_each * parameters < peak < (bytes_each + 0.4) * parameters
 
 
+@pytest.mark.slow
 def test_an_adapter_is_merged_and_saved_without_the_whole_model_in_float32(deep, tmp_path, monkeypatch):
     monkeypatch.setattr(saving, "FILE_BYTES", 2**19)
     (folder, parameters), adapter = deep, tmp_path / "adapter"

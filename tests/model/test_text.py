@@ -21,6 +21,7 @@ def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
         Tokenizer(tmp_path)
 
 
+@pytest.mark.slow
 def test_engine_and_trainer_import_without_the_other_dependencies():
     absent = ["ray", "pydantic", "zmq", "msgspec", "tensordict", "pyarrow", "cloudpickle"]
     program = f"""

@@ -9,6 +9,7 @@ from tidemill.run import loop
 from tidemill.run.monitor.display import Display
 
 
+@pytest.mark.slow
 def test_nothing_slow_runs_on_the_scheduler_s_event_loop(ray_cluster, tmp_path, model_folder, monkeypatch):
     def watch(owner, name):
         def watched(*arguments, **options):

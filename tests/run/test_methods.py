@@ -16,6 +16,7 @@ import tidemill
 from tests import project, tiny
 from tests.run.test_training import rollouts, trained
 from tidemill.cli.evaluate import show_evaluation
+from tidemill.run.evaluation.evaluate import measure
 from tidemill.run.evaluation.target import load_target
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -39,7 +40,8 @@ LORA = ["model.lora.rank=4", "train.learning_rate=0.01", "train.kl_coefficient=0
 
 def evaluation(capsys, target, *, samples=None, pass_mark=1.0, config=None, data=None, reward=None, overrides=()):
     capsys.readouterr()
-    show_evaluation([load_target(str(target), config, data, reward, overrides)], samples, pass_mark, None, as_json=True)
+    targets = [load_target(str(target), config, data, reward, overrides)]
+    show_evaluation(targets, measure(targets, samples, pass_mark, None, keeps_answers=False), None, as_json=True)
     return json.loads(capsys.readouterr().out)
 
 
@@ -49,6 +51,7 @@ def assert_documented(result):
     assert names <= set(re.findall("`(.+?)`", page))
 
 
+@pytest.mark.slow
 def test_dapo_replaces_groups_with_no_spread_and_a_resume_keeps_its_place(tmp_path, model_folder):
     config = project.make(tmp_path, model_folder, ODD_ROWS_ARE_FLAT)
     options = ["train.algorithm=dapo", "train.resample_rounds=1", "train.overlong_share=0.5", "data.eval="]
@@ -141,6 +144,7 @@ def test_an_adapter_resumes_loads_in_transformers_and_is_merged_or_exported_on_r
     assert not torch.allclose(base, expected, atol=0.1)
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_the_adapter_of_one_and_send_it_to_an_engine(adapter_run, tmp_path):
     config, alone = adapter_run
     more = ["train.ranks=2", "engine.replicas=1"]

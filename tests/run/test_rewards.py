@@ -14,6 +14,7 @@ def score(completions, trainer_state, log_metric, **kwargs):
 """
 
 
+@pytest.mark.slow
 def test_a_reward_knows_the_step_and_a_summed_score_is_warned_of_once(tmp_path, model_folder, capsys):
     config = project.make(tmp_path, model_folder, REWARD)
     result = tidemill.train(config, overrides=["train.steps=2", "train.tasks_per_step=3"])

@@ -61,6 +61,7 @@ def assert_each_task_once_within_the_bound(run, folder):
     assert ages == [line["train/max_staleness"] for line in run.metrics] and max(ages) == 2
 
 
+@pytest.mark.slow
 def test_a_resume_runs_the_slow_tasks_that_were_in_flight(tmp_path, model_folder, monkeypatch):
     slow = [row_at(number, 8, 0)[1] for number in (2, 3)]
     holds = [tmp_path / f"hold-{row}" for row in slow]

@@ -41,6 +41,7 @@ def test_format_1_evaluates_as_it_did(ray_cluster, stored):
 
 
 @pytest.mark.parametrize("part", ["", "checkpoints/step-000002"])
+@pytest.mark.slow
 def test_format_1_is_exported_with_its_results(stored, part):
     project.invoke("export", stored / part, out := stored.with_name("out"))
     assert project.weights(out).equal(project.weights(stored / "model"))

@@ -65,3 +65,5 @@ class Experience:
     eid: EID = field(default_factory=EID)
     info: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
+    _added_messages: list[Message] | None = field(default=None, repr=False)
+    """What its prompt adds to the chat of the turn before, for the run's record."""

@@ -90,7 +90,7 @@ class ModelWrapper:
         chat, request = self._restore(messages, self._options | options)
         (turn,) = await self._requests.get_async("demonstration", [((chat, reply), request)])
         self._turns.add(chat, turn, given=reply)
-        turn.info["added_messages"] = _added(chat, request.get("earlier"))
+        turn._added_messages = _added(chat, request.get("earlier"))
         return turn
 
     async def _read_reply(self, text: str, position: int, **options: Any) -> tuple[str, Message, str | None]:
@@ -135,9 +135,8 @@ class ModelWrapper:
         completions = [each for result in results for each in result]
         for rollout, each in zip(cycle(self._rollouts), completions):
             self._turns.add(chat, each)
+            each._added_messages = _added(chat, earlier) if chat else None
             self._sampled.append((rollout, copy.copy(each)))
-            if chat:
-                each.info["added_messages"] = _added(chat, earlier)
             # The task's own were named before the run.
             unread = {*each.info.pop("unread_variables", ())}.difference(self._options.get("chat_template_kwargs", ()))
             each.metrics |= ignored_fields(unread)

@@ -115,7 +115,7 @@ def _row(experience: Experience) -> Row:
         "continues": False,
         "ending": str(info.get("ending", "")),
         "error": encodable(str(info.get("error", ""))),
-        "messages": messages_json(info.get("added_messages")),
+        "messages": messages_json(experience._added_messages),
         "final_observation": messages_json(info.get("final_observation"), _LONGEST_OBSERVATION),
         "turn_reward": finite_number(info.get("turn_reward")),
         "info": _json(info.get("step_info")),
