@@ -34,7 +34,7 @@ from tidemill.cli.app import app
 # Some examples start a Ray of their own, which left alone reaches beyond the machine.
 pytestmark = pytest.mark.isolated
 
-# These need a GPU or a server, go on until they are stopped, change the user's shell, or are patterns. Their flags are checked.
+# These need a GPU or a server, go on until stopped, change the user's shell, or are patterns. Their flags are checked.
 ONLY_PARSED = re.compile(r"train maths/|check puzzles/|dashboard|--url|--watch|--install-completion|\bDIR\b")
 
 

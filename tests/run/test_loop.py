@@ -2,6 +2,7 @@ import asyncio
 import os
 
 import pyarrow.parquet as pq
+import pytest
 
 import tidemill
 from tests import project
