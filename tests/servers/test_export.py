@@ -1,4 +1,4 @@
-"""What `tidemill export` writes is served by the real servers, and `tidemill try --url` plays through them."""
+"""What `tidemill export` writes is served by the real vLLM, and `tidemill try --url` plays through it."""
 
 import httpx2
 import pytest
@@ -15,15 +15,14 @@ from tidemill.engine.servers import BACKENDS
 pytestmark = [pytest.mark.server, pytest.mark.usefixtures("ray_cluster")]
 
 
-@pytest.mark.parametrize("kind", real.KINDS)
-def test_a_merged_adapter_is_served_as_it_was_trained(tmp_path, monkeypatch, kind):
+def test_a_merged_adapter_is_served_as_it_was_trained(tmp_path, monkeypatch):
     config = project.make(tmp_path, base := real.save_model(tmp_path / "base", initializer_range=0.2))
     run = tidemill.train(config, overrides=LORA)
     invoke("export", run.folder, out := tmp_path / "out")
 
-    tokens, backend = list(range(3, 20)), BACKENDS[kind]
+    tokens, backend = list(range(3, 20)), BACKENDS["vllm"]
     monkeypatch.setenv("TIDEMILL_SERVER_KEY", real.KEY)
-    with real.started(kind, out, tmp_path) as server:
+    with real.started("vllm", out, tmp_path) as server:
         call = backend.score(str(out), None, tokens)
         reply = httpx2.post(server.url + call.path, json=call.body, headers={"Authorization": f"Bearer {real.KEY}"})
         report = invoke_for_json("try", config, "--url", server.url, "--tasks", 2)

@@ -31,8 +31,10 @@ def slow(*values):
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_target_fits_80_gb_by_trace_and_by_estimate(target, tmp_path):
     name, tokens, settings = TARGETS[target]
-    traced, estimated = trace_and_estimate(large.save(tmp_path, name), tokens, settings)
-    assert traced + UNTRACED < 80 * GB and estimated == pytest.approx(traced, rel=0.1)
+    large.save(tmp_path, name)
+    if name != "qwen3-32b":  # whose whole trace takes minutes, and is in benchmarks/memory.py
+        traced, estimated = trace_and_estimate(tmp_path, tokens, settings)
+        assert traced + UNTRACED < 80 * GB and estimated == pytest.approx(traced, rel=0.1)
     assert not estimate(
         large.job(tmp_path, tokens, settings), Machine(settings.get("train.ranks", 1), 80 * GB)
     ).shortfall
@@ -43,6 +45,8 @@ def test_a_target_fits_80_gb_by_trace_and_by_estimate(target, tmp_path):
     [
         ("qwen3-8b", 32_768, {"train.kl_coefficient": 0.1}),
         slow("qwen3-8b", 2048, EIGHT | {"train.kl_coefficient": 0.1}),
+        slow("qwen3-32b", 32_768, {"train.ranks": 16}),
+        slow("qwen3-32b", 32_768, LORA | {"train.ranks": 2}),
         slow("qwen3-4b", 8192, {"train.activation_checkpointing": False}),
         slow("llama-8b", 16_384, LORA | EIGHT),
         slow("gemma3-12b", 16_384, EIGHT),
