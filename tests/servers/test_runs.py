@@ -43,7 +43,7 @@ def model(tmp_path):
     return real.save_model(tmp_path / "model")
 
 
-@pytest.mark.parametrize("options", [[], LORA], ids=["all weights", "LoRA"])
+@pytest.mark.parametrize("options", [[], pytest.param(LORA, marks=pytest.mark.slow)], ids=["all weights", "LoRA"])
 @pytest.mark.parametrize("kind", real.KINDS)
 def test_a_run_starts_its_server_and_leaves_neither_it_nor_its_weights(tmp_path, model, monkeypatch, kind, options):
     processes = set()

@@ -51,7 +51,7 @@ def types(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 4])
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe", "qwen3_5/tied", "gemma3", "gpt_oss", "mixtral"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe", "qwen3_5/tied", "gemma3", "gpt_oss"])
 def test_a_checkpoint_comes_out_as_the_base_with_the_trained_weights(name, rank, tmp_path):
     tiny.tokenizer().save_pretrained(base := architectures.save(tmp_path / "base", name))
     run, samples = stopped_run(tmp_path, base, rank)

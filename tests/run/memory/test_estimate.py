@@ -66,9 +66,9 @@ def test_the_estimate_is_within_15_percent_of_a_trace_of_four_layers(name, token
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-@pytest.mark.parametrize("case", resident.CASES)
-def test_the_estimate_is_within_15_percent_of_each_process_s_peak(case, tmp_path):
-    measured, estimated = resident.measured_and_estimated(tmp_path, *resident.CASES[case])
+def test_the_estimate_is_within_15_percent_of_each_process_s_peak(tmp_path):
+    """Each case takes a minute. benchmarks/memory.py runs them all."""
+    measured, estimated = resident.measured_and_estimated(tmp_path, *resident.CASES["two ranks and an engine"])
     assert estimated == pytest.approx(measured, rel=0.15)
 
 

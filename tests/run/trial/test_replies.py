@@ -133,7 +133,10 @@ def test_bad_input_gets_one_message(config, arguments, message):
     "name",
     [
         pytest.param(each, marks=() if each == "gptoss" else pytest.mark.slow)
-        for each in [*families.QUICK, "qwen3_thinking_2507"]
+        for each in [
+            *{families.family_of(name).format: name for name in families.QUICK}.values(),
+            "qwen3_thinking_2507",
+        ]
     ],
 )
 def test_a_typed_call_and_a_bare_answer_are_read_in_every_chat_format(name, tmp_path):
