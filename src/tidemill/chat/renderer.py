@@ -106,7 +106,7 @@ class Renderer:
         template, tools, variables = self.template, self.options.tools, self.options.chat_template_kwargs
         if not (template.has_tools and template.shows_results_without_calls):
             chat = with_results_from_user(chat)
-        if tools and not (template.has_tools and template.lists_tools):
+        if tools and not template.takes_tools:
             chat, tools = with_tools_described(chat, tools, self._example(), as_system=template.takes_system), ()
         if tools and not template.shows_any_schema:
             tools = [*map(simplified, tools)]

@@ -139,6 +139,11 @@ class Template:
     def lists_tools(self) -> bool:
         return _CALL.name in self._probe(tools=_TOOLS)
 
+    @property
+    def takes_tools(self) -> bool:
+        """Whether it is given the tools. If not, they are described in the first message."""
+        return self.has_tools and self.lists_tools
+
     @cached_property
     def shows_any_schema(self) -> bool:
         """Many templates write a tool in a notation of their own, which has no references and needs every field."""

@@ -68,9 +68,9 @@ def _folder_of(name: str, weights: bool, revision: str | None = None) -> Path:
 
 
 @contextlib.contextmanager
-def errors_in_section(section: str) -> Iterator[None]:
-    """Make the block's errors name `SECTION.name` in place of `model.name`."""
+def errors_naming(key: str) -> Iterator[None]:
+    """Make the block's errors name that key or flag in place of `model.name`."""
     try:
         yield
     except InputError as error:
-        raise InputError(str(error).replace("model.name", f"{section}.name", 1)) from None
+        raise InputError(str(error).replace("model.name", key, 1)) from None

@@ -10,7 +10,7 @@ from tidemill.core.errors import InputError, quote
 from tidemill.core.user_code import forget_user_files
 from tidemill.data.config import is_hub_dataset
 from tidemill.model.config import LoraConfig
-from tidemill.model.source import find_pretrained
+from tidemill.model.source import errors_naming, find_pretrained
 from tidemill.run.config import RunConfig, flattened
 from tidemill.run.config.file import ConfigSource, load_config, model_name_of, sections_of
 from tidemill.run.folder.code_digest import code_references
@@ -86,10 +86,8 @@ def with_other_model(target: EvalTarget, named: Named) -> EvalTarget:
     """The same tasks, prompts, reward and limits."""
     name = _name_of(named)
     if not (weights := find_weights(name)):
-        try:
+        with errors_naming("--against"):
             find_pretrained(model_name_of(name), weights=False)
-        except InputError as error:
-            raise InputError(str(error).replace("model.name", "--against", 1)) from None
     return _target(name, model_name_of(name), weights, target.inputs)
 
 

@@ -49,8 +49,7 @@ def export(
         else:
             tokenizer = write_model(weights, scratch, rounding, display)
             form = f"The weights are in {stored}{f', with a LoRA adapter of rank {rank} merged in' if rank else ''}."
-        template = tokenizer.chat.renderer(ChatOptions()).template
-        lists_tools = template.has_tools and template.lists_tools
+        lists_tools = tokenizer.chat.renderer(ChatOptions()).template.takes_tools
         card = model_card(weights, folder.resolve().name, form, is_adapter=as_adapter, lists_tools=lists_tools)
         (scratch / "README.md").write_text(encodable(card), "utf-8")
         size = sum(file.stat().st_size for file in scratch.rglob("*") if file.is_file())

@@ -14,7 +14,7 @@ from typing import Any
 
 from tidemill.core.errors import InputError, first_line
 from tidemill.model import files
-from tidemill.model.source import Pretrained, errors_in_section, find_pretrained
+from tidemill.model.source import Pretrained, errors_naming, find_pretrained
 from tidemill.run.config import RunConfig
 
 SAMPLE_BYTES = 64 * 2**20
@@ -37,7 +37,7 @@ def digest_models(config: RunConfig) -> dict[str, ModelDigest]:
         except InputError:
             continue
         if is_served or files.has_weights(found.folder):
-            with errors_in_section(section):
+            with errors_naming(f"{section}.name"):
                 digests[section] = digest_model(found, with_weights=not is_served)
     return digests
 

@@ -13,7 +13,7 @@ from tidemill.model.config import ModelConfig
 from tidemill.model.loading.architecture import check_loadable
 from tidemill.model.loading.lora_targets import check_targets
 from tidemill.model.loading.pretrained import blank_module
-from tidemill.model.source import Pretrained, errors_in_section
+from tidemill.model.source import Pretrained, errors_naming
 from tidemill.model.text import Tokenizer
 
 
@@ -21,7 +21,7 @@ def check_models(tokenizer: Tokenizer, folder: Path, config: ModelConfig, others
     """`others` are the teacher and the auxiliary models, by section."""
     check_loadable(folder)
     for section, other in others.items():
-        with errors_in_section(section):
+        with errors_naming(f"{section}.name"):
             its_tokenizer = Tokenizer(other.folder, adapter=other.adapter)
         if section == "teacher":
             _check_teacher(its_tokenizer, tokenizer)

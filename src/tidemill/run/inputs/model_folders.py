@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tidemill.core.errors import InputError
-from tidemill.model.source import Pretrained, errors_in_section, find_pretrained
+from tidemill.model.source import Pretrained, errors_naming, find_pretrained
 from tidemill.run.config import RunConfig
 
 
@@ -53,6 +53,6 @@ def _find(config: RunConfig, *, weights: bool, may_lack_weights: bool = False) -
         raise InputError(f"model.name is an adapter, and a new one needs a whole model as its base. {fix}")
     for section, model in config.other_models.items():
         if model.name and (section == "teacher" or not model.url):
-            with errors_in_section(section):
+            with errors_naming(f"{section}.name"):
                 others[section] = find(model.name, weights=weights and not model.url)
     return ModelFolders(own, others)

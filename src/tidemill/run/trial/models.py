@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tidemill.model.config import ModelConfig
-from tidemill.model.source import errors_in_section, find_pretrained
+from tidemill.model.source import errors_naming, find_pretrained
 from tidemill.run.config import RunConfig
 from tidemill.run.folder.base_model import check_base_of_adapter
 from tidemill.run.inputs.model_folders import check_keys
@@ -80,7 +80,7 @@ async def _auxiliary(config: RunConfig, label: str, in_caller: InCaller) -> Any:
         return model
     from tidemill.serving.actors.frozen_model import FrozenModel
 
-    with errors_in_section(f"auxiliary.{label}"):
+    with errors_naming(f"auxiliary.{label}.name"):
         found = await in_caller(lambda: find_pretrained(each.name, weights=True))
     device = config.model.device if each.device == "auto" else each.device
     return FrozenModel(found.folder, ModelConfig(name=str(found.adapter or each.name), device=device, dtype=each.dtype))
