@@ -13,7 +13,7 @@ from tests.waiting import until
 from tidemill.dashboard import curves, journals, rollouts
 from tidemill.dashboard.rollouts import Query
 from tidemill.dashboard.runs import Run, Runs
-from tidemill.run.folder.durable import Journal
+from tidemill.run.folder.durable import JsonLines
 
 CALL = {"id": "a", "name": "sql", "arguments": {"query": "SELECT\n1"}}
 
@@ -191,7 +191,7 @@ class Seen(list):
 
 @given(st.lists(st.tuples(st.sampled_from(["append", "cut", "half a line", "look"]), st.integers(0, 5))))
 def test_a_follower_always_has_what_its_journal_has(tmp_path_factory, actions):
-    journal = Journal(tmp_path_factory.getbasetemp() / "followed.jsonl")
+    journal = JsonLines(tmp_path_factory.getbasetemp() / "followed.jsonl")
     follower, sizes = journals.JournalFollower(journal.path, Seen), [0]
     for number, (action, amount) in enumerate([*actions, ("look", 0)]):
         journal.truncate(sizes[-1])

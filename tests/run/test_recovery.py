@@ -151,7 +151,7 @@ def test_a_full_disk_stops_the_run_and_leaves_its_checkpoint_whole(unbroken, tmp
     def filling(original, step):
         async def fill(loop):
             if loop._progress.step == step:
-                await loop._until_synced()
+                await loop._checkpoints.until_written()
                 (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free))
             return await original(loop)
 

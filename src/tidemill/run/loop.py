@@ -11,8 +11,6 @@ The scheduler shares this event loop, so whatever grows with the batch or waits 
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, ExitStack
-from pathlib import Path
 from typing import Any
 
 from tidemill.core.errors import RunError, TidemillError, TrainerLost
@@ -25,6 +23,7 @@ from tidemill.run.batches.loader import RolloutLoader
 from tidemill.run.batches.metrics import batch_metrics, prefixed, staleness_metrics
 from tidemill.run.batches.tasks import held_out_rows
 from tidemill.run.batches.teacher_contexts import contexts_of, split_rows
+from tidemill.run.checkpoints import Checkpointer
 from tidemill.run.components import Components
 from tidemill.run.folder.best import best_of, has_run_out, held_out_rewards
 from tidemill.run.folder.record import record
@@ -79,11 +78,10 @@ class Loop:
         self._held_out = [source for source in inputs.sources if source.eval]
         self._rows = {source.name: source.train.rows for source in inputs.sources}
         self._on_step = on_step
-        self._first_step = self._saved_step = progress.step
+        self._checkpoints = Checkpointer(inputs.config.train, components, folder, progress, display, lambda _: None)
+        self._first_step = progress.step
         self._last_step = inputs.config.train.steps  # which an early stop lowers
         self._rewards: dict[int, float] = {}  # the held-out ones, by step
-        self._may_save = True  # except between an update and its record, and once saving has failed
-        self._syncing: asyncio.Task[None] | None = None
         self._failures_left = 0  # none is tolerated until a task has succeeded
 
     async def run(self) -> None:
@@ -96,11 +94,12 @@ class Loop:
             while progress.step < self._last_step:
                 await self._store.retry_if_lost(progress.step + 1, self._train_step, self._loader.cancel)
                 await self._finish_step()
-                if self._is_due(config.checkpoint_every) or await in_thread(self._is_new_best):
+                is_due = self._is_due(config.checkpoint_every) or self._checkpoints.is_due_by_time
+                if is_due or await in_thread(self._is_new_best):
                     await self._checkpoint()
         except (Stopped, TidemillError) as error:
             await self._loader.cancel()
-            if self._may_save and not isinstance(error, TrainerLost):
+            if not isinstance(error, TrainerLost):
                 await self._checkpoint()
             if isinstance(error, EveryTaskFailed):
                 # After the checkpoint, so that the user can read the errors, and a resume rolls them back.
@@ -110,14 +109,8 @@ class Loop:
             try:
                 await self._loader.cancel()
             finally:  # even if this is cancelled, since a roll-back may follow
-                await self._until_synced()
-        if not self._folder.has_model(progress.step, merges := self._config.model.lora.merge):
-            self._display.doing("saving the model")
-            await self._engines.sleep()
-            model = self._folder.new_model(
-                progress.step, merges, self._display.say, is_early=progress.step < config.steps
-            )
-            await in_thread(await _write(model, self._learners.save_model))
+                await self._checkpoints.until_written()
+        await self._checkpoints.save_model(self._config.model.lora.merge)
 
     async def _train_step(self) -> None:
         await self._engines.wake_up()
@@ -157,14 +150,16 @@ class Loop:
         assignments = await in_thread(assign, rollouts, updates, config.ranks)
         versions = await self._store.use(lambda _: self._learners.read_rows(self._store.address, assignments))
         staleness = staleness_metrics(rollouts, versions, step, config.max_staleness)
-        self._may_save = False
+        self._checkpoints.may_save = False
         async with self._engines.weights_changing(step):
-            return staleness | await self._learners.train(step, learning_rate(config, step, config.steps))
+            report = await self._learners.train(step, learning_rate(config, step, config.steps))
+            self._checkpoints.check_update(step, report)
+        return staleness | report
 
     async def _record(self, batch: Batch, report: dict[str, float], timer: Timer, before: tuple[int, float]) -> None:
         """Write the rollouts and the ledger, free the rows, and move the progress past the step."""
         progress, (tokens, seconds) = self._progress, await self._work_done()
-        await self._until_synced()
+        await self._checkpoints.before_record()
         await in_thread(record, self._folder, batch)
         metrics = await in_thread(batch_metrics, batch) | {"rollout/computed_tokens": tokens - before[0]}
         await self._collector.clear(batch.step)
@@ -172,7 +167,7 @@ class Loop:
         progress.metrics_bytes = self._folder.metrics.size
         times = {"model": seconds - before[1], **timer.phases, "step": timer.elapsed}
         progress.metrics = metrics | prefixed("train", report) | prefixed("time", times)
-        self._may_save = True
+        self._checkpoints.may_save = True
 
     async def _work_done(self) -> tuple[int, float]:
         """The tokens that the engines have computed so far, and the seconds that the first rank's model has worked."""
@@ -250,30 +245,8 @@ class Loop:
         return batch
 
     async def _checkpoint(self) -> None:
-        progress = self._progress
-        if progress.step == self._saved_step:
-            return
-        self._display.doing("saving a checkpoint")
-        await self._engines.sleep()
-        progress.ledger_bytes, self._may_save = self._folder.ledger.size, False
-        checkpoint = self._folder.new_checkpoint(progress, self._config.train.keep_checkpoints)
-        self._syncing = asyncio.create_task(in_thread(await _write(checkpoint, self._learners.save_checkpoint)))
-        self._saved_step, self._may_save = progress.step, True
-
-    async def _until_synced(self) -> None:
-        syncing, self._syncing = self._syncing, None
-        if syncing:
-            await syncing
+        await self._checkpoints.save()
 
     def _is_due(self, every: int) -> bool:
         step = self._progress.step
         return step in (0, self._last_step) or (every > 0 and step % every == 0)
-
-
-async def _write(
-    new_folder: AbstractContextManager[Path], write: Callable[[Path], Awaitable[None]]
-) -> Callable[[], None]:
-    """Begin `with new_folder as path: await write(path)`. Returns the end of that block, which waits for the disk."""
-    with ExitStack() as stack:
-        await write(await in_thread(stack.enter_context, new_folder))
-        return stack.pop_all().close

@@ -28,7 +28,7 @@ def test_whoever_may_read_a_models_config_may_read_its_weights(tmp_path):
 
 
 def test_a_journal_is_strict_json_and_survives_a_torn_last_line(tmp_path):
-    journal = durable.Journal(tmp_path / "metrics.jsonl")
+    journal = durable.JsonLines(tmp_path / "metrics.jsonl")
     journal.append([{"loss": math.nan}, {"loss": 1.0}])
     journal.truncate(journal.size - 3)
     assert journal.read() == [{"loss": None}]

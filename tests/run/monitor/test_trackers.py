@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import tidemill
 from tests import project
 from tidemill.run.config import TrackingConfig
-from tidemill.run.folder.durable import Journal
+from tidemill.run.folder.durable import JsonLines
 from tidemill.run.inputs.read import read_inputs
 from tidemill.run.monitor.trackers import tracking
 
@@ -39,7 +39,7 @@ def test_a_run_that_learns_nothing_says_why_and_both_trackers_get_its_metrics(
 
 
 def test_tensorboard_has_each_step_once_after_a_rollback(tmp_path):
-    record = Journal(tmp_path / "metrics.jsonl")
+    record = JsonLines(tmp_path / "metrics.jsonl")
     with tracking(TrackingConfig(tensorboard=True), tmp_path, {"config": {}}, [], pytest.fail) as (write,):
         for step, value in [(1, 1.0), (2, 2.0), (3, 3.0), (2, 20.0), (3, None)]:
             kept = record.read()[: step - 1]

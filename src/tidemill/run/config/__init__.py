@@ -25,6 +25,12 @@ class LoopConfig(Options):
     max_staleness: int = option(
         0, "How many steps rollouts may run ahead of the trainer. 0 is synchronous.", resumable=True, ge=0
     )
+    take_ready: bool = option(
+        False,
+        "A step [takes the groups that are complete](../how-to/handle-slow-rollouts.md#train-on-what-is-ready), and "
+        "doesn't wait for its own tasks. It needs a `max_staleness`.",
+        resumable=True,
+    )
     ranks: int = option(
         1, "Trainer processes, one for each GPU. Several shard the model with FSDP2.", resumable=True, ge=1
     )
@@ -37,6 +43,13 @@ class LoopConfig(Options):
     checkpoint_every: int = option(
         10,
         "Steps between checkpoints, in addition to those at the end and on Ctrl-C. 0 means only those.",
+        resumable=True,
+        ge=0,
+    )
+    checkpoint_every_s: float | None = option(
+        None,
+        "Also save a checkpoint after the first step that ends this many seconds after the last one. 0 means never. By "
+        "default 1,800, or 0 if `checkpoint_every` is 0.",
         resumable=True,
         ge=0,
     )

@@ -71,6 +71,9 @@ def conflicts(config: RunConfig) -> Iterator[tuple[str, str]]:
     if train.max_staleness and config.scheduler.over_rollout.ratio:
         fix = "Both deal with slow tasks: set one of them to 0."
         yield "train.max_staleness", f"train.max_staleness and scheduler.over_rollout.ratio are both set. {fix}"
+    if train.take_ready and not train.max_staleness:
+        why = "chooses among tasks that are sampled ahead, and train.max_staleness is 0"
+        yield "train.take_ready", f"train.take_ready {why}. Set that, say to 4."
     yield from _of_best(config)
     yield from _of_engines(config)
 

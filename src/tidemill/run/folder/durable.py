@@ -61,7 +61,7 @@ def write_json(path: Path, value: Any) -> None:
         partial.write_text(json.dumps(value, indent=2) + "\n")
 
 
-class Journal:
+class JsonLines:
     """A JSON Lines file that only grows, except when it is truncated to a length that it once had."""
 
     def __init__(self, path: Path) -> None:

@@ -32,6 +32,7 @@ _NOTABLE = {
     "engine.kind",
     "reward.timeout_s",
     "train.max_staleness",
+    "train.take_ready",
     "scheduler.over_rollout.ratio",
 }
 

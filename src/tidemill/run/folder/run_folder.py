@@ -53,8 +53,9 @@ class Progress:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.ledger = durable.Journal(path / "ledger.jsonl")
-        self.metrics = durable.Journal(path / "metrics.jsonl")
+        self.ledger = durable.JsonLines(path / "ledger.jsonl")
+        self.metrics = durable.JsonLines(path / "metrics.jsonl")
+        self.journal = path / "journal.bin"
         self.model = path / "model"
         self.blocks = path / "blocks"
         self.servers = path / "servers"
@@ -154,9 +155,19 @@ class RunFolder:
         with self._reading(self._manifest):
             return (stored := self._stored()) | {"config": dict(stored["config"])}
 
+    def outdates_journal(self, manifest: Manifest) -> bool:
+        """Whether there are recorded groups that this config, model or code might not have sampled and scored so."""
+        if not self.journal.exists():
+            return False
+        stored, changes = self._stored(), self._changes(manifest)
+        is_compared = all(key in stored for key in ("code", "models"))
+        return not is_compared or bool(differences(stored, manifest) or changes.refused or changes.mended)
+
     def roll_back(self, manifest: Manifest) -> Progress:
         """Return the folder to its last checkpoint, or to the start."""
         progress = self._progress()
+        if self.outdates_journal(manifest):
+            self.journal.unlink()
         ranking = self._ranking_under(manifest, progress.step) if progress.step else {}
         durable.write_json(self._manifest, manifest | {"has_checkpoint": bool(progress.step)} | ranking)
         for folder in (self._rollouts, self._checkpoints, self.path):

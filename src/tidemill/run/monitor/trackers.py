@@ -11,7 +11,7 @@ from typing import Any
 
 from tidemill.core.errors import InputError, first_line
 from tidemill.run.config import TrackingConfig
-from tidemill.run.folder.durable import Journal
+from tidemill.run.folder.durable import JsonLines
 
 Line = Mapping[str, Any]
 Write = Callable[[Line], None]
@@ -68,7 +68,7 @@ class _TensorBoard:
     """Its files are written anew from the record at each start and rollback, so they have each step once."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._record = folder / "tensorboard", Journal(folder / "metrics.jsonl")
+        self._folder, self._record = folder / "tensorboard", JsonLines(folder / "metrics.jsonl")
         self._writer: Any = None
         self._step = math.inf
 
