@@ -4,23 +4,26 @@ A step is recorded only once its update is in the weights, and a request to stop
 wherever the loop stops, the weights and the record agree, and can be saved together. Nothing that needs the store comes
 between them either, so a step that is run again for lost rows has not been trained on.
 
-A checkpoint is synced to the disk while the next step runs, and is complete before that step is recorded.
+The journal has every finished group and every step since the last checkpoint. After a death, the loader gives those
+steps' batches again, and the loop trains on them as on any other.
 
 The scheduler shares this event loop, so whatever grows with the batch or waits for a disk runs on a thread.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from typing import Any
 
-from tidemill.core.errors import RunError, TidemillError, TrainerLost
+from tidemill.core.errors import RunError, StepInterrupted, TidemillError, TrainerLost
 from tidemill.core.seeds import derive_seed
-from tidemill.core.waiting import in_thread
+from tidemill.core.waiting import cancel, in_thread
 from tidemill.run.batches.advantages import compute_advantages
 from tidemill.run.batches.assignment import assign
 from tidemill.run.batches.batch import Batch, TrainingRollout
 from tidemill.run.batches.loader import RolloutLoader
 from tidemill.run.batches.metrics import batch_metrics, prefixed, staleness_metrics
+from tidemill.run.batches.recorded import step_record
 from tidemill.run.batches.tasks import held_out_rows
 from tidemill.run.batches.teacher_contexts import contexts_of, split_rows
 from tidemill.run.checkpoints import Checkpointer
@@ -30,6 +33,7 @@ from tidemill.run.folder.record import record
 from tidemill.run.folder.run_folder import Progress, RunFolder
 from tidemill.run.inputs.read import Inputs
 from tidemill.run.interrupts import Stopped, unless_stopped
+from tidemill.run.journal.journal import Journal
 from tidemill.run.monitor.display import Display
 from tidemill.run.monitor.timer import Timer
 from tidemill.trainer.choice import choose_algorithm
@@ -73,12 +77,13 @@ class Loop:
         self._config, self._algorithm = inputs.config, choose_algorithm(inputs.config.train)
         self._collector, self._store = components.collector, components.store
         self._learners, self._engines = components.learners, components.engines
-        self._loader = RolloutLoader(components.collector, progress, inputs.config)
+        self._journal = self._collector.sampler.journal = Journal(folder.journal, display.warn_once)
+        self._loader = RolloutLoader(components.collector, self._journal, progress, inputs.config)
         self._folder, self._progress, self._display, self._stop = folder, progress, display, stop
         self._held_out = [source for source in inputs.sources if source.eval]
         self._rows = {source.name: source.train.rows for source in inputs.sources}
         self._on_step = on_step
-        self._checkpoints = Checkpointer(inputs.config.train, components, folder, progress, display, lambda _: None)
+        self._checkpoints = Checkpointer(inputs.config.train, components, folder, progress, display, self._journal.trim)
         self._first_step = progress.step
         self._last_step = inputs.config.train.steps  # which an early stop lowers
         self._rewards: dict[int, float] = {}  # the held-out ones, by step
@@ -86,9 +91,29 @@ class Loop:
 
     async def run(self) -> None:
         """Train to the last step and write the model. If the run is stopped or can't go on, save and raise."""
-        config, progress = self._config.train, self._progress
-        self._display.begin(progress.step, config.steps)
+        self._display.begin(self._progress.step, self._config.train.steps)
         self._rewards = await in_thread(self._folder.held_out_rewards, self._line)
+        async with AsyncExitStack() as stack:  # each even if this is cancelled, since a roll-back may follow
+            stack.push_async_callback(self._journal.close)
+            stack.push_async_callback(self._checkpoints.until_written)
+            stack.push_async_callback(self._loader.cancel)
+            await self._open_journal()
+            await self._train()
+        self._journal.check()
+        await self._checkpoints.save_model(self._config.model.lora.merge)
+
+    async def _open_journal(self) -> None:
+        steps, groups = await self._journal.open(self._progress, self._config.train.steps)
+        kept = [
+            f"{count:,} {what}{'s' * (count > 1)}"
+            for count, what in ((steps, "step"), (groups, "further group"))
+            if count
+        ]
+        if kept:
+            self._display.say(f"From the journal, with no new sampling: {' and '.join(kept)}.")
+
+    async def _train(self) -> None:
+        config, progress = self._config.train, self._progress
         try:
             await self._finish_step()
             while progress.step < self._last_step:
@@ -105,12 +130,6 @@ class Loop:
                 # After the checkpoint, so that the user can read the errors, and a resume rolls them back.
                 await in_thread(record, self._folder, error.batch)
             raise
-        finally:
-            try:
-                await self._loader.cancel()
-            finally:  # even if this is cancelled, since a roll-back may follow
-                await self._checkpoints.until_written()
-        await self._checkpoints.save_model(self._config.model.lora.merge)
 
     async def _train_step(self) -> None:
         await self._engines.wake_up()
@@ -121,7 +140,7 @@ class Loop:
             if context := self._config.teacher.context:
                 await self._score_as_teacher(batch, context)
             rollouts = await in_thread(compute_advantages, batch, self._algorithm, self._config)
-            report = await self._update(batch.step, rollouts)
+            report = await self._update(batch, rollouts)
         with timer.phase("publish"):
             await self._engines.publish()
         await self._record(batch, report, timer, work_before)
@@ -142,19 +161,41 @@ class Loop:
         for group in groups:
             group.teacher_scores = [next(remaining) for _ in group.turns]
 
-    async def _update(self, step: int, rollouts: list[TrainingRollout]) -> dict[str, float]:
+    async def _update(self, batch: Batch, rollouts: list[TrainingRollout]) -> dict[str, float]:
         """Hand each rank its rollouts, and train on them. Returns the trainer's metrics."""
-        config, seed = self._config.train, derive_seed(self._config.train.seed, "updates", step)
+        config, step = self._config.train, batch.step
+        # A step that is replayed keeps the options that it had, or it would give other weights.
+        recorded = self._journal.step(step) or step_record(batch, config, learning_rate(config, step, config.steps))
         self._display.doing("training")
+        seed = derive_seed(config.seed, "updates", step)
         updates = await in_thread(plan_updates, rollouts, config, self._config.rollout.max_new_tokens, seed)
         assignments = await in_thread(assign, rollouts, updates, config.ranks)
         versions = await self._store.use(lambda _: self._learners.read_rows(self._store.address, assignments))
-        staleness = staleness_metrics(rollouts, versions, step, config.max_staleness)
+        staleness = staleness_metrics(rollouts, versions, step, recorded.max_staleness)
+        self._journal.check()
         self._checkpoints.may_save = False
         async with self._engines.weights_changing(step):
-            report = await self._learners.train(step, learning_rate(config, step, config.steps))
+            report = await self._train_unless_stopped(step, recorded.learning_rate)
             self._checkpoints.check_update(step, report)
+            if not self._journal.step(step):
+                self._journal.add_step(recorded)
         return staleness | report
+
+    async def _train_unless_stopped(self, step: int, rate: float) -> dict[str, float]:
+        """A stop ends the update if the weights have not changed yet. Its groups are in the journal."""
+
+        async def interrupt() -> None:
+            await self._stop.wait()
+            self._learners.interrupt_step()
+
+        interrupting = asyncio.create_task(interrupt())
+        try:
+            return await self._learners.train(step, rate)
+        except StepInterrupted:
+            self._checkpoints.may_save = True
+            raise Stopped from None
+        finally:
+            await cancel([interrupting])
 
     async def _record(self, batch: Batch, report: dict[str, float], timer: Timer, before: tuple[int, float]) -> None:
         """Write the rollouts and the ledger, free the rows, and move the progress past the step."""
@@ -162,7 +203,7 @@ class Loop:
         await self._checkpoints.before_record()
         await in_thread(record, self._folder, batch)
         metrics = await in_thread(batch_metrics, batch) | {"rollout/computed_tokens": tokens - before[0]}
-        await self._collector.clear(batch.step)
+        await self._loader.clear(batch)
         self._loader.advance(batch)
         progress.metrics_bytes = self._folder.metrics.size
         times = {"model": seconds - before[1], **timer.phases, "step": timer.elapsed}
@@ -224,7 +265,7 @@ class Loop:
         for batch in batches:
             await in_thread(record, self._folder, batch)
             self._progress.metrics |= await in_thread(batch_metrics, batch)
-        await collector.clear(step)
+            await self._loader.clear(batch)
         self._progress.metrics["time/eval"] = timer.elapsed
 
     async def _collect(self, activity: str, collecting: Awaitable[Batch]) -> Batch:

@@ -13,7 +13,7 @@ def test_every_task_is_trained_once_and_none_is_left_behind_twice(steps, size, r
         plan = plan_step(step, numbers.take(size), left_behind, config, ratio)
         assert plan.wait_for >= max(1, size * (1 - ratio) - 1e-6) and len(plan.numbers) < 3 * size
         finished = random.sample(plan.numbers, random.randint(plan.wait_for, len(plan.numbers)))
-        left_behind = plan.left_behind_after(left_behind, set(plan.numbers) - set(finished))
+        left_behind = dict.fromkeys({*left_behind, *plan.numbers} - set(finished), step)
         trained += finished
         ever_left += set(plan.numbers) - set(finished)
     assert sorted(trained) == list(range(steps * size))

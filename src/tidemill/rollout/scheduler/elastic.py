@@ -1,5 +1,8 @@
 """The scheduler as a training run uses it: it may gain and lose runners and engines while it works."""
 
+import asyncio
+import contextlib
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +12,7 @@ from tidemill.cluster.autoscale.lease import NodeLease
 from tidemill.core.user_files import UserFolder
 from tidemill.rollout.config import SchedulerConfig
 from tidemill.rollout.messages import BatchId, Routes
+from tidemill.rollout.results import Status
 from tidemill.rollout.scheduler.scheduler import Scheduler, leading_number
 from tidemill.rollout.scheduler.work import RUNNERS_OWN_STATE
 from tidemill.workflows.workflow import Task
@@ -47,6 +51,16 @@ class ElasticScheduler(Scheduler):
         numbers = self._schedule(tasks, batch_id, leading_number(batch_id) if step is None else step)
         self.on_schedule()
         return numbers
+
+    async def until_finished(self, batch_id: BatchId, deadline: float | None) -> None:
+        """Wait until the batch has a status to take, or until that time of `time.monotonic`."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None if deadline is None else deadline - time.monotonic()):
+                await self._until(lambda: self._queue.counts(batch_id)[0] > 0)
+
+    def take(self, batch_id: BatchId) -> list[Status]:
+        """The statuses so far. Each is handed out once."""
+        return self._queue.take(batch_id)[0]
 
     async def occupy(self, lease: NodeLease, runners: int) -> None:
         """Keep so many runners on the leased node until it drains. Returns once they have left."""

@@ -28,10 +28,12 @@ def collate(
     rows = zip(*(columns.get(name, ()) for name in FIELDS), strict=True)
     samples, versions_by_rollout = [], {}
     for each in rollouts:
-        advantages, versions = np.broadcast_to(each.advantage, each.trained_tokens), []
-        for tokens, logprobs, its_versions, mask, temperature, allowed in (next(rows) for _ in each.rows.rows):
-            if count := int(mask.sum()):
-                advantage, advantages = advantages[:count], advantages[count:]
+        own = [next(rows) for _ in each.rows.rows]
+        advantages, versions = np.broadcast_to(each.advantage, sum(int(row[3].sum()) for row in own)), []
+        for tokens, logprobs, its_versions, sampled, temperature, allowed in own:
+            count, mask = int(sampled.sum()), sampled & ((its_versions < 0) | (its_versions >= (each.min_version or 0)))
+            advantage, advantages = advantages[:count][mask[sampled].numpy()], advantages[count:]
+            if len(advantage):
                 sequence = tokens.long().numpy(), positions_of(tokens, mask), temperature
                 sampling = logprobs[mask].numpy()
                 samples.append(Sample(*sequence, sampling, advantage, each.rollout, each.group, allowed=allowed))

@@ -10,7 +10,7 @@ from tidemill.trainer.algorithms import Algorithm, overlong_penalty
 
 
 def compute_advantages(batch: Batch, algorithm: Algorithm, config: RunConfig) -> list[TrainingRollout]:
-    """A rollout with no advantage or no sampled token is left out. Each group keeps its advantages, for the record."""
+    """A rollout with no advantage or no token to train is left out. Groups keep their advantages, for the record."""
     rollouts: list[TrainingRollout] = []
     # By name, so that the order in which tasks have finished can't reach the mini-batches.
     for group in sorted(batch.kept, key=lambda group: group.task):
@@ -21,10 +21,11 @@ def compute_advantages(batch: Batch, algorithm: Algorithm, config: RunConfig) ->
                 log_ratios = np.concatenate([group.teacher_scores[index].log_ratios for index in indexes])
                 advantage = config.teacher.kl_coef * log_ratios + config.teacher.reward_weight * (advantage or 0.0)
             turns = [group.turns[index] for index in indexes]
-            if advantage is not None and (trained := sum(turn["response_tokens"] for turn in turns)):
+            trained = sum(turn["response_tokens"] for turn in turns) - group.stale_tokens(indexes)
+            if advantage is not None and trained:
                 rows, prompt = group.status.rows.select(indexes), turns[0]["prompt_tokens"]
-                tokens = sum(turn["length"] for turn in turns)
-                rollouts.append(TrainingRollout(group.task, len(rollouts), rows, advantage, prompt, tokens, trained))
+                sizes = prompt, sum(turn["length"] for turn in turns), trained
+                rollouts.append(TrainingRollout(group.task, len(rollouts), rows, advantage, *sizes, group.min_version))
     return rollouts
 
 

@@ -1,5 +1,6 @@
 """A step's batch: each task's group of rollouts, as the driver knows it. The tokens stay in the store. No I/O."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -48,6 +49,8 @@ class TrainingRollout(NamedTuple):
     tokens: int
     """The length of all its sequences."""
     trained_tokens: int
+    min_version: int | None = None
+    """Tokens of older policy versions are not trained on, nor counted above. They keep their entries of `advantage`."""
 
 
 @dataclass
@@ -77,6 +80,16 @@ class Group:
     """The step that first ran it, and didn't wait for it."""
     is_filtered: bool = False
     """Its rewards are all equal, so dynamic sampling has dropped it and cleared its rows."""
+    versions: list[dict[int, int]] = field(default_factory=list)
+    """For each row, how many of its sampled tokens each policy version has sampled, where that is known."""
+    min_version: int | None = None
+    """Tokens of older versions are left out of its step."""
+    resampled: int = 0
+    """How often it has finished before, and then grown too stale."""
+    record_id: str = ""
+    """In the journal."""
+    is_restored: bool = False
+    """It has come from the journal."""
 
     @cached_property
     def rollouts(self) -> dict[int, list[int]]:
@@ -91,6 +104,24 @@ class Group:
         """For each rollout, the reward of its last turn that has one."""
         given = {rollout: [self.turns[i]["reward"] for i in turns[::-1]] for rollout, turns in self.rollouts.items()}
         return {rollout: next((each for each in its if each is not None), None) for rollout, its in given.items()}
+
+    @property
+    def version_range(self) -> tuple[int, int] | None:
+        known = set[int]().union(*self.versions)
+        return (min(known), max(known)) if known else None
+
+    @property
+    def newest_version(self) -> int | None:
+        """None if any token is of no known version, and so never stale."""
+        known = sum(sum(its.values()) for its in self.versions)
+        has_unknown = known < sum(turn["response_tokens"] for turn in self.turns)
+        return None if has_unknown or not self.version_range else self.version_range[1]
+
+    def stale_tokens(self, indexes: Iterable[int]) -> int:
+        """How many tokens of those rows are older than `min_version`."""
+        if (oldest := self.min_version) is None:
+            return 0
+        return sum(count for i in indexes for version, count in self.versions[i].items() if version < oldest)
 
     @property
     def lacks_spread(self) -> bool:

@@ -23,10 +23,10 @@ def batch_metrics(batch: Batch) -> dict[str, Any]:
     metrics |= warning_metrics(batch)
     if batch.split != "train":
         return metrics
-    whole = {"replacements": len(batch.replacements), "left_behind": len(batch.left_behind)}
-    return metrics | prefixed(
-        "rollout", whole | {"time_limit": batch.timeout_s, "replaced_runners": batch.replaced_runners}
-    )
+    whole: dict[str, Any] = {"replacements": len(batch.replacements), "left_behind": len(batch.left_behind)}
+    whole |= {"time_limit": batch.timeout_s, "replaced_runners": batch.replaced_runners}
+    whole["restored"] = sum(group.is_restored for group in batch.groups)
+    return metrics | prefixed("rollout", whole | _past_the_bound([each for each in batch.kept if each.status.ok]))
 
 
 def warning_metrics(batch: Batch) -> dict[str, int]:
@@ -103,6 +103,19 @@ def _group_metrics(batch: Batch, groups: Sequence[Group]) -> dict[str, Any]:
     }
     metrics = prefixed("reward", reward) | prefixed("reward/parts", parts) | prefixed("rollout", rollout | shared)
     return metrics | prefixed("distill", _divergence(groups))
+
+
+def _past_the_bound(groups: Sequence[Group]) -> dict[str, float | None]:
+    """Nothing unless the step has taken what was ready, or a resume has sampled a group again."""
+    if all(group.min_version is None and not group.resampled for group in groups):
+        return {}
+    stale = [group.stale_tokens(range(len(group.turns))) for group in groups]
+    sampled = sum(turn["response_tokens"] for group in groups for turn in group.turns)
+    return {
+        "stale_tokens": sum(stale) / sampled if sampled else None,
+        "partly_stale_groups": _mean([*map(bool, stale)]),
+        "resampled_groups": _mean([bool(group.resampled) for group in groups]),
+    }
 
 
 def _reward_timeouts(groups: Sequence[Group]) -> int:

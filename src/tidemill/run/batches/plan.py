@@ -38,15 +38,11 @@ class StepPlan:
     carried_over: Mapping[int, int]
     """The tasks that earlier steps left behind, each with the step that did."""
 
-    def left_behind_after(self, before: Mapping[int, int], unfinished: Iterable[int]) -> dict[int, int]:
-        still = {number: step for number, step in before.items() if number not in self.carried_over}
-        return still | dict.fromkeys(unfinished, self.step)
-
 
 def plan_step(
     step: int, fresh: list[int], left_behind: Mapping[int, int], config: LoopConfig, ratio: float
 ) -> StepPlan:
     if not ratio or step == config.steps or len(left_behind) >= config.tasks_per_step:
-        return StepPlan(step, [*left_behind, *fresh], len(left_behind) + len(fresh), left_behind)
+        return StepPlan(step, [*left_behind, *fresh], len(left_behind) + len(fresh), dict(left_behind))
     optional = math.floor(round(len(fresh) * ratio, 9))  # 0.29 * 100 is just under 29
     return StepPlan(step, fresh, max(1, len(fresh) - optional), {})

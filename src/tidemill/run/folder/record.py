@@ -148,5 +148,7 @@ def ledger_entry(batch: Batch, group: Group) -> dict[str, Any]:
         "timeouts": status.timeouts,
         "interruptions": status.interruptions,
         "left_behind_at": group.left_behind_at,
+        "resampled": group.resampled,
+        "stale_tokens": not group.is_filtered and group.stale_tokens(range(len(group.turns))),
     }
     return entry | {name: value for name, value in optional.items() if value}

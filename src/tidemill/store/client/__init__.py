@@ -16,7 +16,7 @@ from tidemill.store.client import leasing, reading, writing
 from tidemill.store.client.context import ClientContext, checked_name, integer
 from tidemill.store.client.transport_pool import TransportPool
 from tidemill.store.client.writing import Group, NewRows
-from tidemill.store.codec.columns import Column, from_cells, to_tensordict
+from tidemill.store.codec.columns import Cells, Column, from_cells, to_tensordict
 from tidemill.store.errors import StoreError
 from tidemill.store.meta import BatchMeta, pick
 from tidemill.store.protocol import wire
@@ -117,6 +117,11 @@ class Client:
         return from_cells((yield from reading.read(self._context, meta)), nested=False)
 
     @_blocking
+    def _get_cells(self, meta: BatchMeta) -> Operation[dict[str, Cells]]:
+        """The rows as the store keeps them, which `put` takes too. Neither then imports torch."""
+        return reading.read(self._context, meta)
+
+    @_blocking
     def ack(self, meta: BatchMeta) -> Operation[None]:
         """Acknowledge leased rows, so that their task name never gets them again. Any client may do it."""
         return leasing.settle(self._context, meta, finished=True)
@@ -153,6 +158,7 @@ class Client:
     get_meta_async = _async_twin(get_meta)
     get_data_async = _async_twin(get_data)
     get_columns_async = _async_twin(get_columns)
+    _get_cells_async = _async_twin(_get_cells)
     ack_async = _async_twin(ack)
     release_async = _async_twin(release)
     clear_async = _async_twin(clear)

@@ -55,6 +55,8 @@ def _tensors() -> Any:
 
 
 def _encode(column: Any, like: FieldType | None) -> Cells:
+    if isinstance(column, Cells):
+        return column
     tensor = getattr(sys.modules.get("torch"), "Tensor", ())
     if isinstance(column, tensor):
         return _tensors().encode(column, like)

@@ -1,0 +1,1 @@
+"""The journal: the finished groups and the trained steps that no checkpoint covers yet."""

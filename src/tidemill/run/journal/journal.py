@@ -1,0 +1,126 @@
+"""The journal as the event loop uses it. One thread does all its I/O, in order, and nobody waits for a write.
+
+Since records reach the file in order, any part of it from the start is a state that the run has been in.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import numpy as np
+
+from tidemill.core.waiting import in_thread
+from tidemill.run.folder.run_folder import Progress
+from tidemill.run.journal.file import JournalFile
+from tidemill.run.journal.records import GroupRecord, Record, StepRecord, not_covered, usable
+from tidemill.store.codec.columns import Cells
+
+# If the disk is slower than the sampling, groups wait here, in the driver's memory.
+_MOST_QUEUED_BYTES = 256 * 2**20
+
+
+class Journal:
+    def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
+        self.path, self._warn = path, warn
+        self._file, self._thread = JournalFile(path), ThreadPoolExecutor(1, "journal")
+        self._groups: dict[str, GroupRecord] = {}  # by id
+        self._latest: dict[str, GroupRecord] = {}  # by task
+        self._steps: dict[int, StepRecord] = {}
+        self._writes: deque[tuple[Future[None], int]] = deque()  # with their sizes
+        self._queued_bytes = self._submitted = 0
+        self._error: Exception | None = None
+
+    async def open(self, checkpoint: Progress, steps: int) -> tuple[int, int]:
+        """Returns how many steps it can replay, and how many finished groups it has besides."""
+        found, damaged_bytes = await asyncio.wrap_future(self._thread.submit(self._file.scan))
+        if damaged_bytes:
+            self._warn_of_damage()
+        self._remember(kept := usable(found, checkpoint, steps))
+        # Or a record that is left out now could pass for a good one, once the run has got to its step again.
+        if damaged_bytes or len(kept) < len(found):
+            self._write(lambda: self._file.keep_only(kept))
+        members = {member.id for step in self._steps.values() for member in step.members}
+        waiting = [each for each in self._latest.values() if each.number is not None and each.id not in members]
+        return len(self._steps), len(waiting)
+
+    async def close(self) -> None:
+        """Wait until all is on the disk."""
+        self._thread.submit(self._file.close)
+        await in_thread(self._thread.shutdown)
+
+    def check(self) -> None:
+        """Raises if a write has failed."""
+        if self._error:
+            raise self._error
+
+    def step(self, step: int) -> StepRecord | None:
+        return self._steps.get(step)
+
+    def group(self, record_id: str) -> GroupRecord:
+        return self._groups[record_id]
+
+    def latest(self, task: str) -> GroupRecord | None:
+        return self._latest.get(task)
+
+    def add_group(self, record: GroupRecord, cells: Mapping[str, Cells]) -> None:
+        self._groups[record.id] = self._latest[record.task] = record
+        body = [cells[name].values.data for name in record.fields]
+        self._write(lambda: self._file.append(record, body), sum(each.nbytes for each in body))
+
+    def add_step(self, record: StepRecord) -> None:
+        self._steps[record.step] = record
+        self._write(lambda: self._file.append(record, []))
+
+    def trim(self, checkpoint: Progress) -> None:
+        """Remove what the checkpoint covers, which must be on the disk."""
+        self._remember(kept := list(not_covered([*self._groups.values(), *self._steps.values()], checkpoint)))
+        self._write(lambda: self._file.keep_only(kept))
+
+    async def until_room(self) -> None:
+        """Before a group is read from the store, to be added."""
+        while self._writes and (self._writes[0][0].done() or self._queued_bytes > _MOST_QUEUED_BYTES):
+            if (oldest := self._writes[0][0]).done():
+                self._queued_bytes -= self._writes.popleft()[1]
+            else:
+                await asyncio.shield(asyncio.wrap_future(oldest))
+        self.check()
+
+    async def cells(self, record: GroupRecord) -> dict[str, Cells] | None:
+        """The group's rows. None if its record has been damaged."""
+        body = await asyncio.wrap_future(self._thread.submit(self._file.body, record))
+        self.check()
+        if body is None:
+            self._warn_of_damage()
+            del self._groups[record.id], self._latest[record.task]
+            return None
+        bounds = pairwise(accumulate((sum(sizes) for _, sizes in record.fields.values()), initial=0))
+        return {
+            name: Cells(kind, sizes, np.frombuffer(body[start:end], np.uint8))
+            for (name, (kind, sizes)), (start, end) in zip(record.fields.items(), bounds, strict=True)
+        }
+
+    def _remember(self, kept: list[Record]) -> None:
+        self._groups = {each.id: each for each in kept if isinstance(each, GroupRecord)}
+        self._latest = {each.task: each for each in self._groups.values()}
+        self._steps = {each.step: each for each in kept if isinstance(each, StepRecord)}
+
+    def _write(self, change: Callable[[], None], size: int = 0) -> None:
+        def write() -> None:
+            if self._error:  # what follows a torn record would make it no longer the last
+                return
+            try:
+                change()
+                if number == self._submitted:  # one sync serves all that have queued up
+                    self._file.sync()
+            except Exception as error:
+                self._error = error
+
+        self._submitted = number = self._submitted + 1
+        self._writes.append((self._thread.submit(write), size))
+        self._queued_bytes += size
+
+    def _warn_of_damage(self) -> None:
+        self._warn(f"{self.path} is cut short or damaged. The groups that are lost with that are sampled again.")
