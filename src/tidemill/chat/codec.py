@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from tidemill.chat.context import ContextGuard
 from tidemill.chat.extension import added_since, before_next_message
 from tidemill.chat.messages import assistant_message
 from tidemill.chat.options import ChatOptions
@@ -44,8 +45,9 @@ class Response(NamedTuple):
 
 
 class ChatCodec:
-    def __init__(self, tokenizer: Any, end_ids: Collection[int]) -> None:
-        """`end_ids` are those that the model's files name."""
+    def __init__(self, tokenizer: Any, end_ids: Collection[int], context_length: int | None = None) -> None:
+        """`end_ids` are those that the model's files name. Text far beyond the context raises `ContextExceeded`."""
+        self._guard = ContextGuard(tokenizer, context_length) if context_length else None
         self._tokenizer, self._stated_ends = tokenizer, frozenset(end_ids)
         self._silent_ids = {tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id}
         self._templates = {is_used: Template(tokenizer, is_used=is_used) for is_used in (True, False)}
@@ -76,6 +78,13 @@ class ChatCodec:
         """Raw text, to which no template is applied."""
         opening = self.renderer(ChatOptions()).opening_of_text(text)
         return Prompt(self._encode_prompt(text, self._templates[False]), text, text, opening)
+
+    def check_excerpt(self, excerpt: str | Sequence[Message], options: ChatOptions) -> None:
+        """Raises `ContextExceeded` if even this part of a prompt is far beyond the context."""
+        with contextlib.suppress(InputError):  # the template may take the whole, and otherwise reports it then
+            text = excerpt if isinstance(excerpt, str) else self.renderer(options).prompt(excerpt).text
+            if self._guard:
+                self._guard.check(text)
 
     def response(
         self,
@@ -203,4 +212,6 @@ class ChatCodec:
         return {text: token for text, token in self._tokenizer.get_added_vocab().items() if text.strip()}
 
     def _encode(self, text: str) -> list[int]:
+        if self._guard:
+            self._guard.check(text)
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -7,6 +7,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import groupby
 
 from tidemill.chat.messages import (
     DEMONSTRATED,
@@ -162,14 +163,10 @@ def with_tools_described(
 def with_results_from_user(chat: list[Message]) -> list[Message]:
     """Results that follow no message with `tool_calls` become one message of the user's."""
     result: list[Message] = []
-    follows_calls = follows_result = False
-    for message in chat:
-        if message["role"] != "tool" or follows_calls:
-            result.append(message)
-            follows_calls, follows_result = message["role"] == "tool" or "tool_calls" in message, False
-            continue
-        earlier = [result.pop()["content"]] if follows_result else []
-        texts = [*earlier, f"<tool_response>{message['content']}</tool_response>"]
-        result.append({"role": "user", "content": "\n".join(texts)})
-        follows_result = True
+    for are_results, messages in groupby(chat, lambda message: message["role"] == "tool"):
+        if are_results and not (result and "tool_calls" in result[-1]):
+            texts = (f"<tool_response>{message['content']}</tool_response>" for message in messages)
+            result.append({"role": "user", "content": "\n".join(texts)})
+        else:
+            result += messages
     return result

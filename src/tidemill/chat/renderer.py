@@ -1,11 +1,12 @@
 """A chat as the text that a model continues, with one request's options."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from tidemill.chat.history import History, with_results_from_user, with_tools_described
-from tidemill.chat.messages import SAMPLED, TEMPLATED_ALREADY, ToolCall, normalized
+from tidemill.chat.messages import SAMPLED, TEMPLATED_ALREADY, Schema, ToolCall, normalized
 from tidemill.chat.options import ChatOptions
 from tidemill.chat.parsing.formats import FORMATS, HERMES, CallFormat
 from tidemill.chat.parsing.parser import Parser
@@ -110,17 +111,23 @@ class Renderer:
             chat, tools = with_tools_described(chat, tools, self._example(), as_system=template.takes_system), ()
         if tools and not template.shows_any_schema:
             tools = [*map(simplified, tools)]
-        for index, message in enumerate(chat):
-            role = message["role"]
-            is_first_system = role == "system" and not index and template.takes_system
-            is_usual = is_first_system or role in ("user", "assistant", "tool")
-            marked = () if is_usual else [*chat[:index], message | {"content": OTHER}, *chat[index + 1 :]]
-            if marked and OTHER not in template.apply(marked, tools, variables):
-                raise InputError(
-                    f"the model's chat template leaves out message {index + 1}, of the role {quote(role)}. "
-                    'Give its text to a message of the role "user".'
-                )
+        self._require_shown(chat, tools)
         return template.apply(chat, tools, variables, is_closed=is_closed)
+
+    def _require_shown(self, chat: list[Message], tools: Sequence[Schema]) -> None:
+        """A template may pass over the roles that it doesn't know."""
+        unusual = {index for index, each in enumerate(chat) if each["role"] not in ("user", "assistant", "tool")}
+        if 0 in unusual and chat[0]["role"] == "system" and self.template.takes_system:
+            unusual.remove(0)
+        if not unusual:
+            return
+        marked = [each | {"content": f"{OTHER}{at}."} if at in unusual else each for at, each in enumerate(chat)]
+        text = self.template.apply(marked, tools, self.options.chat_template_kwargs)
+        if missing := unusual.difference(map(int, re.findall(rf"{OTHER}(\d{{1,9}})\.", text))):
+            raise InputError(
+                f"the model's chat template leaves out message {min(missing) + 1}, of the role "
+                f'{quote(chat[min(missing)]["role"])}. Give its text to a message of the role "user".'
+            )
 
     @cached_property
     def _history(self) -> History:

@@ -53,7 +53,7 @@ class Tokenizer:
 
         ends = [getattr(each, "eos_token_id", None) for each in (self._tokenizer, text_config, generation)]
         self._stated_ends = [i for end in ends if end is not None for i in ([end] if isinstance(end, int) else end)]
-        self.chat = ChatCodec(self._tokenizer, self._stated_ends)
+        self.chat = ChatCodec(self._tokenizer, self._stated_ends, self.context_length)
         self.end_ids = self.chat.end_ids
 
     def encode_text(self, text: str) -> list[int]:

@@ -7,12 +7,14 @@ turn builds on the sampled ids. Cancelling an async call cancels the request in 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import copy
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import cycle
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tidemill.chat.excerpts import excerpts
 from tidemill.chat.streaming.deltas import Delta
 from tidemill.chat.turns import EarlierTurn, SampledTurns
 from tidemill.core.errors import InputError
@@ -26,6 +28,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Scalar = str | int | float | bool | None
+
+# Of more tokens than this, the number is sent first.
+_MANY_TOKENS = 2**18
 
 
 class Listener(NamedTuple):
@@ -56,30 +61,35 @@ class ModelWrapper:
 
     def chat(self, messages: Sequence[Message], **options: Any) -> list[Experience]:
         """Completions of a conversation. Put back a completion's `message` or `response_text` to go on from its ids."""
-        chat, request = self._restore(messages, self._request(options))
+        self._check_size(excerpts(messages), request := self._request(options))
+        chat, request = self._restore(messages, request)
         results = self._requests.get("chat", [((chat,), request)], self._prefix(chat))
         return self._remember(chat, results, request.get("earlier"))
 
     async def chat_async(self, messages: Sequence[Message], **options: Any) -> list[Experience]:
-        chat, request = self._restore(messages, self._request(options))
+        await self._check_size_async(excerpts(messages), request := self._request(options))
+        chat, request = self._restore(messages, request)
         results = await self._requests.get_async("chat", [((chat,), request)], self._prefix(chat))
         return self._remember(chat, results, request.get("earlier"))
 
     def generate(self, prompts: str | Sequence[str], **options: Any) -> list[Experience]:
         """Continuations of plain text, with no chat template: `n` of each prompt, in order."""
-        return self._remember(
-            [], self._requests.get("generate", self._generate(prompts, options), self._prefix(prompts))
-        )
+        calls = self._generate(prompts, options)
+        self._check_size((part for (text,), _ in calls for part in excerpts(text)), {})
+        return self._remember([], self._requests.get("generate", calls, self._prefix(prompts)))
 
     async def generate_async(self, prompts: str | Sequence[str], **options: Any) -> list[Experience]:
-        results = await self._requests.get_async("generate", self._generate(prompts, options), self._prefix(prompts))
-        return self._remember([], results)
+        calls = self._generate(prompts, options)
+        await self._check_size_async((part for (text,), _ in calls for part in excerpts(text)), {})
+        return self._remember([], await self._requests.get_async("generate", calls, self._prefix(prompts)))
 
     def logprobs(self, tokens: Sequence[int] | Tensor, temperature: float = 1.0) -> Tensor:
         """The log-probability of every token but the first."""
+        self._check_size([len(tokens)] if len(tokens) > _MANY_TOKENS else [], {})
         return self._requests.get("logprobs", [(([*map(int, tokens)],), {"temperature": temperature})])[0]
 
     async def logprobs_async(self, tokens: Sequence[int] | Tensor, temperature: float = 1.0) -> Tensor:
+        await self._check_size_async([len(tokens)] if len(tokens) > _MANY_TOKENS else [], {})
         return (await self._requests.get_async("logprobs", [(([*map(int, tokens)],), {"temperature": temperature})]))[0]
 
     @property
@@ -106,7 +116,8 @@ class ModelWrapper:
                 sent.extend(part)
                 listener.receive(part)
 
-        chat, request = self._restore(messages, self._request(options))
+        await self._check_size_async(excerpts(messages), request := self._request(options))
+        chat, request = self._restore(messages, request)
         sent, results = list[Delta](), list[list[Experience]]()
         call, prefix = ((chat, sent), request), self._prefix(chat)
         await unless_set(self._requests.stream("stream_chat", call, prefix, receive), listener.has_left)
@@ -116,7 +127,8 @@ class ModelWrapper:
         return self._remember(chat, results, request.get("earlier"))
 
     async def _demonstration(self, messages: Sequence[Message], reply: Message, **options: Any) -> Experience:
-        chat, request = self._restore(messages, self._options | options)
+        await self._check_size_async(excerpts(messages), request := self._options | options)
+        chat, request = self._restore(messages, request)
         (turn,) = await self._requests.get_async("demonstration", [((chat, reply), request)])
         self._turns.add(chat, turn, given=reply)
         turn._added_messages = _added(chat, request.get("earlier"))
@@ -132,6 +144,17 @@ class ModelWrapper:
         own._begin(self._options, self._seed, [rollout])
         own._turns, own._sampled = SampledTurns(restores_reasoning=True), self._sampled
         return own
+
+    def _check_size(self, parts: Iterable[object], options: dict[str, Any]) -> None:
+        """Have the model refuse a huge request by its `parts`, before it is copied and sent."""
+        with contextlib.suppress(AttributeError):  # an API, or a model of the user's own, can't tell
+            for part in parts:
+                self._requests.get("check_size", [((part,), options)])
+
+    async def _check_size_async(self, parts: Iterable[object], options: dict[str, Any]) -> None:
+        with contextlib.suppress(AttributeError):
+            for part in parts:
+                await self._requests.get_async("check_size", [((part,), options)])
 
     def _prefix(self, prompt: object) -> bytes:
         """A hash of the rollout's first prompt, which its later turns begin with and the rest of its group shares."""

@@ -16,7 +16,7 @@ from tidemill.workflows.calling import on_one_thread
 from tidemill.workflows.environments.base import Environment, StepResult, encodable_message
 from tidemill.workflows.environments.loading import new_environment
 from tidemill.workflows.environments.trl import TrlEnvironment
-from tidemill.workflows.episode import Episode, LimitReached
+from tidemill.workflows.episode import Episode, LimitReached, recorded_observation
 from tidemill.workflows.episodic import EpisodeResult, EpisodeWorkflow
 from tidemill.workflows.tools.configured import configured_tools
 from tidemill.workflows.tools.toolbox import Tool, Toolbox
@@ -139,7 +139,7 @@ def _goes_on(step: StepResult, reply: _Reply, result: EpisodeResult) -> bool:
     result.score = Score((result.score.reward or 0.0) + step.reward, result.score.parts | step.metrics())
     reply.info.update(turn_reward=reply.info.get("turn_reward", 0.0) + step.reward, step_info=step.recorded_info())
     if step.is_done or step.is_truncated:
-        reply.info["final_observation"] = step.messages
+        reply.info["final_observation"] = recorded_observation(step.messages)
         result.ending = "done" if step.is_done else "turns"
     return not (step.is_done or step.is_truncated)
 

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 Ending = Literal["done", "turns", "tokens", "context", "time", "error"]
 
+_RECORDED_MESSAGES = 1000
+_RECORDED_CHARACTERS = 1_000_000
+
 
 @dataclass(frozen=True)
 class EpisodeLimits:
@@ -26,6 +29,19 @@ class EpisodeLimits:
 
 class LimitReached(Exception):
     """The episode has reached a limit, which its `ending` names."""
+
+
+def recorded_observation(messages: list[Message]) -> list[Message]:
+    """The start of a final observation, which no context bounds."""
+    kept: list[Message] = []
+    left = _RECORDED_CHARACTERS
+    for message in messages[:_RECORDED_MESSAGES]:
+        if left <= 0:
+            break
+        length = len(str(content := message.get("content")))
+        kept.append(message | {"content": content[:left]} if isinstance(content, str) and length > left else message)
+        left -= length
+    return kept
 
 
 class Episode:
@@ -56,7 +72,7 @@ class Episode:
         limits, latest = self._limits, self.turns[-1].info if self.turns else {}
         observed = takewhile(lambda message: message.get("role") != "assistant", reversed(messages))
         if 0 < len(observation := [*observed][::-1]) < len(messages):  # it is final unless this turn is played
-            latest["final_observation"] = observation
+            latest["final_observation"] = recorded_observation(observation)
         left = limits.tokens_per_turn if limits.tokens is None else limits.tokens - self._tokens
         self.ending = "turns" if self.turn >= limits.turns else "tokens" if left <= 0 else None
         if self.ending:

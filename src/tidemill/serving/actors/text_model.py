@@ -75,9 +75,15 @@ class TextModel(InferenceModel, ABC):
         return self._tokenizer.chat.read(text, ChatOptions.pop_from(options), position=position)
 
     async def logprobs(self, tokens: list[int], temperature: float = 1.0) -> Tensor:
-        if not 2 <= len(tokens) <= self._tokenizer.context_length:
-            raise InputError(f"logprobs takes from 2 to {self._tokenizer.context_length} tokens, not {len(tokens)}.")
+        await self.check_size(len(tokens))
         return await self._score(tokens, temperature)
+
+    async def check_size(self, part: str | list[Message] | int, **options: Any) -> None:
+        """Refuse a request, as it would be refused, from an excerpt of its prompt or the number of its tokens."""
+        if not isinstance(part, int):
+            self._tokenizer.chat.check_excerpt(part, ChatOptions.pop_from(options))
+        elif not 2 <= part <= self._tokenizer.context_length:
+            raise InputError(f"logprobs takes from 2 to {self._tokenizer.context_length} tokens, not {part}.")
 
     @abstractmethod
     async def _complete(self, requests: Sequence[Request]) -> None:

@@ -69,6 +69,8 @@ def opening(before: list[Message], observed: list[Message]) -> list[Message]:
 
 
 def encodable_message(message: Message) -> Message:
+    if message["content"].isascii():  # which takes no time, and no copy
+        return message
     content = encodable(message["content"])
     return message if content == message["content"] else message | {"content": content}
 

@@ -64,4 +64,4 @@ class NativeEnvironment(Environment):
             return [{"role": "user", "content": observation}] if observation else []
         if fault := prompt_error(observation):
             raise InputError(f"The observation of {self._name}.{method} {fault}")
-        return copy.deepcopy([*map(normalized, observation)])
+        return [each if len(each) == 2 else copy.deepcopy(each) for each in map(normalized, observation)]
