@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 from tests import architectures, sweep, tiny
 from tests.trainer.test_options import fresh, with_sgd
 from tests.trainer.test_trainer import backward, batch
+from tidemill.core.errors import StepInterrupted
 from tidemill.model.adapter import add_adapter
 from tidemill.model.config import LoraConfig, ModelConfig
 from tidemill.model.language_model import LanguageModel, load_model
@@ -153,6 +155,39 @@ def steps(**options):
 @pytest.mark.parametrize(("rank", "offload"), [(0, False), (3, False), (0, True)])
 def test_two_ranks_reach_the_weights_of_one_over_clipped_updates_with_a_kl_penalty(on_both, rank, offload):
     on_both(steps, rank=rank, offload=offload)
+
+
+def interrupted(after_passes):
+    """Only the last rank hears of it. Returns whether each trainer has finished its step all the same."""
+    options, finished = {"epochs": 2, "kl_coefficient": 0.5, "micro_batch_tokens": 1}, []
+    for trainer, undisturbed in zip(pair(**options), pair(**options), strict=True):
+        interrupt, passes = threading.Event(), []
+
+        def count(*_, trainer=trainer, interrupt=interrupt, passes=passes):
+            passes.append(torch.is_grad_enabled())
+            has_updated = any(state["step"] for state in trainer.optimizer._adam.state.values())
+            is_due = has_updated if after_passes is None else sum(passes) >= after_passes
+            if is_due and trainer.rank.index == trainer.rank.world_size - 1:
+                interrupt.set()
+
+        trainer._model.module.get_input_embeddings().register_forward_hook(count)
+        try:
+            with trainer.interruptible(interrupt):
+                step(trainer, fresh(), 0.01)
+            finished.append(True)
+        except StepInterrupted:
+            assert sum(passes) == after_passes
+            step(trainer, fresh(), 0.01)
+            finished.append(False)
+        step(undisturbed, fresh(), 0.01)
+        torch.testing.assert_close(trainer.optimizer.weights, undisturbed.optimizer.weights, rtol=0, atol=0)
+    return finished
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("after_passes", [0, 2, None], ids=["as the reference", "going backward", "after an update"])
+def test_an_interrupted_step_leaves_no_trace_on_any_rank_or_else_is_finished(on_both, after_passes):
+    assert on_both(interrupted, after_passes) == [[after_passes is None] * 2] * 2
 
 
 def resumes(folder):

@@ -37,6 +37,10 @@ class TrainerLost(RunError):
     """A rank of the trainer has died, and with it the weights since the last checkpoint."""
 
 
+class StepInterrupted(RunError):
+    """A step has been given up on request, before it had changed the weights or the optimiser's state."""
+
+
 class OutOfMemory(RunError):
     """A model's process has been refused memory. `tokens` are those of its longest sequence, if that is known."""
 

@@ -5,9 +5,10 @@ With several ranks, each has only its own samples. All call the same methods in 
 
 import math
 import statistics
+import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
@@ -20,6 +21,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from tidemill.core.errors import StepInterrupted
 from tidemill.model.language_model import LanguageModel
 from tidemill.model.loading.saving import checkpoint_weights, save_merged, save_module
 from tidemill.trainer.config import TrainerConfig
@@ -69,11 +71,24 @@ class Trainer:
         reports, norms = [], []
         for update in updates:
             reports.append(self.backward(samples, update))
+            self.rank.interrupt = None
             norms.append(self.optimizer.step(learning_rate))
         metrics = _combined(reports) | {"learning_rate": learning_rate, "updates": len(updates)}
         metrics["computed_tokens"] += computed
         metrics["nonfinite_gradient"] = sum(not math.isfinite(norm) for norm in norms)
         return metrics | ({"grad_norm": statistics.fmean(norms)} if norms else {})
+
+    @contextmanager
+    def interruptible(self, interrupt: threading.Event) -> Iterator[None]:
+        """Once any rank's event is set, a `step` in the block raises `StepInterrupted`, if it has made no update."""
+        self.rank.interrupt = interrupt
+        try:
+            yield
+        except StepInterrupted:
+            self.optimizer.take_gradient()
+            raise
+        finally:
+            self.rank.interrupt = None
 
     def backward(
         self, samples: Sequence[Sample], update: Update, objective: Objective | None = None

@@ -5,6 +5,7 @@ With several ranks, most of these methods wait for the other ranks, so all must 
 
 import os
 import socket
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -62,6 +63,10 @@ class Learner(EmbeddedModel):
     _store_address = ""
     _is_offloaded = False
     _sender: WeightSender | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._interrupt = threading.Event()
 
     async def check_models(
         self, folder: Path, config: ModelConfig, wanted: str, others: Mapping[str, Pretrained]
@@ -177,7 +182,7 @@ class Learner(EmbeddedModel):
             samples, self._samples, started = self._samples, [], time.perf_counter()
             if self._has_engine:
                 self._device.engine.release_cache()
-            with _naming_longest(samples):
+            with _naming_longest(samples), self._trainer.interruptible(self._interrupt):
                 metrics = self._trainer.step(samples, self._updates, learning_rate)
             if not self._updates:  # one sequence is enough to keep watch on the sampler
                 metrics |= self._trainer.logprob_gap(sorted(samples, key=lambda each: len(each.tokens))[:1])
@@ -186,6 +191,9 @@ class Learner(EmbeddedModel):
             return metrics
 
         return await self._device.call(train)
+
+    async def interrupt_step(self) -> None:
+        self._interrupt.set()
 
     async def get_model_seconds(self) -> float:
         """How long it has sampled and trained so far."""

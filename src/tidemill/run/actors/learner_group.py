@@ -137,6 +137,10 @@ class LearnerGroup:
     async def train(self, step: int, learning_rate: float) -> dict[str, float]:
         return (await self._call("training", "train", step, learning_rate))[0]
 
+    def interrupt_step(self) -> None:
+        """From now on `train` raises `StepInterrupted` before its next micro-batch, unless it has made an update."""
+        self._send("interrupt_step")
+
     async def model_seconds(self) -> float:
         with _death_as_trainer_lost():
             return await self._actors[0].call.remote("get_model_seconds")

@@ -21,6 +21,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from tidemill.core.errors import StepInterrupted
 from tidemill.model.language_model import LanguageModel
 from tidemill.model.loading.placing import Shard
 from tidemill.trainer.logprobs import token_logprobs
@@ -84,19 +85,23 @@ class FsdpRank(Rank):
         ]
         most = torch.tensor(len(batches), device=self._model.device)
         dist.all_reduce(most, dist.ReduceOp.MAX)
-        for batch in batches:
+        is_interrupted = False
+        for batch in batches + [_DUMMY] * (int(most) - len(batches)):
+            if is_interrupted := self._is_interrupted():
+                break
             logprobs, entropies = self._root(batch)
-            # A copy, since FSDP would take any gradient with respect to its own output for the backward pass.
-            yield ForwardPass(batch.members, len(batch.tokens), logprobs.clone(), entropies)
-        for _ in range(int(most) - len(batches)):
-            logprobs, _ = self._root(_DUMMY)
-            if torch.is_grad_enabled():
+            if batch is not _DUMMY:
+                # A copy, since FSDP would take any gradient with respect to its own output for the backward pass.
+                yield ForwardPass(batch.members, len(batch.tokens), logprobs.clone(), entropies)
+            elif torch.is_grad_enabled():
                 (0 * logprobs.sum()).backward()
         self._root.reshard()
         for parameter, weight in self._master_weights:
             if parameter.grad is not None:
                 gradient = parameter.grad.to_local().mul_(self.world_size)  # FSDP averages over the ranks
                 weight.grad, parameter.grad = gradient if weight.grad is None else weight.grad.add_(gradient), None
+        if is_interrupted:
+            raise StepInterrupted
 
     def all_reduce(self, values: Tensor) -> Tensor:
         dist.all_reduce(total := values.to(self._model.device, copy=True))

@@ -1,11 +1,13 @@
 """What the trainer asks of its device. `Rank` answers for a lone process, and `FsdpRank` for one of several."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from tidemill.core.errors import StepInterrupted
 from tidemill.model.language_model import LanguageModel
 from tidemill.trainer.logprobs import token_logprobs
 from tidemill.trainer.packing import TokenSequence, pack
@@ -24,6 +26,8 @@ class ForwardPass(NamedTuple):
 class Rank:
     index = 0
     world_size = 1
+    interrupt: threading.Event | None = None
+    """Every rank has one, or none has. Once any is set, all raise `StepInterrupted` before their next micro-batch."""
 
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
@@ -34,6 +38,8 @@ class Rank:
         Once it is exhausted, the gradients of all ranks have been added to the master weights.
         """
         for batch in pack(sequences, budget):
+            if self._is_interrupted():
+                raise StepInterrupted
             yield ForwardPass(batch.members, len(batch.tokens), *token_logprobs(self._model, batch))
 
     def all_reduce(self, values: Tensor) -> Tensor:
@@ -54,3 +60,6 @@ class Rank:
     def local(self, tensor: Tensor) -> Tensor:
         """What this rank holds of one of the module's tensors."""
         return tensor
+
+    def _is_interrupted(self) -> bool:
+        return self.interrupt is not None and bool(self.all_reduce(torch.tensor(int(self.interrupt.is_set()))))
