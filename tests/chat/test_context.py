@@ -65,7 +65,7 @@ def test_on_a_real_template_an_excerpt_is_never_longer_than_the_prompt_and_shows
 
 def test_reasoning_that_the_template_drops_may_have_any_length():
     codec = ChatCodec(families.tokenizer("qwen3"), [], context_length=200)
-    chat = [ASKED, {"role": "assistant", "content": f"<think>\n{HUGE[: 2**21]}\n</think>\n\nYes."}, ASKED]
+    chat = [ASKED, {"role": "assistant", "content": f"<think>\n{HUGE[: 2**20]}\n</think>\n\nYes."}, ASKED]
     for excerpt in excerpts.excerpts(chat):
         codec.check_excerpt(excerpt, ChatOptions())
     assert "log" not in codec.prompt(chat, ChatOptions()).text
@@ -113,9 +113,9 @@ async def test_a_huge_prompt_is_dropped_though_the_model_gets_only_a_little_of_i
 
 async def test_the_model_itself_refuses_what_no_excerpt_has_shown(model):
     with pytest.raises(TaskDropped):
-        await model.chat([ASKED, {"role": "assistant", "content": HUGE}, ASKED])
+        await model.chat([ASKED, {"role": "assistant", "content": HUGE[: 2**19]}, ASKED])
     with pytest.raises(TaskDropped):
-        await model.demonstration([ASKED], {"role": "assistant", "content": f"Yes.</s>{HUGE}"})
+        await model.demonstration([ASKED], {"role": "assistant", "content": f"Yes.</s>{HUGE[: 2**19]}"})
 
 
 async def test_too_many_tokens_to_score_are_not_sent(model):

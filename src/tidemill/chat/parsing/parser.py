@@ -20,8 +20,9 @@ CUT_OFF = "The tool call was cut off by the token limit."
 
 # A noncharacter. It is put after the text, to show which part was still open there.
 _END = "\ufdd0"
-# The parser searches all that it holds for each part, so it is fed a little at a time.
-_CHUNK = 512
+# The parser searches all that it holds for each part, so it is fed a little at a time. But it copies all that
+# it has been fed each time, so a huge text comes in larger pieces.
+_CHUNK, _MOST_CHUNKS = 512, 128
 _BARE_CALL = re.compile(r'\s*+(\[\s*+)?\{\s*+"(name|type)".*"(parameters|arguments)"', re.DOTALL)
 
 
@@ -149,7 +150,8 @@ class Parser:
             fields["calls"] = field(self._tagged.opening, self._tagged.closing)
         parser = ResponseParser({"start_anchor": _END, "fields": fields | {"content": field(None, None)}}, prefix="")
         text += _END
-        events = [event for at in range(0, len(text), _CHUNK) for event in parser.feed(text[at : at + _CHUNK])]
+        size = max(_CHUNK, len(text) // _MOST_CHUNKS)
+        events = [event for at in range(0, len(text), size) for event in parser.feed(text[at : at + size])]
         closed = ((each["field"], *each["value"]) for each in events + parser.finalize()[1] if "value" in each)
         return [_Part(name, opening, body.removesuffix(_END), _END not in body) for name, opening, body in closed]
 
