@@ -35,6 +35,7 @@ def history(healthy, ailing, changes):
         (5, 3, {"rollout/truncated": 0.75}, "cut off: 75%", "rollout.max_new_tokens from 16"),
         (5, 3, {"reward/parts/style/unreadable": 0.5}, "no verdict on 50%", "larger judge"),
         (5, 3, {"train/logprob_gap": 0.02}, "differ by 0.020", "the ids that were sampled"),
+        (0, 10, {"rollout/resampled_groups": 0.25}, "25% of the groups in steps 1 to 10", "train.take_ready"),
         (5, 3, {"train/logprob_gap": 0.4, "train/max_staleness": 2}, "disagree", "Lower train.max_staleness"),
     ],
 )

@@ -1,10 +1,10 @@
 """Signs that a run won't learn, each with what to try. It reads only the metrics and the stored config. No I/O."""
 
-import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
+from tidemill.core import numbers
 from tidemill.core.warnings import warnings_among
 
 Line = Mapping[str, Any]
@@ -30,7 +30,7 @@ def signs(config: Config, history: Sequence[Line]) -> dict[str, str]:
     found = warnings_among(dict.fromkeys(chain.from_iterable(history)))
     if config["train"]["algorithm"] == "sft" or len(steps) < min(_RECENT_STEPS, config["train"]["steps"]):
         return found
-    checks = (_no_spread, _collapse, _cut_off, _disagreement, _no_verdicts)
+    checks = (_no_spread, _collapse, _cut_off, _disagreement, _no_verdicts, _sampled_twice)
     return found | {check.__name__: text for check in checks for text in check(config, steps)}
 
 
@@ -120,9 +120,18 @@ def _disagreement(config: Config, steps: Sequence[Line]) -> Iterator[str]:
         )
 
 
+def _sampled_twice(config: Config, steps: Sequence[Line]) -> Iterator[str]:
+    recent = steps[-10:]
+    if len(recent) == 10 and (share := _mean(recent, "rollout/resampled_groups") or 0) > 0.1:
+        yield (
+            f"{share:.0%} of the groups {_in(recent)} were sampled twice: they had finished with no token within "
+            "train.max_staleness, as after a slow reward. Raise that, or turn train.take_ready off."
+        )
+
+
 def _mean(steps: Sequence[Line], key: str) -> float | None:
     values = [line[key] for line in steps if line.get(key) is not None]
-    return statistics.fmean(values) if values else None
+    return numbers.mean(values) if values else None
 
 
 def _in(steps: Sequence[Line]) -> str:
