@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection
 
 import cloudpickle
 
+from tidemill.core import clock
 from tidemill.core.scores import Score
 from tidemill.core.user_code import describe
 from tidemill.rewards.function import Call, RewardFunction
@@ -37,7 +38,7 @@ class _ImportNotices:
 
 
 def serve(runner: Connection) -> None:
-    loop = asyncio.new_event_loop()
+    loop = clock.EventLoop()
     sys.path[:], pickled, is_timed = runner.recv()
     calls: asyncio.Queue[tuple[int, Call]] = asyncio.Queue()
     tasks: set[asyncio.Task[None]] = set()

@@ -1,6 +1,7 @@
 """A runner's grader processes, started as they are needed.
 
-A function that blocks, hangs or crashes in one doesn't take the runner's other tasks with it.
+A function that blocks, hangs or crashes in one doesn't take the runner's other tasks with it. The calls of a grader
+that has frozen go to a new one, with all their time.
 """
 
 import asyncio
@@ -12,17 +13,38 @@ import signal
 import subprocess
 import sys
 import threading
-import time
+from collections.abc import Callable
 from functools import cache
 from itertools import count
 from multiprocessing.connection import Pipe
 from queue import SimpleQueue
+from typing import NamedTuple
 
 import psutil
 
+from tidemill.cluster.runtime.stopped import is_stopped
+from tidemill.core import clock
 from tidemill.core.errors import UserCodeError
 from tidemill.core.scores import Score
 from tidemill.rewards.function import Call
+
+_LOOK_S = 0.5
+# A function can stop its own process, so a call is sent to no more graders than this.
+_MOST_FREEZES = 5
+
+
+class Stop(NamedTuple):
+    """A grader has been stopped for so much longer. If it has been killed for that, there is a message."""
+
+    seconds: float
+    message: str | None = None
+
+
+stop_listeners: list[Callable[[Stop], None]] = []
+
+
+class _Frozen(Exception):
+    """The grader has been killed for that."""
 
 
 async def grade(
@@ -42,7 +64,7 @@ class _Grader:
         self.usable = True
         self._numbers = count()
         self._ready_at = math.inf
-        """When it was last busy starting or importing. No call's clock starts before then."""
+        """When it was last starting, importing or stopped. No call's clock starts before then."""
         self._outgoing: SimpleQueue[bytes | None] = SimpleQueue()
         self._connection, theirs = Pipe()
         with theirs:
@@ -52,17 +74,21 @@ class _Grader:
                 pass_fds=[theirs.fileno()],
                 process_group=0,
             )
+        self._status = psutil.Process(self._process.pid)
+        self._watching = asyncio.create_task(self._watch())
         self._outgoing.put(pickle.dumps((sys.path, pickled, is_timed)))
         threading.Thread(target=self._send, daemon=True).start()
         threading.Thread(target=self._listen, args=[asyncio.get_running_loop()], daemon=True).start()
 
     async def score(self, call: Call, timeout_s: float | None) -> list[Score] | None:
-        number, sent_at = next(self._numbers), time.monotonic()
+        number, sent_at = next(self._numbers), clock.now()
         self.calls[number] = result = asyncio.get_running_loop().create_future()
         try:
             self._outgoing.put(pickle.dumps((number, call)))
             while timeout_s is not None and not result.done():
-                if (left := max(sent_at, self._ready_at) + timeout_s - time.monotonic()) <= 0:
+                if (left := max(sent_at, self._ready_at) + timeout_s - clock.now()) <= 0:
+                    if self._has_stopped():
+                        continue
                     self.usable = False
                     return None
                 await asyncio.wait([result], timeout=min(left, timeout_s))
@@ -74,6 +100,26 @@ class _Grader:
             del self.calls[number]
             if not self.usable and not self.calls and self._process.returncode is None:
                 self._kill()
+
+    def _has_stopped(self) -> bool:
+        if has_stopped := is_stopped(self._status):
+            self._ready_at = max(self._ready_at, clock.now())
+        return has_stopped
+
+    async def _watch(self) -> None:
+        ran_at = clock.now()
+        while not clock.is_frozen(ran_at):
+            await asyncio.sleep(_LOOK_S)
+            if not self._has_stopped():
+                ran_at = clock.now()
+            elif self.calls:
+                _tell(Stop(_LOOK_S))
+        self.usable = False
+        _tell(Stop(0, f"A reward process (pid {self._process.pid}) has frozen, and is killed."))
+        self._kill()
+        for call in self.calls.values():
+            if not call.done():
+                call.set_exception(_Frozen())
 
     def _send(self) -> None:
         """On a thread, since a function that holds the GIL keeps its grader from reading, and no clock may stop."""
@@ -88,7 +134,7 @@ class _Grader:
                 if message := self._connection.recv():
                     loop.call_soon_threadsafe(self._resolve, *message)
                 else:
-                    self._ready_at = time.monotonic()
+                    self._ready_at = clock.now()
         self._kill()
         status = self._process.wait()
         with contextlib.suppress(RuntimeError):
@@ -104,6 +150,7 @@ class _Grader:
 
     def _ended(self, status: int) -> None:
         self.usable = False
+        self._watching.cancel()
         self._outgoing.put(None)
         how = f"signal {-status}" if status < 0 else f"exit status {status}"
         for number in self.calls:
@@ -131,17 +178,30 @@ class _GraderPool:
 
     async def score(self, call: Call, timeout_s: float | None) -> list[Score] | None:
         async with self._capacity:
-            self._graders = [grader for grader in self._graders if grader.usable]
-            grader = next((each for each in self._graders if len(each.calls) < self._calls_per_grader), None)
-            if grader is None:
-                self._graders.append(grader := _Grader(self._pickled, self._is_timed))
-            return await grader.score(call, timeout_s)
+            for _ in range(_MOST_FREEZES):
+                with contextlib.suppress(_Frozen):
+                    return await self._free_grader().score(call, timeout_s)
+        if timeout_s is None:
+            raise UserCodeError("The reward function failed:\nits process freezes again and again.")
+        return None
+
+    def _free_grader(self) -> _Grader:
+        self._graders = [grader for grader in self._graders if grader.usable]
+        grader = next((each for each in self._graders if len(each.calls) < self._calls_per_grader), None)
+        if grader is None:
+            self._graders.append(grader := _Grader(self._pickled, self._is_timed))
+        return grader
+
+
+def _tell(stop: Stop) -> None:
+    for listener in stop_listeners:
+        listener(stop)
 
 
 @cache
 def _graders_loop() -> asyncio.AbstractEventLoop:
     """The graders have an event loop of their own, since a sync workflow makes a new event loop for every call."""
-    loop = asyncio.new_event_loop()
+    loop = clock.EventLoop()
     threading.Thread(target=loop.run_forever, name="graders", daemon=True).start()
     return loop
 

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from tidemill.rewards.pool import Stop
 from tidemill.rollout.payload import Payload
 
 BatchId = int | str
@@ -38,6 +39,8 @@ class RunnerReport(NamedTuple):
     outcomes: list[tuple[int, Payload]]
     state: dict[str, Any]
     is_last: bool
+    stops: list[Stop]
+    """Of its reward processes."""
 
 
 class Diagnosis(NamedTuple):

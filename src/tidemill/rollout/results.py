@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tidemill.core.experience import Experience
+from tidemill.core.numbers import mean
 from tidemill.store.meta import BatchMeta
 
 _PASS_MARK = 1.0
@@ -30,6 +31,8 @@ class Outcome:
     timed_out: bool = False
     loop_blocked: bool = False
     """Whether the event loop was blocked when its time ran out, perhaps by another attempt."""
+    lost_store: str | None = None
+    """The address of the store, if its rollouts have failed only because that could not be reached."""
     seconds: float = 0.0
     rollouts: list[RolloutResult] = field(default_factory=list)
     experiences: list[Experience] = field(default_factory=list)
@@ -73,7 +76,7 @@ def mean_by_name(reports: Iterable[Mapping[str, float]]) -> dict[str, float]:
     for report in reports:
         for name, value in report.items():
             values.setdefault(name, []).append(value)
-    return {name: sum(each) / len(each) for name, each in values.items()}
+    return {name: mean(each) for name, each in values.items()}
 
 
 def reward_statistics(rewards: Sequence[float]) -> dict[str, float]:
@@ -83,7 +86,7 @@ def reward_statistics(rewards: Sequence[float]) -> dict[str, float]:
         return {}
     passing = sum(reward >= _PASS_MARK for reward in rewards)
     passes = {f"pass@{k}": pass_at(k, passing, count) for k in sizes_up_to(count)}
-    return {"reward/mean": statistics.fmean(rewards), "reward/std": statistics.pstdev(rewards)} | passes
+    return {"reward/mean": mean(rewards), "reward/std": statistics.pstdev(rewards)} | passes
 
 
 def pass_at(k: int, passing: int, count: int) -> float:

@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from tidemill.cluster.runtime import watchdog
 from tidemill.cluster.state import Node, live_nodes, own_node
 from tidemill.core.errors import DeviceError, RunError, TrainerLost
 from tidemill.core.restarts import RestartBudget
@@ -72,6 +73,7 @@ async def starting_components(
                     raise RunError(f"The trainer dies again and again as it starts. {error}") from None
 
     async with AsyncExitStack() as stack:
+        stack.enter_context(watchdog.watching(display.warn))
         try:
             components = await start(_likely_device(config.model.device, node), config.model.device)
         except DeviceError:
@@ -121,6 +123,7 @@ async def _started(
         scheduler = ElasticScheduler(config.scheduler, auxiliary.for_workflows, runners, inputs.code)
 
         store = RunStore(config.store, scheduler.use_store, display.warn)
+        scheduler._on_lost_store(store.report_lost)
         store.open()
         stack.push_async_callback(store.close)
 

@@ -18,6 +18,7 @@ import ray
 from ray.exceptions import RayError
 
 from tidemill.cluster.autoscale.lease import NodeLease
+from tidemill.core import clock
 from tidemill.core.errors import FleetError, RunError, ServerFailed, TidemillError, TrainerLost, first_line
 from tidemill.core.restarts import RestartBudget
 from tidemill.core.waiting import cancel
@@ -25,7 +26,7 @@ from tidemill.serving.actor_errors import own_errors
 from tidemill.serving.actors.shell import Placement, start_model
 from tidemill.serving.weight_sync import EngineHandle, Replaceable, WeightSync, WrongWeights
 
-# For one call of a weight sync. An engine that takes longer has frozen.
+# For one call of a weight sync. An engine that takes longer hangs.
 _TIMEOUT_S = 1200.0
 # A shorter pause doesn't count as an outage.
 _OUTAGE_S = 1.0
@@ -113,8 +114,8 @@ class EnginePool:
         """How many tokens all engines have put through the model so far."""
 
         async def ask(engine: EngineHandle) -> None:
-            call = engine.actor.call.remote("get_computed_tokens")
-            self._computed_tokens[engine.name] = await asyncio.wait_for(call, _TIMEOUT_S / 20)
+            async with clock.timeout(_TIMEOUT_S / 20):
+                self._computed_tokens[engine.name] = await engine.actor.call.remote("get_computed_tokens")
 
         await asyncio.gather(*map(ask, filter(None, [*self._serving, self._trainer_engine])), return_exceptions=True)
         return sum(self._computed_tokens.values())
@@ -210,7 +211,7 @@ class EnginePool:
             try:
                 if engine.fault:
                     return self._drop(engine)
-                async with asyncio.timeout(_TIMEOUT_S):
+                async with clock.timeout(_TIMEOUT_S):
                     with own_errors():
                         answers[engine] = await engine.actor.call.remote(method, *arguments)
             except (RayError, TidemillError, TimeoutError) as error:

@@ -19,6 +19,7 @@ from tidemill.store.unit.actor import Unit
 if TYPE_CHECKING:
     from tidemill.store.transferqueue import ZMQServerInfo
 
+LONGEST_LEASE_S = 10**6
 _STOP_TIMEOUT_S = 2.0
 
 _running: set[ExitStack] = set()
@@ -77,7 +78,7 @@ def serve(
     for name, value in {"units": units, "controllers": controllers, "capacity_bytes": capacity_bytes}.items():
         if not isinstance(value, int) or not 1 <= value < 2**60:
             raise StoreError(f"{name} must be an integer of at least 1, and not {value!r:.80}.")
-    if not isinstance(lease_s, int | float) or not 0.1 <= lease_s <= 10**6:
+    if not isinstance(lease_s, int | float) or not 0.1 <= lease_s <= LONGEST_LEASE_S:
         raise StoreError(f"lease_s must be from 0.1 to a million seconds, and not {lease_s!r:.80}.")
     if host in ("", "*", "0.0.0.0", "::"):
         raise StoreError("host goes into the store's address, so it must be one that clients can connect to.")
@@ -89,6 +90,7 @@ def serve(
         import ray  # only now: a private Ray sets variables that Ray reads on import
 
         from tidemill.cluster.autoscale.lease import on_node
+        from tidemill.cluster.runtime import watchdog
 
         token, here = secrets.token_hex(32), ray.get_runtime_context().get_node_id()
         hosts = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
@@ -99,7 +101,7 @@ def serve(
 
         def start(kind: type, node: str, *arguments: Any) -> Any:
             placed: Any = ray.remote(kind).options(num_cpus=0, scheduling_strategy=on_node(node))
-            actor = placed.remote(token, *arguments)
+            watchdog.watch(actor := placed.remote(token, *arguments))
             stack.callback(_kill, actor)
             listening[actor] = actor.listen.remote(hosts[node])
             return actor

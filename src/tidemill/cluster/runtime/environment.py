@@ -36,6 +36,18 @@ START_TIMEOUTS = {
     "RAY_agent_register_timeout_ms": str(START_S * 1000),
     "RAY_worker_register_timeout_seconds": str(START_S),
 }
+_NEVER_MS = 2**31 - 1  # which gRPC takes for no limit
+SUSPENDABLE = {
+    # A process that is suspended answers no ping, and Ray would fail the calls on its connections after half a minute.
+    # Dead nodes are still found by the health checks, of which a suspension can fail only one, and five must.
+    "RAY_grpc_keepalive_time_ms": str(_NEVER_MS),
+    "RAY_grpc_client_keepalive_time_ms": str(_NEVER_MS),
+    "RAY_subscriber_timeout_ms": str(_NEVER_MS),  # after five minutes, the driver would hear of no actor any more
+    "RAY_fetch_fail_timeout_milliseconds": str(_NEVER_MS),
+    "RAY_gcs_server_request_timeout_seconds": str(_NEVER_MS // 1000),
+    "RAY_actor_scheduling_queue_max_reorder_wait_seconds": str(_NEVER_MS // 1000),
+}
+"""Every process of a cluster needs the same. Those of blocks get them with the driver's environment."""
 # Experience goes through Tidemill's own store, so Ray's carries little.
 OBJECT_STORE_BYTES = 512 * 2**20
 

@@ -9,12 +9,20 @@ import os
 import secrets
 import selectors
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
-from tidemill.cluster.runtime.environment import LOW_OVERHEAD, NO_OUTSIDE_REQUESTS, START_S, START_TIMEOUTS, new_scratch
+from tidemill.cluster.runtime.environment import (
+    LOW_OVERHEAD,
+    NO_OUTSIDE_REQUESTS,
+    START_S,
+    START_TIMEOUTS,
+    SUSPENDABLE,
+    new_scratch,
+)
 from tidemill.cluster.runtime.ray_internals import loopback_only
 from tidemill.core.errors import RunError, first_line
 
@@ -41,7 +49,8 @@ def starting_ray(ip: str = LOOPBACK) -> Iterator[Callable[[], None]]:
         return
     with ExitStack() as stack:
         auth = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        stack.enter_context(_patched_environ(NO_OUTSIDE_REQUESTS | auth))
+        suspendable = {name: os.environ.get(name, value) for name, value in SUSPENDABLE.items()}
+        stack.enter_context(_patched_environ(suspendable | NO_OUTSIDE_REQUESTS | auth))
         wait_for_address = stack.enter_context(_head(ip))
 
         def connect() -> None:
@@ -92,6 +101,7 @@ def _head(ip: str) -> Iterator[Callable[[], str]]:
         try:
             yield wait_for_address
         finally:
+            process.send_signal(signal.SIGCONT)  # in case it has frozen
             # Send a line as well as closing the pipe, since a child that the program forked may hold the pipe open.
             process.communicate(b"\n")
             shutil.rmtree(scratch, ignore_errors=True)  # in case the head was killed before it removed the folder

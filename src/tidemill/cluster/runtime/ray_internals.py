@@ -176,6 +176,16 @@ def actor_rows() -> list[Any]:
     return _rows("ActorTableData", _accessor().get_actor_table(None, None))
 
 
+def live_actor_rows() -> list[Any]:
+    """Also of those that are starting, which have an address once Ray has given them a worker."""
+    states = "PENDING_CREATION", "RESTARTING", "ALIVE"
+    return [row for state in states for row in _rows("ActorTableData", _accessor().get_actor_table(None, state))]
+
+
+def actor_id(actor: Any) -> str:
+    return actor._actor_id.hex()
+
+
 def worker_rows() -> list[Any]:
     """Drivers are left out, since they are listed as jobs."""
     rows = _rows("WorkerTableData", _accessor().get_worker_table())

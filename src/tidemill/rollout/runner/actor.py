@@ -8,6 +8,7 @@ Ray's threads, on which these methods run, never run a workflow, so they answer 
 async, or Ray would put them all on one event loop.
 """
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -22,6 +23,7 @@ import ray
 from tidemill.cluster.runtime import reaper
 from tidemill.core.imports import import_frozen
 from tidemill.core.user_files import UserFolder, install
+from tidemill.rewards import pool
 from tidemill.rollout.messages import Assignment, Diagnosis, Routes, RunnerReport
 from tidemill.rollout.payload import Payload, unpack_code
 from tidemill.rollout.runner.execution import CANCELLING_S, SYNC_THREAD, RunnerContext
@@ -46,8 +48,10 @@ class Runner:
         self._interval_s = report_interval_s / 3  # one to ask the model, one to report, and one for the way
         self._router, self._routes_lock = PrefixRouter(), threading.Lock()
         self._routes, self._routes_number = Routes({}, None), -1
+        asyncio.set_event_loop_policy(None)  # Ray may have set uvloop's, under which our loop can start no process
         self._loop = WorkflowLoop()
         self._outbox = Outbox(self._interval_s)
+        pool.stop_listeners.append(self._outbox.add_stop)
 
     def prepare(
         self, number: int, models: list[list[Any]], files: Sequence[UserFolder], is_routed: bool
@@ -130,7 +134,7 @@ class Runner:
         with self._routes_lock:
             if number > self._routes_number:
                 if routes.store and routes.store != self._routes.store:
-                    self._context.store = connect(routes.store)
+                    self._context.store = routes.store, connect(routes.store)
                 self._router.replace(routes.engines)
                 self._routes, self._routes_number = routes, number
 

@@ -6,7 +6,6 @@ outcome of a stopped attempt is given only once its calls have ended, and their 
 
 import asyncio
 import copy
-import time
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,8 +14,10 @@ from itertools import groupby
 from numbers import Real
 from typing import Any
 
+from tidemill.core import clock
 from tidemill.core.errors import InputError, TaskDropped, TidemillError, UserCodeError
 from tidemill.core.experience import EID, Experience
+from tidemill.core.numbers import as_float
 from tidemill.core.scores import TIMED_OUT, Score
 from tidemill.core.text_files import encodable
 from tidemill.core.user_code import describe, user_stack, user_traceback
@@ -30,6 +31,7 @@ from tidemill.rollout.runner.workflow_loop import threads_finished
 from tidemill.serving.router import Requests
 from tidemill.serving.wrapper import ModelWrapper, Scalar
 from tidemill.store.client import Client
+from tidemill.store.errors import StaleRowsError, UnavailableError
 from tidemill.workflows.workflow import WORKFLOWS, Task, Workflow
 
 RolloutNumbers = tuple[int, ...]
@@ -42,6 +44,8 @@ CANCELLING_S = 0.5
 _BLOCKED_S = 0.25
 # How long a write waits for a full store. It is short, since nothing may clear the store while a step is sampled.
 _FULL_STORE_S = 10.0
+# How long an attempt that has ended in time may take over its write, in which it may have to find the store frozen.
+_WRITING_S = 60.0
 
 
 @dataclass
@@ -51,7 +55,8 @@ class RunnerContext:
     routers: Sequence[Any]
     """What `requests` takes: the policy's router, and then that of each auxiliary model."""
     report_state: Callable[[dict[str, Scalar]], None]
-    store: Client | None = None
+    store: tuple[str, Client] | None = None
+    """With its address."""
     reusable: dict[type[Workflow], list[tuple[Workflow, list[ModelWrapper]]]] = field(default_factory=dict)
     """The idle instances of workflows that have `can_reset`."""
     # Always the same thread, since a reused workflow may hold something that is tied to it.
@@ -100,14 +105,14 @@ class Execution:
         return [reference for requests in list(self._requests) for reference in requests.close()]
 
     async def _run(self) -> Outcome:
-        assignment, self.due = self._assignment, time.monotonic() + IMPORT_S
+        assignment, self.due = self._assignment, clock.now() + IMPORT_S
         self._kind = WORKFLOWS.get(unpack_code(assignment.workflow))
         kind, task, rollouts = self._kind, unpack(assignment.task), assignment.rollouts
         self._unused_tasks, self._is_split = [task], len(rollouts) < task.repeat_times
         is_eval = task.is_eval
         calls: list[RolloutNumbers] = [rollouts] if kind.can_repeat else [(rollout,) for rollout in rollouts]
 
-        started = time.monotonic()
+        started = clock.now()
         self._deadline = started + assignment.limit_s
         self.due = self._deadline + (GRACE_S if kind.is_async else 0)
         # A reusable workflow's calls go one after another, or the runner would have to build an instance for each.
@@ -117,30 +122,42 @@ class Execution:
         await asyncio.wait(self._workers)
         if timer:
             timer.cancel()
-        outcome, experiences = self._summarise(calls, time.monotonic() - started)
+        outcome, experiences = self._summarise(calls, clock.now() - started)
 
         if outcome.failed_rollouts and (references := self._cancelled_requests + self.cancel_requests()):
             ended = asyncio.gather(*references, return_exceptions=True)
             await asyncio.wait([ended], timeout=CANCELLING_S)
         if self._has_expired:
             await threads_finished()  # if they never do, the runner is found stuck
-        if (store := self._context.store) and experiences:
-            columns = to_columns(experiences)
-            outcome.rows = await store.put_async(
-                columns,
-                global_step=assignment.step,
-                group=assignment.task_number,
-                policy_version=oldest_versions(columns, assignment.step),
-                timeout=min(_FULL_STORE_S, max(0.0, self._deadline - time.monotonic())),
-            )
-        elif not is_eval:
+        if self._context.store and experiences:
+            return await self._write(to_columns(experiences), outcome)
+        if not is_eval:
             outcome.experiences = experiences
         return outcome
+
+    async def _write(self, columns: dict[str, list[Any]], outcome: Outcome) -> Outcome:
+        """It is tried twice, since only the connection may have failed, or there may be a new store by then."""
+        assignment, self.due = self._assignment, max(self.due, clock.now() + _WRITING_S)
+        for _ in range(2):
+            assert self._context.store
+            address, store = self._context.store
+            try:
+                outcome.rows = await store.put_async(
+                    columns,
+                    global_step=assignment.step,
+                    group=assignment.task_number,
+                    policy_version=oldest_versions(columns, assignment.step),
+                    timeout=min(_FULL_STORE_S, max(0.0, self._deadline - clock.now())),
+                )
+                return outcome
+            except (UnavailableError, StaleRowsError) as error:
+                failure = Outcome(list(assignment.rollouts), str(error), lost_store=address)
+        return failure
 
     def _expire(self) -> None:
         if not self._is_stopped:
             self._has_expired = True
-            self._loop_blocked = time.monotonic() > self._deadline + _BLOCKED_S
+            self._loop_blocked = clock.now() > self._deadline + _BLOCKED_S
             self.stop()
 
     async def _make_calls(self, calls: list[RolloutNumbers]) -> None:
@@ -157,7 +174,7 @@ class Execution:
                     result = await asyncio.get_running_loop().run_in_executor(thread, self._call_sync, rollouts)
             except BaseException as error:  # exit() too is the workflow's failure, and not the runner's
                 result = error
-            if time.monotonic() >= self._deadline:
+            if clock.now() >= self._deadline:
                 if self._kind.is_async:
                     self._expire()  # in case it was this call that kept the timer from firing
                 frames = result.__traceback__ if isinstance(result, BaseException) else None
@@ -263,8 +280,8 @@ def _add_scores(turns: list[Experience], scored: list[tuple[str, Score]], *, is_
 def _result_of(turns: list[Experience]) -> RolloutResult:
     """A rollout's reward is that of its last turn that has one, and its metrics are means over its turns."""
     rewards = [turn.reward for turn in sorted(turns, key=lambda turn: turn.eid.step) if turn.reward is not None]
-    numbers = ({k: float(v) for k, v in turn.metrics.items() if _is_number(v)} for turn in turns if turn.metrics)
-    return RolloutResult(float(rewards[-1]) if rewards else None, mean_by_name(numbers))
+    numbers = ({k: as_float(v) for k, v in turn.metrics.items() if _is_number(v)} for turn in turns if turn.metrics)
+    return RolloutResult(as_float(rewards[-1]) if rewards else None, mean_by_name(numbers))
 
 
 def _is_number(value: Any) -> bool:

@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Sequence
 from typing import Any
 
 from ray.exceptions import RayError
 
+from tidemill.core import clock
 from tidemill.core.errors import TidemillError
 from tidemill.core.user_code import describe
 from tidemill.rollout.messages import Assignment
@@ -48,7 +48,7 @@ class Inbox:
     def has_time_left(self, attempt: int) -> bool:
         """Any thread may call this."""
         execution = self._executions.get(attempt)
-        return execution is not None and time.monotonic() < execution.due
+        return execution is not None and clock.now() < execution.due
 
     def cancel_requests(self) -> list[Any]:
         """Cancel the requests of every attempt, from any thread. Returns Ray's references to them."""

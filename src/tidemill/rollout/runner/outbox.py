@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterable
 
+from tidemill.rewards.pool import Stop
 from tidemill.rollout.messages import RunnerReport
 from tidemill.rollout.payload import Payload
 from tidemill.serving.wrapper import Scalar
@@ -16,6 +17,7 @@ class Outbox:
         self._unfinished: set[int] = set()
         self._outcomes: list[tuple[int, Payload]] = []
         self._state: dict[str, Scalar] = {}
+        self._stops: list[Stop] = []
         self._taken_at = 0.0
         self._is_closed = False
 
@@ -35,16 +37,21 @@ class Outbox:
             self._state.update(state)
             self._changed.notify()
 
+    def add_stop(self, stop: Stop) -> None:
+        with self._changed:
+            self._stops.append(stop)
+            self._changed.notify()
+
     def take(self) -> RunnerReport:
         """Wait for an outcome, or for a change of state once the last report is an interval old."""
         with self._changed:
-            while not self._outcomes and not self._is_closed:
+            while not (self._outcomes or self._stops or self._is_closed):
                 delay = self._taken_at + self._interval_s - time.monotonic() if self._state else None
                 if delay is not None and delay <= 0:
                     break
                 self._changed.wait(delay)
-            report = RunnerReport(self._outcomes, self._state, is_last=self._is_closed)
-            self._outcomes, self._state, self._taken_at = [], {}, time.monotonic()
+            report = RunnerReport(self._outcomes, self._state, self._is_closed, self._stops)
+            self._outcomes, self._state, self._stops, self._taken_at = [], {}, [], time.monotonic()
         return report
 
     def close(self) -> None:

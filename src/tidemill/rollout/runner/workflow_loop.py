@@ -11,6 +11,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from tidemill.core import clock
 from tidemill.core.user_code import user_stack
 
 _ATTEMPT = contextvars.ContextVar[int | None]("attempt", default=None)
@@ -37,7 +38,7 @@ async def threads_finished() -> None:
 
 class WorkflowLoop:
     def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
+        self._loop = clock.EventLoop()
         self._loop.set_task_factory(self._new_task)
         self._loop.set_default_executor(_TrackingExecutor(_THREADS))
         self._attempts = weakref.WeakKeyDictionary[asyncio.Task[Any], int | None]()

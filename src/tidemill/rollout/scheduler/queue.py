@@ -24,6 +24,10 @@ from tidemill.rollout.scheduler.work import Attempt, Priority, QueuedTask, Subta
 # A lost node is no fault of the work on it. But a subtask may be what kills its nodes, or outlast every one. So after
 # five losses it gets a runner to itself, and from the tenth each loss counts as a failed attempt.
 _LOST_NODES_TO_SUSPECT, LOST_NODES_TO_CHARGE = 5, 10
+# Likewise for freezes, since a workflow can stop its own runner, or hang while something else keeps freezing.
+_FREEZES_TO_SUSPECT, FREEZES_TO_CHARGE = 5, 10
+# An attempt that was held up for more than this share of its time is not judged by how it has ended.
+_HELD_UP_SHARE = 0.1
 
 
 @dataclass
@@ -107,8 +111,15 @@ class Queue:
         assert outcome is not None
         subtask, task = attempt.subtask, attempt.subtask.task
         task.outcomes.append(outcome)
+        was_held_up = attempt.held_up_s > _HELD_UP_SHARE * outcome.seconds
+        task.was_held_up |= was_held_up
         if outcome.failed_rollouts:
             subtask.rollouts = tuple(outcome.failed_rollouts)
+            subtask.freezes += was_held_up
+            if outcome.lost_store or (was_held_up and not outcome.dropped and subtask.freezes < FREEZES_TO_CHARGE):
+                outcome.timed_out = False
+                self._requeue_uncharged(subtask, exclusive=False)
+                return True
             if outcome.loop_blocked and not subtask.exclusive:
                 outcome.timed_out = False
                 self._requeue_uncharged(subtask, exclusive=True)
@@ -123,6 +134,11 @@ class Queue:
             self._finish_subtask(task, outcome)
         return True
 
+    def hold_up(self, seconds: float, runner: int | None = None) -> None:
+        """For so long, the attempts on that runner, or on all, may have been unable to go on."""
+        for attempt in self.running.values() if runner is None else self.attempts_on(runner):
+            attempt.held_up_s += seconds
+
     def runner_ready(self, runner: int) -> None:
         self._runners[runner] = _RunnerLoad()
 
@@ -134,6 +150,17 @@ class Queue:
                 self._charge(attempt, attempt.failure(error))
             else:
                 self._interrupt(attempt, exclusive=True)
+        self._runners.pop(runner, None)
+
+    def runner_froze(self, runner: int) -> None:
+        """What was on the runner runs again, and is charged no retry."""
+        for attempt in self.attempts_on(runner):
+            subtask = attempt.subtask
+            subtask.freezes += 1
+            if subtask.freezes < FREEZES_TO_CHARGE:
+                self._interrupt(attempt, exclusive=subtask.freezes >= _FREEZES_TO_SUSPECT)
+            else:
+                self._charge(attempt, attempt.failure("Its runner freezes again and again. Does it send SIGSTOP?"))
         self._runners.pop(runner, None)
 
     def runner_stuck(self, runner: int, culprit: int | None, stack: str, now: float) -> None:
@@ -284,4 +311,5 @@ class Queue:
             times = [each.seconds for each in task.outcomes if not each.timed_out and not each.loop_blocked]
             self.training_tasks += 1
             self.training_seconds += sum(times)
-            self.limit.succeeded(task.number, max(times, default=outcome.seconds))
+            if not task.was_held_up:
+                self.limit.succeeded(task.number, max(times, default=outcome.seconds))

@@ -1,13 +1,13 @@
 """A runner's Ray resources. Ray would wait for ever for those that it lacks, so they are checked first."""
 
 import asyncio
-import time
 from collections.abc import Mapping
 from typing import Any
 
 import ray
 
 from tidemill.cluster.state import autoscaling_limit, live_nodes
+from tidemill.core import clock
 from tidemill.core.errors import InputError
 from tidemill.rollout.scheduler.amounts import UNITS, check_amounts, fit_on, units
 
@@ -45,12 +45,12 @@ async def require(resources: Mapping[str, float], runners: int) -> None:
         raise InputError(f"scheduler.runner_resources: nodes that have {together} hold {fit} of {runners} runners.")
 
     # What has just been released takes a moment to show, and Ray has no event for it.
-    deadline = time.monotonic() + _RELEASE_S
+    deadline = clock.now() + _RELEASE_S
     while True:
         free = ray.available_resources()
         lacking = [name for name, each in wanted.items() if round(free.get(name, 0) * UNITS) < units(each) * runners]
         if not lacking:
             return
-        if time.monotonic() > deadline:
+        if clock.now() > deadline:
             raise shortage(lacking[0], f"and others hold all but {free.get(lacking[0], 0):g}")
         await asyncio.sleep(0.05)

@@ -11,6 +11,8 @@ import psutil
 import ray
 from ray.exceptions import ActorUnavailableError
 
+from tidemill.cluster.runtime import watchdog
+from tidemill.core import clock
 from tidemill.core.errors import RunError
 from tidemill.core.user_code import describe
 from tidemill.rollout.config import SchedulerConfig
@@ -22,8 +24,10 @@ from tidemill.rollout.scheduler.resources import actor_options
 from tidemill.rollout.scheduler.work import Attempt
 from tidemill.serving.actor_errors import DEATHS
 
-# A runner that is silent for so long is frozen, or in compiled code that holds the GIL.
+# A runner that is silent for so long, and not stopped, is in compiled code that holds the GIL.
 _ANSWER_S = 2.0
+# The watchdog takes longer to see that one on another node is stopped.
+_REMOTE_ANSWER_S = 5.0
 # How long a runner that is replaced for its age gets for the work that workflows have left in the background.
 _RETIREMENT_S = 30.0
 RETRY_S = 0.1
@@ -36,11 +40,12 @@ class RunnerHandle:
         options = actor_options(config.runner_resources)
         runner = _remote(Runner).options(**options, max_concurrency=THREADS, scheduling_strategy=placement)
         self._actor: Any = runner.remote(config.runner_state_report_interval)
+        self.watched = watchdog.watch(self._actor)
         self.location: dict[str, Any] = {}
         """Its `pid` and its `node`, once it is prepared."""
         self.alarm = asyncio.Event()
         """Set when an attempt may be overdue."""
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: clock.Timer | None = None
         self._submissions = count()
         self._will_retire = config.max_tasks_per_runner is not None
         self._copies: list[Any] = []
@@ -66,10 +71,10 @@ class RunnerHandle:
             self._timer = None
             self.alarm.set()
 
-        if self._timer is None or when < self._timer.when():
+        if self._timer is None or when < self._timer.when:
             if self._timer:
                 self._timer.cancel()
-            self._timer = asyncio.get_running_loop().call_at(when, ring)
+            self._timer = clock.Timer(when - clock.now(), ring)
 
     def unpack_outcome(self, payload: Payload, attempt: Attempt) -> Outcome:
         data, references = payload
@@ -84,16 +89,16 @@ class RunnerHandle:
 
     async def diagnose(self, attempt: Attempt) -> Diagnosis | None:
         try:
-            async with asyncio.timeout(_ANSWER_S):
+            async with clock.timeout(_REMOTE_ANSWER_S if self.is_remote else _ANSWER_S):
                 is_async, is_cancelled = attempt.subtask.task.is_async, attempt.cancelled is not None
                 return await self.actor.diagnose.remote(attempt.id, is_async, is_cancelled)
         except TimeoutError:
-            return Diagnosis(None, "")
+            return None if self.watched.is_stopped or watchdog.is_ray_stopped() else Diagnosis(None, "")
 
     async def retire(self) -> None:
         """Let the process finish its background work and exit."""
         with contextlib.suppress(*DEATHS, RunError, TimeoutError):
-            async with asyncio.timeout(_RETIREMENT_S):
+            async with clock.timeout(_RETIREMENT_S):
                 await asyncio.gather(*self._copies, return_exceptions=True)
                 # An exiting actor stops answering at once, and then waits for the Ray tasks that it has started.
                 # Killing it would end those, and only a call tells when it has gone.
@@ -104,7 +109,7 @@ class RunnerHandle:
 
     async def abandon(self) -> None:
         with contextlib.suppress(*DEATHS, RunError, TimeoutError):
-            async with asyncio.timeout(_ANSWER_S):
+            async with clock.timeout(_ANSWER_S):
                 await self.actor.abandon.remote()
 
     @property

@@ -17,12 +17,15 @@ from typing import Any
 from ray.exceptions import ActorUnschedulableError
 
 from tidemill.cluster.autoscale.lease import DrainNotice, NodeLease, accepts_tasks
+from tidemill.cluster.runtime import watchdog
+from tidemill.core import clock
 from tidemill.core.errors import RunError, first_line
 from tidemill.core.restarts import RestartBudget
 from tidemill.core.waiting import cancel, unless_set
 from tidemill.rollout.config import SchedulerConfig
 from tidemill.rollout.messages import IMPORT_S, Diagnosis, Routes
 from tidemill.rollout.payload import Payload
+from tidemill.rollout.results import Outcome
 from tidemill.rollout.scheduler import resources
 from tidemill.rollout.scheduler.drains import DrainWatcher
 from tidemill.rollout.scheduler.queue import Queue
@@ -61,12 +64,18 @@ class RunnerPool:
         """The user's folders for nodes that lack them, or Ray's reference to those."""
         self.routes: Routes | None = None
         """If set, runners use its engines in place of the policy's replicas in `models`."""
+        self.on_lost_store: Callable[[str, str], None] = lambda address, error: None
+        """Is told of a store that a runner can't reach. No attempt starts until there are routes to another."""
+        self._lost_store: str | None = None
+        self._watching = contextlib.ExitStack()
+        self._counted = clock.now(), _held_up_s()
         self.replacements = 0
         self.fault: BaseException | None = None
         """Why the pool can't go on."""
 
     async def start(self, runners: int) -> None:
         self._numbers, self.fault = count(runners), None
+        self._watching.enter_context(watchdog.watching())
         try:
             # Spawned, so that a `stop` meanwhile cancels them.
             await self._spawn(resources.require(self._config.runner_resources, runners))
@@ -92,9 +101,13 @@ class RunnerPool:
             await cancel(supervisors)
 
     def route(self, routes: Routes) -> None:
+        self._count_hold_ups()
         self.routes = routes
         for handle in self.ready.values():
             handle.route(routes)
+        if self._lost_store not in (None, routes.store):
+            self._lost_store = None
+            self.dispatch()
 
     def running_at(self, lease: NodeLease) -> int:
         return sum(len(self._queue.attempts_on(number)) for number in self._leased.get(lease, []))
@@ -110,12 +123,14 @@ class RunnerPool:
         finally:
             for handle in (killed := list(self._processes)):
                 self._kill(handle)
+            self._watching.close()
         await asyncio.gather(*(handle.until_gone() for handle in killed))
 
     def dispatch(self, cancelled: Iterable[Attempt] = ()) -> None:
         """Send each runner what it must start and stop, in one call. Follows every change to the queue."""
         changes: dict[int, tuple[list[Attempt], list[Attempt]]] = defaultdict(lambda: ([], []))
-        for attempt in self._queue.assign(time.monotonic()):
+        self._count_hold_ups()
+        for attempt in [] if self._lost_store else self._queue.assign(clock.now()):
             changes[attempt.runner][0].append(attempt)
         for attempt in cancelled:
             changes[attempt.runner][1].append(attempt)
@@ -126,6 +141,21 @@ class RunnerPool:
                 name = f"{subtask.task.batch}/{subtask.task.number}/{subtask.rollouts[0]}"
                 self.states[number].update(workflow_id=name, begin_time=time.time(), terminate_time=None)
         self._on_change()
+
+    def _count_hold_ups(self) -> None:
+        """Tell the queue for how long, since the last call, its attempts may have been unable to go on."""
+        before, self._counted = self._counted, (clock.now(), _held_up_s())
+        elapsed_s, held_up_s = (self._counted[0] - before[0]), (self._counted[1] - before[1])
+        if self.routes and not self.routes.engines:
+            held_up_s += elapsed_s
+        if held_up_s:
+            self._queue.hold_up(held_up_s)
+
+    def _finish(self, number: int, attempt: int, outcome: Outcome | None) -> None:
+        if outcome and outcome.lost_store and self.routes and outcome.lost_store == self.routes.store:
+            self._lost_store = outcome.lost_store
+            self.on_lost_store(outcome.lost_store, f"Runner {number} can't write its rows. {outcome.error}")
+        self._queue.finish(number, attempt, outcome)
 
     async def _supervise(self, runner: _SupervisedRunner) -> None:
         """Replace each of the runner's processes when it ends. Returns only when the runner's lease has ended."""
@@ -180,7 +210,7 @@ class RunnerPool:
                 is_routed = self.routes is not None
                 handle.location = await handle.actor.prepare.remote(number, self._models, self.files, is_routed)
                 if self.workflows:
-                    async with asyncio.timeout(IMPORT_S):
+                    async with clock.timeout(IMPORT_S):
                         await handle.actor.import_workflows.remote(list(self.workflows.values()))
                 now = time.time()
                 state = self.states.setdefault(number, {"workflow_id": None, "begin_time": now, "terminate_time": now})
@@ -210,7 +240,9 @@ class RunnerPool:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             diagnosis = done.pop().result()
         except DEATHS as error:
-            if await self._has_lost_its_node(number, handle, notice):
+            if handle.watched.has_frozen:
+                queue.runner_froze(number)
+            elif await self._has_lost_its_node(number, handle, notice):
                 queue.node_left(number)
             else:
                 queue.runner_died(number, f"The runner died, perhaps for lack of memory: {first_line(error)}")
@@ -218,7 +250,8 @@ class RunnerPool:
             if is_alive := diagnosis is None:
                 queue.node_left(number)  # if it is exhausted, no attempt is left on it
             else:
-                queue.runner_stuck(number, *diagnosis, time.monotonic())
+                self._count_hold_ups()
+                queue.runner_stuck(number, *diagnosis, clock.now())
         finally:
             for task in tasks:
                 task.cancel()
@@ -233,10 +266,15 @@ class RunnerPool:
         """Pass the runner's outcomes to the queue. Returns once the runner is exhausted."""
         queue = self._queue
         while not queue.is_exhausted(number):
-            outcomes, state, is_last = await handle.actor.collect.remote()
+            outcomes, state, is_last, stops = await handle.actor.collect.remote()
+            for stop in stops:
+                queue.hold_up(stop.seconds, number)
+                if stop.message:
+                    watchdog.report(stop.message)
+            self._count_hold_ups()
             for attempt_id, payload in outcomes:
                 attempt = queue.running.get(attempt_id)
-                queue.finish(number, attempt_id, handle.unpack_outcome(payload, attempt) if attempt else None)
+                self._finish(number, attempt_id, handle.unpack_outcome(payload, attempt) if attempt else None)
             self.states[number].update(state)
             if outcomes and queue.is_idle(number):
                 self.states[number]["terminate_time"] = time.time()
@@ -251,12 +289,12 @@ class RunnerPool:
             await handle.alarm.wait()
             handle.alarm.clear()
             for attempt in sorted(self._queue.attempts_on(number), key=lambda attempt: attempt.due):
-                if attempt.due > time.monotonic():
+                if attempt.due > clock.now():
                     handle.set_alarm(attempt.due)
                     break
                 if diagnosis := await handle.diagnose(attempt):
                     return diagnosis
-                handle.set_alarm(time.monotonic() + RETRY_S)  # it may have time left, or not have arrived
+                handle.set_alarm(clock.now() + RETRY_S)  # it may have time left, or not have arrived
 
     async def _drain(self, number: int, notice: DrainNotice) -> Diagnosis | None:
         """Give the runner no more work once its node drains. Returns at the deadline, or at once if it is idle."""
@@ -306,3 +344,8 @@ class RunnerPool:
         self._background.add(task := asyncio.create_task(work))
         task.add_done_callback(ended)
         return task
+
+
+def _held_up_s() -> float:
+    """Runners go on while the driver alone is suspended, but then no engine gets new weights, or is replaced."""
+    return clock.suspended_s() + watchdog.stopped_s()

@@ -7,11 +7,11 @@ import asyncio
 import contextlib
 import copy
 import re
-import time
 from collections.abc import Callable, Iterable, Sequence, Sized
 from itertools import islice
 from typing import Any
 
+from tidemill.core import clock
 from tidemill.core.errors import FleetError, InputError, RunError, first_line
 from tidemill.core.experience import Experience
 from tidemill.rollout.config import SchedulerConfig, checked
@@ -86,7 +86,7 @@ class Scheduler:
     async def stop(self) -> None:
         """Cancel unfinished tasks, and end the runners with their child processes. Results stay."""
         self._is_started = False
-        self._queue.cancel(None, time.monotonic())
+        self._queue.cancel(None, clock.now())
         self._wake()
         await self._pool.stop()
 
@@ -114,10 +114,10 @@ class Scheduler:
             return has_all() or (min_num is not None and self._queue.counts(batch_id)[0] >= min_num)
 
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
+            async with clock.timeout(timeout):
                 await self._until(has_enough)
                 if grace := self._config.over_rollout.wait_after_min:
-                    async with asyncio.timeout(grace):
+                    async with clock.timeout(grace):
                         await self._until(has_all)
         if clear_timeout_tasks and not has_all():
             self._cancel([batch_id])
@@ -133,7 +133,7 @@ class Scheduler:
         while queue.waiting or queue.running:
             finished = queue.finished_tasks
             try:
-                async with asyncio.timeout(timeout):
+                async with clock.timeout(timeout):
                     await self._until(has_progressed)
             except TimeoutError:
                 if has_progressed():
@@ -156,7 +156,7 @@ class Scheduler:
 
     def waiting_for(self, limit: int = 5) -> list[dict[str, Any]]:
         """The oldest running attempts, and where they are."""
-        now = time.monotonic()
+        now = clock.now()
         return [
             {"batch": each.subtask.task.batch, "task": each.subtask.task.number, "runs": list(each.subtask.rollouts)}
             | {"seconds": now - each.started, "limit": each.limit, "runner": each.runner}
@@ -174,6 +174,10 @@ class Scheduler:
 
     def get_runner_state(self, runner_id: int) -> dict[str, Any]:
         return dict(self._pool.states.get(runner_id, {}))
+
+    def _on_lost_store(self, callback: Callable[[str, str], None]) -> None:
+        """`callback` gets the address of a store that a runner can't reach, and the error. It must bring another."""
+        self._pool.on_lost_store = callback
 
     def _schedule(self, tasks: Iterable[Task], batch_id: BatchId, step: int | None) -> list[int]:
         workflows: dict[object, tuple[type[Workflow], Payload]] = {}
@@ -202,7 +206,7 @@ class Scheduler:
         return numbers
 
     def _cancel(self, batches: Sequence[BatchId] | None) -> None:
-        self._pool.dispatch(self._queue.cancel(batches, time.monotonic()))
+        self._pool.dispatch(self._queue.cancel(batches, clock.now()))
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():

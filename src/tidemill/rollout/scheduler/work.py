@@ -26,6 +26,7 @@ class QueuedTask:
     """What the runner gets. The queue doesn't look inside."""
     is_async: bool
     is_eval: bool
+    was_held_up: bool = False
     open_subtasks: int = 0
     attempts: int = 0
     interruptions: int = 0
@@ -69,6 +70,8 @@ class Subtask:
     failures: int = 0
     lost_nodes: int = 0
     """How often its node has left while it ran."""
+    freezes: int = 0
+    """How often its runner has frozen, or it has failed after it was held up."""
 
     @property
     def priority(self) -> Priority:
@@ -85,6 +88,8 @@ class Attempt:
     limit: float
     cancelled: float | None = None
     """When its task was cancelled. It holds its slot on the runner until the runner reports that it has ended."""
+    held_up_s: float = 0.0
+    """How long it may have had to wait for a process that was stopped, or for an engine."""
 
     @property
     def due(self) -> float:

@@ -1,4 +1,4 @@
-"""A run's store. If any of its processes dies, all of it is replaced: it holds only rows that can be made again."""
+"""A run's store. If any of its processes dies or freezes, all of it is replaced: its rows can be made again."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -12,7 +12,7 @@ from tidemill.serving.actor_errors import DEATHS
 from tidemill.store.client import Client, connect
 from tidemill.store.config import StoreConfig
 from tidemill.store.errors import UnavailableError
-from tidemill.store.server import Server, serve, until_broken
+from tidemill.store.server import LONGEST_LEASE_S, Server, serve, until_broken
 
 Result = TypeVar("Result")
 
@@ -43,6 +43,11 @@ class RunStore:
             self._watch.result()
         return await unless_raised(work(self.client), asyncio.shield(self._watch))
 
+    def report_lost(self, address: str, error: str) -> None:
+        """Another process can't reach the store at that address. It counts as broken from now on."""
+        if address == self.address and not self._lost.done():
+            self._lost.set_result(error)
+
     async def retry_if_lost(
         self, step: int, work: Callable[[], Awaitable[None]], abandon: Callable[[], Awaitable[None]] | None = None
     ) -> None:
@@ -67,14 +72,20 @@ class RunStore:
 
     async def _open(self) -> None:
         def start() -> Server:
-            return self._stack.enter_context(
-                serve(units=self._config.units, capacity_bytes=self._config.capacity_bytes)
+            # A client that is silent is a suspended one, or one that the watchdog will kill.
+            server = serve(
+                units=self._config.units, capacity_bytes=self._config.capacity_bytes, lease_s=LONGEST_LEASE_S
             )
+            return self._stack.enter_context(server)
 
         try:
             server = await asyncio.to_thread(start)
         except DEATHS as error:
             raise UnavailableError(f"A process of the store has died. Ray says: {first_line(error)}") from None
         self.address, self.client = server.address, self._stack.enter_context(connect(server.address))
-        self._watch = asyncio.create_task(until_broken(server))
+        self._lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._watch = asyncio.create_task(self._until_broken(server))
         self._on_start(self.address)
+
+    async def _until_broken(self, server: Server) -> None:
+        raise UnavailableError(await unless_raised(self._lost, until_broken(server)))

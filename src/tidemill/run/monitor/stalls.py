@@ -1,10 +1,10 @@
 """Saying what a run waits for, when nothing has moved for unusually long."""
 
 import asyncio
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from tidemill.core import clock
 from tidemill.rollout.scheduler.elastic import ElasticScheduler
 from tidemill.run.monitor.terminal import one_line
 
@@ -17,12 +17,12 @@ async def report_stalls(
     marker: Callable[[], object], waiting_for: Callable[[], list[str]], warn: Callable[[str], None]
 ) -> None:
     """`marker()` changes whenever the run moves. A wait that is usual for this run is reported only once."""
-    patience, last, since = PATIENCE_S, marker(), time.monotonic()
+    patience, last, since = PATIENCE_S, marker(), clock.now()
     while True:
         await asyncio.sleep(PATIENCE_S / 10)
-        still_s = time.monotonic() - since
+        still_s = clock.now() - since
         if marker() != last:
-            last, since, patience = marker(), time.monotonic(), min(max(patience, 2 * still_s), _MOST_PATIENCE_S)
+            last, since, patience = marker(), clock.now(), min(max(patience, 2 * still_s), _MOST_PATIENCE_S)
         elif still_s >= patience:
             warn("\n  ".join([f"Nothing has moved for {still_s:.0f} s. The run waits for:", *waiting_for()]))
             patience = 2 * still_s

@@ -16,6 +16,7 @@ from typing import Any
 
 import httpx2
 
+from tidemill.core import clock
 from tidemill.core.errors import InputError, RunError, TaskDropped, first_line
 from tidemill.core.restarts import RestartBudget
 from tidemill.core.waiting import cancel
@@ -227,10 +228,10 @@ class ServerClient:
     async def _drain(self) -> None:
         """Wait for the aborted requests for as long as they keep returning. The rest must not see the new weights."""
         pending = set(self._in_flight)
-        while pending:
-            done, pending = await asyncio.wait(pending, timeout=self._backend.aborted_s, return_when=FIRST_COMPLETED)
-            if not done:
-                break
+        with contextlib.suppress(TimeoutError):
+            while pending:
+                async with clock.timeout(self._backend.aborted_s):
+                    _, pending = await asyncio.wait(pending, return_when=FIRST_COMPLETED)
         await cancel(pending)
 
     async def _probe(self, version: int, tokens: Sequence[int]) -> list[float]:
@@ -258,7 +259,8 @@ class ServerClient:
     async def _post_in_time(self, call: Call) -> Any:
         """As `_post`, for a call in which the server waits for the trainer."""
         try:
-            return await asyncio.wait_for(self._post(call), _COLLECTIVE_S)
+            async with clock.timeout(_COLLECTIVE_S):
+                return await self._post(call)
         except TimeoutError:
             raise RunError(f"{self._name} has not answered {call.path} in {_COLLECTIVE_S:g} s.") from None
 

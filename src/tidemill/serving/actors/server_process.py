@@ -1,6 +1,5 @@
 """The process of a vLLM or SGLang server: starting it, and saying why it didn't start."""
 
-import asyncio
 import os
 import re
 import socket
@@ -9,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from tidemill.cluster.runtime.connection import interface_of
+from tidemill.core import clock
 from tidemill.core.errors import InputError, ServerFailed
 from tidemill.engine.config import EngineConfig
 from tidemill.engine.servers import BACKENDS
@@ -53,7 +53,7 @@ class ServerProcess:
             await check()
 
         try:
-            async with asyncio.timeout(self._timeout_s):
+            async with clock.timeout(self._timeout_s):
                 await retry(check_unless_exited)
         except TimeoutError:
             fix = "If it is only slow, raise engine.start_timeout_s."

@@ -14,6 +14,7 @@ from typing import Any
 
 import ray
 
+from tidemill.cluster.runtime import watchdog
 from tidemill.core.errors import OutOfMemory, first_line, is_out_of_memory
 from tidemill.core.imports import collect_garbage_seldom, import_frozen
 from tidemill.model.config import ModelConfig
@@ -109,7 +110,8 @@ def start_model(reference: str, placement: Placement, *arguments: Any) -> Any:
         max_restarts=-1 if arguments else 0,
         max_task_retries=_TASK_RETRIES if arguments else 0,
     )
-    return actor.remote(reference, *arguments)
+    watchdog.watch(handle := actor.remote(reference, *arguments), with_children=True)
+    return handle
 
 
 def cpu_environment() -> dict[str, str]:

@@ -108,8 +108,17 @@ class Connection:
         self.fail("is no longer connected: this client has been closed")
 
     def _check_heartbeats(self) -> None:
-        if not self.failure and self._heartbeats.has_failed():
+        if self.failure or not self._heartbeats.has_failed():
+            return
+        if not (renewed := self._heartbeats.second_chance()):
             self.fail()
+            return
+        self._loop.remove_reader(self._heartbeats.descriptor)
+        self._events.unregister(self._heartbeats.descriptor)
+        self._heartbeats.close()
+        self._heartbeats = renewed
+        self._events.register(renewed.descriptor, select.POLLIN)
+        self._loop.add_reader(renewed.descriptor, self._check_heartbeats)
 
     def _read_replies(self, stream: Stream) -> Reader[None]:
         while True:

@@ -3,6 +3,9 @@
 ZeroMQ's own thread answers them, so a busy process counts as alive even while it holds the GIL, and one that is stopped
 or cut off does not. A client subscribes to its stream's greeting: the token's proof, then the stream's id. An XPUB
 socket reports that, and the subscription's end when the connection is lost, so the server learns which stream to close.
+
+ZeroMQ's timers run on while a process is suspended, and may expire as it resumes. So a client that has been suspended
+connects again, and the server waits for that.
 """
 
 import asyncio
@@ -10,12 +13,12 @@ import contextlib
 import hmac
 import os
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import zmq
 
-from tidemill.core import keep_alive
+from tidemill.core import clock, keep_alive
 from tidemill.store.protocol.wire import PEER_BYTES
 
 # With these, a death is noticed within 10 s even if no TCP connection is closed.
@@ -44,12 +47,15 @@ def _is_readable(socket: Any) -> bool:
 
 
 class HeartbeatClient:
-    def __init__(self, host: str, stream_port: int, proof: bytes, peer: bytes) -> None:
+    def __init__(self, host: str, stream_port: int, proof: bytes, peer: bytes, *, is_waking: bool = False) -> None:
+        """With `is_waking`, the server may still be suspended, and gets longer for its first answer."""
+        self._arguments, self._suspended_s = (host, stream_port, proof, peer), clock.suspended_s()
         self._socket = socket = open_socket(zmq.SUB, host)
         socket.heartbeat_ivl, socket.reconnect_ivl = _INTERVAL_MS, -1
-        socket.heartbeat_timeout = socket.connect_timeout = socket.handshake_ivl = _TIMEOUT_MS
+        socket.heartbeat_timeout = _TIMEOUT_MS
+        socket.connect_timeout = socket.handshake_ivl = _TIMEOUT_MS + int(1000 * clock.WAKING_S * is_waking)
         socket.subscribe(proof + peer)
-        socket.monitor(address := f"inproc://monitor-{peer.hex()}", _DISCONNECT_EVENTS)
+        socket.monitor(address := f"inproc://monitor-{os.urandom(16).hex()}", _DISCONNECT_EVENTS)
         self._monitor = open_socket(zmq.PAIR, address)
         self._monitor.connect(address)
         self.descriptor: int = self._monitor.fd
@@ -60,6 +66,10 @@ class HeartbeatClient:
 
     def has_failed(self) -> bool:
         return _is_readable(self._monitor)
+
+    def second_chance(self) -> "HeartbeatClient | None":
+        """After a failure, a new client, if this process has been suspended since it made this one."""
+        return HeartbeatClient(*self._arguments, is_waking=True) if clock.suspended_s() > self._suspended_s else None
 
     def close(self) -> None:
         self._socket.monitor(None, 0)  # an event that nobody receives would block ZeroMQ's I/O thread
@@ -75,8 +85,8 @@ class HeartbeatServer:
         self._proof = proof
         self._timeout_s = timeout_s
         self._on_loss = on_loss
-        self._alive: set[bytes] = set()
-        self._expected: dict[bytes, asyncio.TimerHandle] = {}
+        self._alive: dict[bytes, float] = {}  # since when
+        self._expected: dict[bytes, clock.Timer] = {}
         self._loop = asyncio.get_running_loop()
         self._socket = socket = open_socket(zmq.XPUB, host)
         socket.maxmsgsize, socket.backlog = _MAX_FRAME_BYTES, 4096
@@ -97,7 +107,12 @@ class HeartbeatServer:
         """A peer whose heartbeats never begin is lost too. It may have been stopped between its two connects."""
         if self._timeout_s and peer not in self._alive:
             wait_s = max(self._timeout_s, _TIMEOUT_MS / 1000)
-            self._expected[peer] = self._loop.call_later(wait_s, self._stop_expecting, peer)
+            self._expected[peer] = clock.Timer(wait_s, partial(self._stop_expecting, peer))
+
+    def forget(self, peer: bytes) -> None:
+        self._alive.pop(peer, None)
+        if timer := self._expected.pop(peer, None):
+            timer.cancel()
 
     def _stop_expecting(self, peer: bytes) -> None:
         self._receive()
@@ -111,9 +126,12 @@ class HeartbeatServer:
             if not hmac.compare_digest(proof, self._proof):
                 continue
             if has_begun:
-                self._alive.add(peer)
-                if timer := self._expected.pop(peer, None):
-                    timer.cancel()
+                self.forget(peer)
+                self._alive[peer] = clock.now()
             elif peer in self._alive:
-                self._alive.remove(peer)
-                self._on_loss(peer)
+                # Heartbeats that end before our timeout could have were ended by the peer, which may come back.
+                age_s = clock.now() - self._alive.pop(peer)
+                if self._timeout_s and age_s >= self._timeout_s and not clock.has_just_resumed():
+                    self._on_loss(peer)
+                else:
+                    self.expect(peer)

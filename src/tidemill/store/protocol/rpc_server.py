@@ -178,6 +178,7 @@ class RpcServer(ABC):
 
     def _forget(self, peer: bytes) -> None:
         del self._streams[peer]
+        self._heartbeats.forget(peer)
         self._revoke(peer, None)
 
 
