@@ -10,9 +10,8 @@ from safetensors import SafetensorError
 from tidemill.core.errors import InputError, RunError, first_line
 from tidemill.model.source import Pretrained
 from tidemill.run.folder import durable, saved_model
+from tidemill.run.folder.damage.checksums import Checksums
 from tidemill.run.folder.run_folder import RunFolder
-
-_MARKER = "tidemill.json"
 
 
 def write_model(
@@ -25,7 +24,8 @@ def write_model(
         with durable.atomic_write(folder) as partial:
             partial.mkdir()
             write(partial)
-            durable.write_json(partial / _MARKER, {"step": step, "merged": merged})
+            durable.write_json(partial / saved_model.MARKER, {"step": step, "merged": merged})
+            Checksums.compute(partial).write(partial)
             if earlier is not None:
                 return saved_model.set_aside(folder, earlier, partial)
             if folder.exists():
@@ -51,7 +51,7 @@ def _earlier_step(folder: Path, source: Pretrained) -> int | None:
         what = "is a run's model"
     else:
         try:
-            return int(json.loads((folder / _MARKER).read_text())["step"])
+            return int(json.loads((folder / saved_model.MARKER).read_text())["step"])
         except (OSError, ValueError, LookupError, TypeError):
             what = "has files, and is no model that Tidemill has saved"
     raise InputError(f"{folder} {what}. Save to a new folder.")

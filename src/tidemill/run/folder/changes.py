@@ -65,6 +65,8 @@ def _compare_code(stored: Manifest, given: Manifest, changes: Changes) -> None:
             continue
         elif _are_two_files(was["file"], now["file"]):
             refusal = f"{key} was in {was['file']}, which is still there, and is now other code in {now['file']}"
+        elif key.startswith("train.") and stored.get("diverged"):
+            changes.allowed.append(f"the code of {key} has changed")
         elif key.startswith("train."):
             refusal = f"the code of {key} has changed"
         else:  # a reward or a workflow may be mended

@@ -79,9 +79,8 @@ class JsonLines:
                 file.write(json.dumps(finite) + "\n")
 
     def read(self) -> list[dict[str, Any]]:
-        """The records, except a last one that a crash has cut short."""
-        lines = self.path.read_bytes().split(b"\n") if self.path.exists() else []
-        return [json.loads(line) for line in lines[:-1]]
+        """The sound records. After a crash, those that no checkpoint covers may be cut short or have holes."""
+        return [record for _, record in _parsed(self.path.read_bytes() if self.path.exists() else b"")]
 
     def truncate(self, size: int) -> None:
         with self.path.open("a") as file:
@@ -89,6 +88,17 @@ class JsonLines:
 
     def sync(self) -> None:
         _sync(self.path)
+
+
+def sound_lines(text: bytes) -> bytes:
+    return b"".join(line + b"\n" for line, _ in _parsed(text))
+
+
+def _parsed(text: bytes) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    for line in text.split(b"\n")[:-1]:
+        with suppress(ValueError):
+            if isinstance(record := json.loads(line.decode()), dict):
+                yield line, record
 
 
 def _remove(path: Path) -> None:

@@ -35,6 +35,14 @@ _NOTABLE = {
     "train.take_ready",
     "scheduler.over_rollout.ratio",
 }
+# They may change once a run has diverged, so that it can go on from its last checkpoint.
+_AGAINST_DIVERGENCE = {
+    f"train.{name}"
+    for name in (
+        *("learning_rate", "schedule", "warmup_steps", "weight_decay", "max_grad_norm", "adam_beta1", "adam_beta2"),
+        "kl_coefficient",
+    )
+}
 
 
 def describe(inputs: Inputs, stored_digests: Mapping[str, str] | None = None) -> Manifest:
@@ -72,6 +80,8 @@ def differences(stored: Manifest, given: Manifest, *, resumable: bool = False) -
     """
 
     def is_named(key: str, shown: str, may_change: bool, was: Any, now: Any) -> bool:
+        if stored.get("diverged") and key in _AGAINST_DIVERGENCE:
+            return resumable
         if resumable:
             return key in _NOTABLE or (key == "train.steps" and given["config"]["train"]["schedule"] != "constant")
         if key == "workflow.tool_parser" and (was, now) == ("hermes", None):  # the first release's default

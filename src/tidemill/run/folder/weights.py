@@ -1,4 +1,7 @@
-"""The weights that a path names: a run's latest or best, one of its checkpoints, or one of its saved models."""
+"""The weights that a path names: a run's latest or best, one of its checkpoints, or one of its saved models.
+
+They are verified. Damaged ones are refused, since any others would not be the weights that were asked for.
+"""
 
 import os
 from dataclasses import dataclass
@@ -8,6 +11,9 @@ from tidemill.core.errors import InputError, listing
 from tidemill.model.config import LoraConfig
 from tidemill.model.source import find_adapter, find_pretrained
 from tidemill.run.folder.base_model import check_base
+from tidemill.run.folder.damage import recovery
+from tidemill.run.folder.damage.checksums import Damaged
+from tidemill.run.folder.damage.verifying import refuse_damaged_model, verify_checkpoint
 from tidemill.run.folder.manifest import Manifest
 from tidemill.run.folder.run_folder import RunFolder, step_of
 
@@ -42,6 +48,19 @@ class RunWeights:
 
 def find_weights(name: str | os.PathLike[str], *, best: bool = False) -> RunWeights | None:
     """None if the name is of no run's, as for a model on the hub."""
+    if (weights := _find(name, best=best)) and weights.checkpoint:
+        try:
+            verify_checkpoint(weights.checkpoint, only_weights=True)
+        except Damaged as damage:
+            others = [each for each in weights.run.checkpoints() if each != weights.checkpoint]
+            instead = f", or name another checkpoint, such as {others[-1]}" if others else ""
+            raise InputError(f"{damage} Restore it from a copy{instead}.") from None
+    elif weights:
+        refuse_damaged_model(weights.path)
+    return weights
+
+
+def _find(name: str | os.PathLike[str], *, best: bool) -> RunWeights | None:
     path = Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111
     if manifest := (run := RunFolder(path)).stored_manifest():
         return RunWeights(run, manifest, *(_best(run) if best else _latest(run)))
@@ -62,12 +81,20 @@ def find_weights(name: str | os.PathLike[str], *, best: bool = False) -> RunWeig
 def _latest(run: RunFolder) -> tuple[int, Path]:
     if run.model_step() >= max(1, run.checkpoint_step()):
         return run.model_step(), run.model
+    if not run.model_step():  # or its step can't be read
+        refuse_damaged_model(run.model)
     if not (checkpoints := run.checkpoints()):
         raise InputError(f"{run.path} has no model or checkpoint yet.")
     return step_of(checkpoints[-1]), checkpoints[-1]
 
 
 def _best(run: RunFolder) -> tuple[int, Path]:
+    try:
+        for checkpoint in run.checkpoints()[-1:]:
+            recovery.verified_progress(run, checkpoint)
+    except Damaged as damage:
+        if damage.file == run.metrics.path:
+            raise InputError(f"{damage} Restore it from a copy, or name a checkpoint in place of --best.") from None
     if not (step := run.best_step()):
         kept = listing(each.name for each in run.checkpoints())
         raise InputError(f"{run.path} has no best checkpoint, which takes train.keep_best. Its checkpoints: {kept}.")
