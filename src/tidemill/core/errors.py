@@ -73,6 +73,14 @@ def quote(value: object, limit: int = 80) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
+def shown(value: object, limit: int = 80) -> str:
+    """What a user's code has returned, shortened to fit in a message."""
+    try:
+        return repr(value)[:limit]
+    except ValueError:  # Python won't write out an integer of thousands of digits
+        return "a number of thousands of digits"
+
+
 def listing(names: Iterable[str], limit: int = 20) -> str:
     """`"a", "b" and "c"`."""
     quoted = [quote(name) for name in names]

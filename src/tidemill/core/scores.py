@@ -1,11 +1,12 @@
 """What a reward is given, and what the result of a user's reward function or agent means."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from fractions import Fraction
 from typing import Any, NamedTuple, Self
 
-from tidemill.core.errors import InputError, quote
+from tidemill.core.errors import InputError, quote, shown
 from tidemill.core.warnings import SCORE_IN_SUM
 
 TIMED_OUT = "reward_timed_out"
@@ -66,12 +67,21 @@ def finite_number(value: Any) -> float | None:
     return None
 
 
+def sum_of_parts(parts: Iterable[float]) -> float:
+    try:
+        return float(sum(map(Fraction, parts := list(parts))))  # `math.fsum` can overflow halfway
+    except OverflowError:
+        raise InputError(
+            f"A reward's parts, {shown(parts)}, add up to more than a float holds. Scale them down."
+        ) from None
+
+
 def read_score(result: Any, who: str = "The reward function") -> Score:
     def number(value: Any, name: object = None) -> float | None:
         if (known := finite_number(value)) is None and value is not None:
             raise InputError(
-                f"{who} returned {value!r:.80}{'' if name is None else f' as {quote(name)}'}. It must return a finite "
-                "number, a dict of them, or None to leave the answer out."
+                f"{who} returned {shown(value)}{'' if name is None else f' as {quote(name)}'}. It must return a finite "
+                "number within a float's range, a dict of them, or None to leave the answer out."
             )
         return known
 
@@ -82,4 +92,4 @@ def read_score(result: Any, who: str = "The reward function") -> Score:
     if "reward" in result:
         return Score(parts.pop("reward", None), parts, feedback_in(result))
     warning = {SCORE_IN_SUM: 0.0} if "score" in result else {}
-    return Score(math.fsum(parts.values()) if parts else None, parts | warning, feedback_in(result))
+    return Score(sum_of_parts(parts.values()) if parts else None, parts | warning, feedback_in(result))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tidemill.core.errors import InputError, first_line
+from tidemill.core.errors import InputError, first_line, shown
 from tidemill.core.experience import EID, Experience
 from tidemill.model.attention.spans import Indices
 from tidemill.policy.prompts import errors_at
@@ -79,8 +79,8 @@ def read_advantages(advantages: Any, rollouts: Sequence[Rollout]) -> list[PerTok
 def _advantage(given: Any, tokens: int, index: int) -> PerToken:
     try:
         values = torch.as_tensor(given, dtype=torch.float32, device="cpu").detach().numpy().copy()
-    except (TypeError, ValueError, RuntimeError):
-        raise InputError(f"advantages[{index}] is {given!r:.80}. It must be a number, or a list of them.") from None
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        raise InputError(f"advantages[{index}] is {shown(given)}. It must be a number, or a list of them.") from None
     if values.shape not in ((), (tokens,)):
         raise InputError(
             f"advantages[{index}] has the shape {list(values.shape)}. It must be one number, or one for each of the "

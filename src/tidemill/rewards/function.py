@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tidemill.chat.messages import assistant_message, split_thinking
-from tidemill.core.errors import InputError, listing, quote
+from tidemill.core.errors import InputError, listing, quote, shown
 from tidemill.core.scores import Completion, Score, read_score
 from tidemill.data.columns import normalized
 from tidemill.rewards import trl_signature, verl_signature
@@ -170,7 +170,7 @@ def _listed(results: Any, count: int) -> Sequence[Any]:
     results = list(results) if isinstance(results, Iterator) else results
     if not isinstance(results, list | tuple) or len(results) != count:
         raise InputError(
-            f"The reward function returned {results!r:.80}. Since it takes a list of completions, it must return a "
+            f"The reward function returned {shown(results)}. Since it takes a list of completions, it must return a "
             f"list with a reward for each of the {count}."
         )
     return results

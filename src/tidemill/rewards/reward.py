@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -11,7 +10,7 @@ import cloudpickle
 
 from tidemill.chat.turns import SampledTurns
 from tidemill.core.errors import UserCodeError
-from tidemill.core.scores import TIMED_OUT, Completion, Conversation, Score
+from tidemill.core.scores import TIMED_OUT, Completion, Conversation, Score, sum_of_parts
 from tidemill.rewards import pool
 from tidemill.rewards.builtin import IN_PROCESS
 from tidemill.rewards.builtin.judge import Judge, judge
@@ -149,7 +148,7 @@ class Reward:
                 weighted.append(weight * score.reward)
                 parts[label] = score.reward
         feedback = "\n\n".join(score.feedback for score in scores if score.feedback)
-        return Score(math.fsum(weighted) if weighted and not lacks_verdict else None, parts, feedback)
+        return Score(sum_of_parts(weighted) if weighted and not lacks_verdict else None, parts, feedback)
 
 
 def _term(part: RewardPart, config: RewardConfig) -> _Term:

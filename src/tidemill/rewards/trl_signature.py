@@ -1,10 +1,10 @@
 """What TRL's `GRPOTrainer` gives a reward function, beside the columns. No I/O."""
 
-import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tidemill.core.numbers import mean
 from tidemill.core.scores import Completion, Score, finite_number
 from tidemill.core.warnings import TEXT_IN_LOG_EXTRA
 
@@ -70,10 +70,10 @@ class Logs:
         self._extras.setdefault(str(column), []).extend(values)
 
     def added_to(self, scores: Iterable[Score]) -> list[Score]:
-        parts = {name: statistics.fmean(values) for name, values in self._metrics.items()}
+        parts = {name: mean(values) for name, values in self._metrics.items()}
         for name, values in self._extras.items():
             if numbers := [number for number in map(finite_number, values) if number is not None]:
-                parts[name] = statistics.fmean(numbers)
+                parts[name] = mean(numbers)
             elif any(value is not None for value in values):
                 parts[TEXT_IN_LOG_EXTRA] = 0.0
         return [Score(score.reward, parts | score.parts) for score in scores]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tidemill.core.numbers import bounded, mean
 from tidemill.trainer import losses
 from tidemill.trainer.losses import TokenBatch
 
@@ -48,18 +49,20 @@ def has_spread(rewards: Sequence[float]) -> bool:
 
 
 def centred(rewards: Sequence[float]) -> list[float]:
-    mean = statistics.fmean(rewards)
-    return [reward - mean for reward in rewards] if has_spread(rewards) else [0.0] * len(rewards)
+    centre = mean(rewards)
+    return [bounded(reward - centre) for reward in rewards] if has_spread(rewards) else [0.0] * len(rewards)
 
 
 def standardised(rewards: Sequence[float]) -> list[float]:
+    if max(map(abs, rewards)) > 1e300:  # their deviation might overflow
+        return standardised([reward / 2**32 for reward in rewards])
     deviation = statistics.stdev(rewards) if len(rewards) > 1 else 0.0
     return [each / (deviation + 1e-4) for each in centred(rewards)]
 
 
 def leave_one_out(rewards: Sequence[float]) -> list[float]:
     """Each reward minus the mean of the others."""
-    return [each * len(rewards) / max(1, len(rewards) - 1) for each in centred(rewards)]
+    return [bounded(each * len(rewards) / max(1, len(rewards) - 1)) for each in centred(rewards)]
 
 
 def overlong_penalty(tokens: int, limit: int, share: float) -> float:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tidemill.core.errors import InputError, UserCodeError
+from tidemill.core.errors import InputError, UserCodeError, shown
 from tidemill.core.user_code import load_object, user_traceback
 from tidemill.trainer.algorithms import ALGORITHMS, Algorithm
 from tidemill.trainer.config import TrainerConfig
@@ -45,12 +45,12 @@ def _advantages(function: Callable[[Any], Any], rewards: Sequence[float]) -> lis
     result = function(list(rewards))
     try:
         advantages = [float(each) for each in result]
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         advantages = []
     if len(advantages) != len(rewards) or not all(map(math.isfinite, advantages)):
         raise UserCodeError(
-            f"train.advantage returned {result!r:.200} for {list(rewards)!r:.200}. "
-            "It must return a finite number for each reward."
+            f"train.advantage returned {shown(result, 200)} for {shown(list(rewards), 200)}. "
+            "It must return a finite number for each reward, within a float's range."
         )
     return advantages
 
@@ -60,7 +60,7 @@ def _losses(function: Callable[[Any], Any], batch: TokenBatch) -> Any:
 
     result = function(batch)
     if not (isinstance(result, Tensor) and result.shape == batch.logprobs.shape):
-        what = f"a tensor of shape {list(result.shape)}" if isinstance(result, Tensor) else f"{result!r:.80}"
+        what = f"a tensor of shape {list(result.shape)}" if isinstance(result, Tensor) else shown(result)
         raise UserCodeError(
             f"train.loss returned {what}. It must return a loss for each of the {len(batch.logprobs)} tokens, "
             "which Tidemill then averages."

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tidemill.core.numbers import FLOAT32_MAX
+
 if TYPE_CHECKING:  # the driver imports this module for the advantages beside it, and does without torch
     from torch import Tensor
 
@@ -78,10 +80,10 @@ def kl_estimates(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
 
 def importance_weights(old_logprobs: Tensor, sampling_logprobs: Tensor, cap: float) -> Tensor:
     """Truncated importance sampling, which corrects for a sampler that is stale, or rounds differently."""
-    return (old_logprobs - sampling_logprobs).exp().clamp(max=cap)
+    return (old_logprobs - sampling_logprobs).exp().clamp(max=min(cap, FLOAT32_MAX))
 
 
 def _clipped(log_ratios: Tensor, batch: TokenBatch) -> Tensor:
     ratios = log_ratios.clamp(-_BOUND, _BOUND).exp()
-    within = ratios.clamp(1 - batch.clip_low, 1 + batch.clip_high)
+    within = ratios.clamp(1 - batch.clip_low, min(1 + batch.clip_high, FLOAT32_MAX))
     return -(ratios * batch.advantages).minimum(within * batch.advantages)

@@ -16,6 +16,7 @@ from typing import Any
 from tidemill.chat.messages import as_json, normalized
 from tidemill.core.errors import InputError
 from tidemill.core.experience import EID, Experience
+from tidemill.core.numbers import as_float
 from tidemill.core.scores import finite_number
 from tidemill.core.text_files import encodable
 from tidemill.core.warnings import warnings_among
@@ -91,7 +92,7 @@ def _row(experience: Experience) -> Row:
             raise InputError(f"An experience's {name} needs an entry for each of the {length} tokens after its prompt.")
         return tensor
 
-    reward = None if experience.reward is None else float(experience.reward)
+    reward = None if experience.reward is None else as_float(experience.reward)
     if reward is not None and not math.isfinite(reward):
         raise InputError(f"An experience's reward is {reward}. It must be finite, or None to leave the rollout out.")
     mask, info = per_token("action_mask", torch.bool, default=1), experience.info

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tidemill.core import numbers
 from tidemill.core.errors import RunError
 from tidemill.core.scores import TIMED_OUT
 from tidemill.core.warnings import warnings_among
@@ -142,4 +143,4 @@ def _divergence(groups: Sequence[Group]) -> dict[str, float]:
 
 
 def _mean(values: list[float]) -> float | None:
-    return statistics.fmean(values) if values else None
+    return numbers.mean(values) if values else None

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from tidemill.core.errors import InputError
+from tidemill.core.errors import InputError, shown
+from tidemill.core.numbers import bounded, mean
 from tidemill.core.scores import finite_number
 from tidemill.rollout.results import pass_at, sizes_up_to
 
@@ -36,12 +37,12 @@ def compare(before: Mapping[Key, Sequence[float]], after: Mapping[Key, Sequence[
     """On the tasks that have a reward in both, if there are any."""
     if not (shared := [key for key, rewards in after.items() if rewards and before.get(key)]):
         return None
-    pairs = [(statistics.fmean(before[key]), statistics.fmean(after[key])) for key in shared]
+    pairs = [(mean(before[key]), mean(after[key])) for key in shared]
     # The same rewards in another order can have a mean that differs by rounding.
-    differences = [0.0 if math.isclose(*pair, abs_tol=1e-12) else pair[1] - pair[0] for pair in pairs]
-    means, by_key = [mean for pair in pairs for mean in pair], dict(zip(shared, differences, strict=True))
+    differences = [0.0 if math.isclose(*pair, abs_tol=1e-12) else bounded(pair[1] - pair[0]) for pair in pairs]
+    means, by_key = [each for pair in pairs for each in pair], dict(zip(shared, differences, strict=True))
     return Comparison(
-        _paired_interval(differences, max(means) - min(means) or 1.0),
+        _paired_interval(differences, bounded(max(means) - min(means)) or 1.0),
         sorted((key for key in shared if by_key[key] > 0), key=lambda key: -by_key[key]),
         sorted((key for key in shared if by_key[key] < 0), key=lambda key: by_key[key]),
         [key for key in shared if not by_key[key]],
@@ -53,15 +54,15 @@ def _paired_interval(differences: Sequence[float], span: float) -> Estimate:
 
     It adds a tie, half a win and half a loss. Without those, a few tasks that all agree would give it no width.
     """
-    value, count = statistics.fmean(differences), len(differences) + 2
-    centre, squares = math.fsum(differences) / count, math.fsum((each / span) ** 2 for each in differences) + 1
-    half = _Z * span * math.sqrt((squares / count - (centre / span) ** 2) / count)
-    return Estimate(value, min(value, centre - half), max(value, centre + half))
+    value, count = mean(differences), len(differences) + 2
+    centre, squares = value * (len(differences) / count), math.fsum((each / span) ** 2 for each in differences) + 1
+    half = span * (_Z * math.sqrt((squares / count - (centre / span) ** 2) / count))
+    return Estimate(value, min(value, bounded(centre - half)), max(value, bounded(centre + half)))
 
 
 def check_pass_mark(pass_mark: float) -> None:
     if finite_number(pass_mark) is None:
-        raise InputError(f"--pass-mark is {pass_mark!r:.80}. It must be a finite number.")
+        raise InputError(f"--pass-mark is {shown(pass_mark)}. It must be a finite number.")
 
 
 def pass_rates(rewards: Sequence[Sequence[float]], pass_mark: float) -> dict[int, Estimate]:

@@ -1,11 +1,11 @@
 """An evaluation's figures, and its line for each task. No I/O."""
 
-import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from tidemill.core.numbers import mean
 from tidemill.run.evaluation.accuracy import Comparison, compare, pass_rates
 from tidemill.run.evaluation.scoring import ScoredTask, Scores
 from tidemill.run.inputs.sources import Source
@@ -61,12 +61,12 @@ class Report:
             "tasks": len(rewards),
             "unscored_tasks": len(tasks) - len(rewards),
             "samples": self.samples or 1,
-            "reward": statistics.fmean(map(statistics.fmean, rewards)),
+            "reward": mean(map(mean, rewards)),
             "truncated": sum(task.truncated for task in tasks) / sum(task.turns for task in tasks),
             "accuracy": passes["pass@1"],
         } | passes
 
 
 def _answers(task: ScoredTask) -> dict[str, Any]:
-    reward = statistics.fmean(task.rewards) if task.rewards else None
+    reward = mean(task.rewards) if task.rewards else None
     return {"reward": reward, "error": task.error, "rollouts": task.rollouts}

@@ -8,6 +8,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
+from tidemill.core.numbers import decimal_text, mean
 from tidemill.run.evaluation.accuracy import compare
 from tidemill.run.folder.manifest import FROM_PYTHON
 from tidemill.run.folder.weights import RunWeights
@@ -65,7 +66,7 @@ def _result_row(weights: RunWeights, label: str, source: Table) -> list[str] | N
     if not (paired := compare(before, after)):
         return None
     rows, (difference, low, high) = [*paired.won, *paired.lost, *paired.tied], paired.difference
-    means = [f"{sum(each[row][0] for row in rows) / len(rows):.3f}" for each in (before, after)]
+    means = [decimal_text(mean(each[row][0] for row in rows), 3) for each in (before, after)]
     scored = f"{len(rows):,} of {max(map(len, evaluations)):,}"
     interval = f"{difference:+.3f} ({low:+.3f} to {high:+.3f})"
     return [

@@ -1,7 +1,6 @@
 """What a user sees of a run: a live line on a terminal, a plain line for each step elsewhere, and the summary."""
 
 import re
-import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -10,6 +9,7 @@ from rich import box
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Table
 
+from tidemill.core.numbers import decimal_text, mean
 from tidemill.data.task_file import TaskFile
 from tidemill.run.folder.best import best_of
 from tidemill.run.folder.run_folder import RunFolder, step_of
@@ -96,7 +96,7 @@ class Display:
                 f"{seconds:.1f} s/step  {metrics['rollout/response_tokens'] / seconds:.0f} tok/s  {_clock(left)} left"
             )
             self._recent = [*self._recent, *([] if value is None else [value])][-_RECENT_STEPS:]
-            recent = statistics.fmean(self._recent) if self._recent else None
+            recent = mean(self._recent) if self._recent else None
             self._bar.update(self._line, completed=step, summary=f"{head}  {name} {_number(recent)}  {speed}  ")
             if not self._is_live:
                 self.say(f"{head}  {name} {_number(value)}  {speed}")
@@ -186,7 +186,7 @@ def _held_out_metrics(metrics: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _number(value: float | None) -> str:
-    return "none" if value is None else f"{value:.2f}"
+    return "none" if value is None else decimal_text(value, 2)
 
 
 def _clock(seconds: float) -> str:

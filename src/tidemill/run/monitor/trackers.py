@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tidemill.core.errors import InputError, first_line
+from tidemill.core.numbers import FLOAT32_MAX, bounded
 from tidemill.run.config import TrackingConfig
 from tidemill.run.folder.durable import JsonLines
 
@@ -83,7 +84,7 @@ class _TensorBoard:
             self._writer, lines = SummaryWriter(str(self._folder), purge_step=0), list(self._record.read())
         for each in lines:
             for key, value in _numbers(each).items():
-                self._writer.add_scalar(key, value, each["step"])
+                self._writer.add_scalar(key, bounded(value, FLOAT32_MAX), each["step"])
         self._writer.flush()
         self._step = line["step"]
 
