@@ -12,7 +12,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tidemill.core.errors import InputError, OutOfMemory, first_line, is_out_of_memory
+from tidemill.core.errors import InputError, OutOfMemory, RunError, first_line, is_out_of_memory
 from tidemill.core.experience import Experience, Message
 from tidemill.core.waiting import interruptible_result
 from tidemill.model.language_model import LanguageModel, load_model
@@ -22,6 +22,7 @@ from tidemill.policy.prompts import Chat, ChatChecks, errors_at
 from tidemill.policy.replies import Replies
 from tidemill.policy.rollouts import Rollout, read_rollouts
 from tidemill.run.config import RunConfig
+from tidemill.run.divergence import blown_up
 from tidemill.run.folder.base_model import check_base_of_adapter
 from tidemill.run.inputs.model_checks import check_models
 from tidemill.run.inputs.model_folders import fetch_weights, find_model_folders, with_adapter_folders
@@ -177,6 +178,8 @@ class LocalModel(EmbeddedModel):
         """As `write_model`."""
 
         def write(place: Path) -> None:
+            if (size := self._trainer.find_divergence(None)) is not None:
+                raise RunError(f"{blown_up(self.version, size)} Nothing has been saved.")
             self._trainer.save_model(place, self._folder, self._config.name, merges=merges)
             self._tokenizer.save(place)
 

@@ -1,16 +1,26 @@
-"""When a run saves a checkpoint, and writing it while the run goes on."""
+"""When a run saves a checkpoint, and writing it while the run goes on.
+
+The ranks write their live tensors, and hold back their next optimiser step until they have. One checkpoint is written
+at a time, and gets its name only once all of it is on the disk. Weights that have diverged are never saved.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from copy import deepcopy
-from pathlib import Path
+from typing import NoReturn
 
+from tidemill.core.errors import RunError
 from tidemill.core.waiting import in_thread
+from tidemill.run import divergence
+from tidemill.run.batches.metrics import prefixed
 from tidemill.run.components import Components
 from tidemill.run.config import LoopConfig
 from tidemill.run.folder.run_folder import Progress, RunFolder
 from tidemill.run.monitor.display import Display
+
+_EVERY_S = 1800
 
 
 class Checkpointer:
@@ -26,17 +36,29 @@ class Checkpointer:
         """`on_saved` gets a checkpoint's progress on the event loop, once that checkpoint is on the disk."""
         self._config, self._learners, self._engines = config, components.learners, components.engines
         self._folder, self._progress, self._display, self._on_saved = folder, progress, display, on_saved
-        self._saved_step = progress.step
+        self._saved_step, self._saved_at = progress.step, time.monotonic()
+        self._checked_step = progress.step
         self._writing: asyncio.Task[None] | None = None
         self.may_save = True
         """False between an update and its record, and once saving has failed."""
 
     @property
     def is_due_by_time(self) -> bool:
-        return False
+        """Never while one is being written, so that a slow disk can't take all the run's time."""
+        if (every_s := self._config.checkpoint_every_s) is None:
+            every_s = _EVERY_S if self._config.checkpoint_every else 0
+        is_writing = self._writing and not self._writing.done()
+        return not is_writing and 0 < every_s <= time.monotonic() - self._saved_at
 
     def check_update(self, step: int, report: Mapping[str, float]) -> None:
         """Takes the trainer's metrics of a step, before the step is recorded. Raises if training has diverged."""
+        if "diverged_at_size" in report:
+            self._give_up(divergence.blown_up(step, report["diverged_at_size"]))
+        is_over = step == self._config.steps
+        if report["nonfinite_gradient"] or is_over:
+            history = [*self._folder.metrics.read(), {"step": step} | prefixed("train", dict(report))]
+            if cause := divergence.too_many_skipped(history, is_over=is_over):
+                self._give_up(cause)
 
     async def save(self) -> None:
         """Begin a checkpoint of the present step, unless there is one."""
@@ -44,41 +66,61 @@ class Checkpointer:
         if progress.step == self._saved_step or not self.may_save:
             return
         self._display.doing("saving a checkpoint")
+        self.may_save = False
         await self.until_written()
-        await self._engines.sleep()
-        progress.ledger_bytes, self.may_save = self._folder.ledger.size, False
-        saved = deepcopy(progress)
-        checkpoint = self._folder.new_checkpoint(saved, self._config.keep_checkpoints)
-        self._writing = asyncio.create_task(
-            self._finish(await _write(checkpoint, self._learners.save_checkpoint), saved)
-        )
-        self._saved_step, self.may_save = progress.step, True
+        await self._check_weights()
+        progress.ledger_bytes = self._folder.ledger.size
+        saved, checksums = deepcopy(progress), dict[str, tuple[int, int]]()
+        # While updates are skipped, the older checkpoints may be the last good ones.
+        rotates = not divergence.skipped_steps(await in_thread(self._folder.metrics.read))
+        checkpoint = self._folder.new_checkpoint(saved, self._config.keep_checkpoints, checksums, rotates=rotates)
+        with ExitStack() as stack:
+            await self._learners.save_checkpoint(await in_thread(stack.enter_context, checkpoint))
+            self._writing = asyncio.create_task(self._finish(stack.pop_all(), checksums, saved))
+        self._saved_step, self._saved_at, self.may_save = progress.step, time.monotonic(), True
 
     async def before_record(self) -> None:
-        await self.until_written()
+        """Raises if the last checkpoint has failed. It doesn't wait for one that is being written."""
+        if self._writing and self._writing.done():
+            await self.until_written()
 
     async def until_written(self) -> None:
+        """A task that has been cancelled gives the checkpoint up instead, unless the ranks have done their part."""
         writing, self._writing = self._writing, None
         if writing:
+            if (task := asyncio.current_task()) and task.cancelling():
+                writing.cancel()
             await writing
 
     async def save_model(self, merges: bool) -> None:
         step = self._progress.step
-        if not self._folder.has_model(step, merges):
-            self._display.doing("saving the model")
-            await self._engines.sleep()
-            model = self._folder.new_model(step, merges, self._display.say, is_early=step < self._config.steps)
-            await in_thread(await _write(model, self._learners.save_model))
+        if await in_thread(self._folder.has_model, step, merges):
+            return
+        self._display.doing("saving the model")
+        if cause := divergence.too_many_skipped(await in_thread(self._folder.metrics.read), is_over=True):
+            self._give_up(cause)
+        await self._check_weights()
+        model = self._folder.new_model(step, merges, self._display.say, is_early=step < self._config.steps)
+        with ExitStack() as stack:
+            await self._learners.save_model(await in_thread(stack.enter_context, model))
+            await in_thread(stack.pop_all().close)
 
-    async def _finish(self, sync: Callable[[], None], saved: Progress) -> None:
-        await in_thread(sync)
+    async def _check_weights(self) -> None:
+        """It makes it the trainer's turn, too."""
+        await self._engines.sleep()
+        step = self._progress.step
+        if step != self._checked_step and (size := await self._learners.find_divergence()) is not None:
+            self._give_up(divergence.blown_up(step, size))
+        self._checked_step = step
+
+    async def _finish(self, checkpoint: ExitStack, checksums: dict[str, tuple[int, int]], saved: Progress) -> None:
+        with checkpoint:
+            checksums |= await self._learners.until_saved()
+            await in_thread(checkpoint.pop_all().close)
         self._on_saved(saved)
 
-
-async def _write(
-    new_folder: AbstractContextManager[Path], write: Callable[[Path], Awaitable[None]]
-) -> Callable[[], None]:
-    """Begin `with new_folder as path: await write(path)`. Returns the end of that block, which waits for the disk."""
-    with ExitStack() as stack:
-        await write(await in_thread(stack.enter_context, new_folder))
-        return stack.pop_all().close
+    def _give_up(self, cause: str) -> NoReturn:
+        self.may_save = False
+        self._folder.mark_diverged()
+        last = self._folder.checkpoint(self._saved_step) if self._saved_step else None
+        raise RunError(f"{cause} {divergence.way_on(last)}")

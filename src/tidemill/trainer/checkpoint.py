@@ -6,7 +6,9 @@ pieces in the files' order, joined along the first dimension. A scalar is the sa
 
 import json
 import os
+import zlib
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from pathlib import Path
@@ -17,17 +19,63 @@ from safetensors import safe_open
 from torch import Tensor
 
 WEIGHTS, OPTIMIZER = "weights", "optimizer"
+_PIECE_VALUES = 2**22
+
+Checksums = dict[str, tuple[int, int]]
+"""The length and the CRC-32 of each file, by its name."""
 
 
-def write_shard(folder: Path, stem: str, tensors: Mapping[str, Tensor], rank: int, ranks: int) -> None:
-    """Of float32 tensors, one at a time: safetensors' own writer would first bring them all to the host."""
-    with (folder / _name(stem, rank, ranks)).open("wb") as file:
-        file.write(safetensors_header(tensors, "F32"))
+class ShardWriter:
+    """Writes a rank's files on a thread, from the live tensors. Wait for `until_read` before any of them changes."""
+
+    def __init__(self, folder: Path, files: Mapping[str, Mapping[str, Tensor]], rank: int, ranks: int) -> None:
+        """`files` has the tensors by stem."""
+        self._stream = None
+        if any(each.is_cuda for tensors in files.values() for each in tensors.values()):
+            self._stream = torch.cuda.Stream()  # so that its copies and the model's kernels don't wait for each other
+            self._stream.wait_stream(torch.cuda.current_stream())
+        self._folder, self._rank, self._ranks = folder, rank, ranks
+        thread = ThreadPoolExecutor(1, "checkpoint")
+        # Detached now, since a parameter's `data` may be swapped with the reference's.
+        self._written = {
+            stem: thread.submit(self._write, stem, {name: each.detach() for name, each in tensors.items()})
+            for stem, tensors in files.items()
+        }
+        self.on_disk: Future[Checksums] = thread.submit(self._sync)
+        """Only this has the error, if writing fails."""
+        thread.shutdown(wait=False)
+
+    def until_read(self, *stems: str) -> None:
+        wait([self._written[stem] for stem in stems])
+
+    def _write(self, stem: str, tensors: Mapping[str, Tensor]) -> Checksums:
+        if self._stream:
+            torch.cuda.set_stream(self._stream)  # for this thread alone
+        return write_shard(self._folder, stem, tensors, self._rank, self._ranks)
+
+    def _sync(self) -> Checksums:
+        """Here, since on a shared file system no other node can do it for this one."""
+        checksums = {name: its for each in self._written.values() for name, its in each.result().items()}
+        for name in checksums:
+            with (self._folder / name).open("rb") as file:
+                os.fsync(file.fileno())
+        return checksums
+
+
+def write_shard(folder: Path, stem: str, tensors: Mapping[str, Tensor], rank: int, ranks: int) -> Checksums:
+    """Of float32 tensors, a piece at a time: safetensors' own writer would first bring them all to the host."""
+    with (folder / (name := _name(stem, rank, ranks))).open("wb") as file:
+        file.write(header := safetensors_header(tensors, "F32"))
+        crc32, released = zlib.crc32(header), 0
         for each in tensors.values():
             assert each.dtype == torch.float32
-            file.write(each.detach().cpu().reshape(-1).numpy().data)
-            if hasattr(os, "posix_fadvise"):  # the disk starts on it at once, and the page cache's memory is used again
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            for piece in each.detach().reshape(-1).split(_PIECE_VALUES):
+                file.write(values := piece.cpu().numpy().data)
+                crc32 = zlib.crc32(values, crc32)
+            # The disk starts on it at once, and the page cache's memory is used again.
+            if hasattr(os, "posix_fadvise") and file.tell() - released > _PIECE_VALUES:
+                os.posix_fadvise(file.fileno(), 0, released := file.tell(), os.POSIX_FADV_DONTNEED)
+        return {name: (file.tell(), crc32)}
 
 
 def safetensors_header(tensors: Mapping[str, Tensor], dtype: str) -> bytes:

@@ -6,6 +6,7 @@ float32, and the model gets the rounded result.
 
 import math
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
@@ -30,6 +31,7 @@ class Optimizer:
         self.weights: dict[str, Tensor] = {}
         """This rank's rows of the master weights, by name."""
         self._first_rows: dict[str, int] = {}
+        self._writer: checkpoint.ShardWriter | None = None
         self._rounded: list[tuple[Tensor, Tensor]] = []
         self._accumulators: dict[Tensor, Tensor] = {}
         """By master weight, the tensor that its gradient accumulates on. It is another only if that is offloaded."""
@@ -62,11 +64,11 @@ class Optimizer:
     def step(self, learning_rate: float) -> float:
         """Apply and clear the gradient, and return its norm before clipping. One that isn't finite is not applied."""
         weights = [each for each in self._accumulators.values() if each.grad is not None]
-        total = self._rank.all_reduce(_squared_norm([each.grad for each in weights if each.grad is not None])).sqrt()
-        norm = float(total)
+        norm = float(total := self.gradient_norm())
         if math.isfinite(norm):
             if 0 < self._max_grad_norm < norm:
                 torch.nn.utils.clip_grads_with_norm_(weights, self._max_grad_norm, total)
+            self.until_read()
             for group in self._adam.param_groups:
                 group["lr"] = learning_rate
             self._adam.step()
@@ -94,14 +96,37 @@ class Optimizer:
         for state in self._adam.state.values():
             yield from state.values()
 
+    @torch.no_grad()
+    def weight_size(self) -> float:
+        """The root mean square of all ranks' weights. Adam's state needs no such check, since its gradients had one."""
+        weights = list(self.weights.values())
+        squares, count = _squared_norm(weights), sum(each.numel() for each in weights)
+        squares, total = self._rank.all_reduce(torch.stack([squares, squares.new_tensor(count)]))
+        return float((squares / total).sqrt())
+
+    def gradient_norm(self) -> Tensor:
+        gradients = [each.grad for each in self._accumulators.values() if each.grad is not None]
+        return self._rank.all_reduce(_squared_norm(gradients)).sqrt()
+
     def save(self, folder: Path) -> None:
+        self.begin_save(folder).result()
+
+    def begin_save(self, folder: Path) -> Future[checkpoint.Checksums]:
+        """Passes can go on meanwhile, and the next `step` waits. The result comes once the files are on the disk."""
+        self.until_read()
         state = {
             f"{name}/{key}": value
             for name, weight in self.weights.items()
             for key, value in self._adam.state.get(weight, {}).items()
         }
-        for stem, tensors in ((checkpoint.WEIGHTS, self.weights), (checkpoint.OPTIMIZER, state)):
-            checkpoint.write_shard(folder, stem, tensors, self._rank.index, self._rank.world_size)
+        files = {checkpoint.WEIGHTS: self.weights, checkpoint.OPTIMIZER: state}
+        self._writer = checkpoint.ShardWriter(folder, files, self._rank.index, self._rank.world_size)
+        return self._writer.on_disk
+
+    def until_read(self, *, only_weights: bool = False) -> None:
+        """Wait until a save has no more need of the weights and the state, which may then change or move."""
+        if self._writer:
+            self._writer.until_read(checkpoint.WEIGHTS, *([] if only_weights else [checkpoint.OPTIMIZER]))
 
     def load(self, folder: Path) -> None:
         with checkpoint.opened(folder, checkpoint.WEIGHTS) as saved:

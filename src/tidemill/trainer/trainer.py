@@ -36,6 +36,8 @@ from tidemill.trainer.samples import PerToken, Sample
 from tidemill.trainer.updates import Update
 
 _COUNTS = ("tokens", "computed_tokens", "micro_batches")
+# Of the weights' root mean square, which in a pretrained model is about 0.01 to 0.1.
+_SUSPECT_SIZE, _BLOWN_UP_SIZE = 1.0, 1e3
 
 
 class Trainer:
@@ -126,6 +128,8 @@ class Trainer:
     def as_reference(self) -> AbstractContextManager[None]:
         """Within the block, `logprobs` gives those of the starting model."""
         assert self._reference
+        if self._reference.weights:  # which may be copied over the policy's
+            self.optimizer.until_read(only_weights=True)
         return self._reference.in_place()
 
     def add_reference_logprobs(self, samples: list[Sample], updates: Sequence[Update]) -> int:
@@ -139,6 +143,21 @@ class Trainer:
         gaps = np.concatenate([[], *(np.abs(ours - sample.sampling_logprobs) for ours, sample in pairs)])
         total, count = self.rank.all_reduce(torch.tensor([float(gaps.sum()), len(gaps)])).tolist()
         return {"logprob_gap": total / count} if count else {}
+
+    def find_divergence(self, probe: TokenSequence | None, *, is_thorough: bool = False) -> float | None:
+        """The weights' root mean square, if they are not finite, or too large to train. Call it between steps.
+
+        Large weights, or any with `is_thorough`, must also give the `probe` a finite gradient.
+        """
+        if not (size := self.optimizer.weight_size()) < _BLOWN_UP_SIZE:
+            return size
+        if not (probe and (is_thorough or size > _SUSPECT_SIZE)):
+            return None
+        for _, _, logprobs, _ in self.rank.forward([probe], self._budget):
+            logprobs.mean().backward()
+        norm = self.optimizer.gradient_norm()
+        self.optimizer.take_gradient()
+        return None if norm.isfinite() else size
 
     def adapter_weights(self) -> dict[str, Tensor]:
         """In float32. Every rank must ask."""
@@ -172,6 +191,7 @@ class Trainer:
         """Move all that is on the GPU to the host, and give its memory back. Call `onload` before anything else."""
         if self._offloaded or self._model.device.type != "cuda":
             return
+        self.optimizer.until_read()
         own = [*map(self.rank.local, self._model.module.parameters()), *self.optimizer.tensors()]
         own += self._reference.weights if self._reference else []
         self._offloaded = Offloaded(tensor for tensor in own if tensor.is_cuda)

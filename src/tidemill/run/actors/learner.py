@@ -3,6 +3,7 @@
 With several ranks, most of these methods wait for the other ranks, so all must get the same calls.
 """
 
+import asyncio
 import os
 import socket
 import threading
@@ -48,6 +49,7 @@ from tidemill.serving.probe import ProbeScores
 from tidemill.serving.retries import retry
 from tidemill.store.client import connect
 from tidemill.store.meta import BatchMeta
+from tidemill.trainer.checkpoint import Checksums
 from tidemill.trainer.config import TrainerConfig
 from tidemill.trainer.optimizer import read_weights
 from tidemill.trainer.packing import TokenSequence
@@ -176,7 +178,7 @@ class Learner(EmbeddedModel):
         return await self._device.call(score)
 
     async def train(self, step: int, learning_rate: float) -> dict[str, float]:
-        """This rank's own engine then samples as version `step`."""
+        """This rank's own engine then samples as version `step`, unless the metrics have `diverged_at_size`."""
 
         def train() -> dict[str, float]:
             samples, self._samples, started = self._samples, [], time.perf_counter()
@@ -186,11 +188,16 @@ class Learner(EmbeddedModel):
                 metrics = self._trainer.step(samples, self._updates, learning_rate)
             if not self._updates:  # one sequence is enough to keep watch on the sampler
                 metrics |= self._trainer.logprob_gap(sorted(samples, key=lambda each: len(each.tokens))[:1])
+            elif (size := self._find_divergence(is_thorough=metrics["nonfinite_gradient"] > 0)) is not None:
+                metrics["diverged_at_size"] = size
             self._set_version(step)
             self._device.model_seconds += time.perf_counter() - started
             return metrics
 
         return await self._device.call(train)
+
+    async def find_divergence(self) -> float | None:
+        return await self._device.call(lambda: self._find_divergence(is_thorough=True))
 
     async def interrupt_step(self) -> None:
         self._interrupt.set()
@@ -213,10 +220,9 @@ class Learner(EmbeddedModel):
 
     async def probe(self) -> ProbeScores:
         """Score the tokens that a server is checked with."""
-        tokens = self._tokenizer.encode_text(_PROBE)[: max(2, self._tokenizer.context_length // 2)]
-        probe = TokenSequence(np.array(tokens), np.arange(1, len(tokens)), 1.0)
+        probe = self._probe()
         (logprobs,), _ = await self._device.call(lambda: self._trainer.logprobs([probe]))
-        return ProbeScores(tokens, logprobs.tolist(), self._info()["dtype"])
+        return ProbeScores(probe.tokens.tolist(), logprobs.tolist(), self._info()["dtype"])
 
     async def export(self, folder: Path) -> ProbeScores:
         """Write the model or its adapter for a server, and score the probe."""
@@ -264,8 +270,13 @@ class Learner(EmbeddedModel):
         self._is_offloaded = False
 
     async def save_checkpoint(self, folder: Path) -> None:
+        """It only begins."""
+        self._saving = folder, await self._device.call(lambda: self._trainer.optimizer.begin_save(folder))
+
+    async def until_saved(self) -> Checksums:
+        folder, on_disk = self._saving
         with _writing(folder):
-            await self._device.call(lambda: self._trainer.optimizer.save(folder))
+            return await asyncio.wrap_future(on_disk)
 
     async def save_model(self, folder: Path, merges: bool, for_server: bool = False) -> None:
         def save() -> None:
@@ -275,6 +286,17 @@ class Learner(EmbeddedModel):
 
         with _writing(folder):
             await self._device.call(save)
+
+    def _probe(self) -> TokenSequence:
+        tokens = self._tokenizer.encode_text(_PROBE)[: max(2, self._tokenizer.context_length // 2)]
+        return TokenSequence(np.array(tokens), np.arange(1, len(tokens)), 1.0)
+
+    def _find_divergence(self, *, is_thorough: bool) -> float | None:
+        if self._has_engine and self._model.device.type == "cuda":  # a gradient needs that memory
+            self._device.engine.release_cache()
+        if (size := self._trainer.find_divergence(self._probe(), is_thorough=is_thorough)) is not None:
+            self._device.is_paused = True  # or the tasks that are running would fail for it
+        return size
 
     def _columns(self, store: str, rows: BatchMeta) -> Mapping[str, Any]:
         if store != self._store_address:

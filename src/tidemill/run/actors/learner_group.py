@@ -170,7 +170,17 @@ class LearnerGroup:
         await self._call("taking back its GPU", "onload")
 
     async def save_checkpoint(self, folder: Path) -> None:
+        """Have the ranks begin to write. They can be called meanwhile."""
         await self._call("saving", "save_checkpoint", folder)
+
+    async def until_saved(self) -> dict[str, tuple[int, int]]:
+        """Returns the length and the CRC-32 of each of the checkpoint's files, once they are on the disk."""
+        with _death_as_trainer_lost(), own_errors():
+            return {name: its for own in await asyncio.gather(*self._send("until_saved")) for name, its in own.items()}
+
+    async def find_divergence(self) -> float | None:
+        """The weights' root mean square, if they can no longer be trained."""
+        return (await self._call("saving", "find_divergence"))[0]
 
     async def save_model(self, folder: Path) -> None:
         await self._call("saving", "save_model", folder, self._config.model.lora.merge)
