@@ -3,7 +3,7 @@
 #
 #     sbatch examples/slurm/train.sbatch config.toml
 #
-# Submit it with Tidemill's environment active. The same command resumes the run.
+# Submit it once, with Tidemill's environment active. It requeues itself until the run has finished.
 #
 #SBATCH --job-name=tidemill-head
 #SBATCH --nodes=1
@@ -11,8 +11,10 @@
 #SBATCH --gres=gpu:1
 #SBATCH --mem=64G
 #SBATCH --time=24:00:00
-# Five minutes before the time limit, the run saves a checkpoint, releases its blocks and stops.
-#SBATCH --signal=B:TERM@300
+# About five minutes before the time limit, the run saves a checkpoint, releases its blocks and requeues this job.
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
 
-# exec lets the signal reach the run.
-exec tidemill train "$@"
+# exec lets the signal reach the run. The run itself starts a step with srun, which gets preemption's warning.
+exec tidemill train --set cluster.requeue=true "$@"

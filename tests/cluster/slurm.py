@@ -1,4 +1,7 @@
-"""A real Slurm on this machine, whose nodes each declare 8 CPUs."""
+"""A real Slurm on this machine, whose nodes each declare 8 CPUs and 2 GPUs.
+
+It signals every process of a step, as sites without cgroups do. That is the harder case for us.
+"""
 
 import os
 import secrets
@@ -30,10 +33,15 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 MessageTimeout=2
 MinJobAge=3600
+GresTypes=gpu,scratch
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
 {nodes}
-PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP
+PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP GraceTime=300
+PartitionName=urgent Nodes=ALL PriorityTier=2
 """
-NODE = "NodeName=n{number} NodeHostname={host} NodeAddr={address} Port={port} CPUs=8"
+NODE = "NodeName=n{number} NodeHostname={host} NodeAddr={address} Port={port} CPUs=8 Gres=gpu:2,scratch:9"
+GRES = "Name=gpu File=/dev/null\nName=gpu File=/dev/zero\nName=scratch Count=9 Flags=CountOnly\n"
 TWO_ON_LOOPBACK = [Host("127.0.0.1", [])] * 2
 
 
@@ -44,6 +52,23 @@ def ask(*command):
 def queue():
     """The state of each job that hasn't ended."""
     return dict(line.split() for line in ask("squeue", "--noheader", "--format=%A %T").splitlines())
+
+
+def field(job, name):
+    return ask("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={name}:200").strip()
+
+
+def preempt(job):
+    """Submit a job that wants this one's nodes, and wait until Slurm has chosen it."""
+    nodes = f"--nodelist={field(job, 'NodeList')}"
+    ask("sbatch", "--partition=urgent", "--exclusive", nodes, "--output=/dev/null", "--wrap=true")
+    until(lambda: field(job, "PreemptTime") != "N/A")
+
+
+def start_again(job):
+    """A job that is requeued would wait for two minutes."""
+    until(lambda: field(job, "State") == "PENDING", 240)
+    ask("scontrol", "update", f"JobId={job}", "StartTime=now+2")
 
 
 class Slurm:
@@ -78,6 +103,7 @@ def real_slurm(monkeypatch, hosts=TWO_ON_LOOPBACK):
         (folder / "slurm.conf").write_text(
             CONFIG.format(host=own, controller=hosts[0].address, folder=folder, nodes=nodes)
         )
+        (folder / "gres.conf").write_text(GRES)
         monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
         files = [f"--{each}-file={folder}/munge.{each}" for each in ("key", "log", "pid", "seed")]
         slurm.start("munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files)

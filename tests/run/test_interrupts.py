@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from tests.waiting import signal_without_waking
+from tests.waiting import signal_without_waking, until_async
 from tidemill.run.interrupts import run_stoppable
 
 
@@ -22,3 +22,17 @@ def test_a_run_hears_each_signal_whichever_thread_takes_it(number):
     with pytest.raises(KeyboardInterrupt):
         run_stoppable(work, on_stop=lambda: stops.append(number))
     assert stops == [number]
+
+
+def test_a_warning_never_cuts_a_save_short():
+    heard, saved = [], []
+
+    async def work(stop, _):
+        for count in (1, 2):
+            signal.raise_signal(signal.SIGUSR1)
+            await until_async(lambda count=count: len(heard) == count)
+        await stop.wait()
+        await asyncio.to_thread(saved.append, True)
+
+    run_stoppable(work, lambda: None, heard.append)
+    assert saved and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL

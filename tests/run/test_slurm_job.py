@@ -10,7 +10,7 @@ import pytest
 
 from tests import gated, project
 from tests.cluster.hosts import separate_hosts
-from tests.cluster.slurm import ask, queue, real_slurm
+from tests.cluster.slurm import ask, field, preempt, queue, real_slurm, start_again
 from tests.waiting import until
 from tidemill.run.monitor import live
 
@@ -38,11 +38,11 @@ main()
 
 
 class Job:
-    def __init__(self, config, *overrides):
+    def __init__(self, config, *overrides, script=SCRIPT, gpus="--gres=none"):
         self.out, self._log = config.parent / "runs/config", config.parent / "job.log"
         self._log.unlink(missing_ok=True)
-        options = ["--parsable", "--gres=none", "--cpus-per-task=2", "--nodes=3", f"--output={self._log}"]
-        self.id = ask("sbatch", *options, SCRIPT, config, *(f"--set={each}" for each in overrides)).strip()
+        options = ["--parsable", gpus, "--cpus-per-task=2", "--nodes=3", f"--output={self._log}"]
+        self.id = ask("sbatch", *options, script, config, *(f"--set={each}" for each in overrides)).strip()
 
     @property
     def printed(self):
@@ -102,7 +102,7 @@ def assert_demands_a_hidden_token(job):
     assert token not in commands + job.printed + ask("scontrol", "show", "job", job.id)
 
 
-def test_ranks_on_two_nodes_save_before_the_time_limit_and_the_next_job_resumes(hosts, config, gates):
+def test_ranks_on_two_nodes_save_before_the_time_limit_and_resume_when_requeued(hosts, config, gates):
     job = Job(config, *SHARDED)
     (first,) = until(lambda: job.status() and started_tasks(gates), 240)
     (gates / first).touch()
@@ -113,16 +113,31 @@ def test_ranks_on_two_nodes_save_before_the_time_limit_and_the_next_job_resumes(
 
     assert not list(job.out.glob("checkpoints/*"))
     ask("scontrol", "update", f"JobId={job.id}", "TimeLimit=9")
-    assert job.finish() == 130
+    until(lambda: field(job.id, "State") == "PENDING", 240)
     assert len(list(job.out.glob("checkpoints/step-000001/weights-*-of-00002.safetensors"))) == 2
 
     (gates / "all").touch()
-    again = Job(config, *SHARDED)
-    assert again.finish() == 0 and "Resuming after step 1." in again.printed
+    ask("scontrol", "update", f"JobId={job.id}", "TimeLimit=60")
+    start_again(job.id)
+    assert job.finish() == 0 and re.search(r"Requeuing job .* Resuming after step 1\.", job.printed)
     gated.assert_each_trained_once(project.lines(job.out / "ledger.jsonl"), 2)
     metrics = project.lines(job.out / "metrics.jsonl")
     assert [line["step"] for line in metrics] == [1, 2] and (job.out / "model/model.safetensors").exists()
     assert all(line["train/logprob_gap"] < 1e-4 and line["train/grad_norm"] > 0 for line in metrics)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("srun", "gpus"), [("", "--gpus=3"), ("srun --nodes=1 --ntasks=1 ", "--gres=gpu:1")])
+def test_a_job_that_is_preempted_resumes_even_if_the_warning_kills_its_nodes(hosts, config, gates, srun, gpus):
+    script = config.with_name("nodes.sbatch")
+    script.write_text(SCRIPT.read_text().replace("#SBATCH --gres=gpu:8\n", "").replace("\nexec ", f"\nexec {srun}"))
+    job = Job(config, *SHARDED, script=script, gpus=gpus)
+    until(lambda: job.status() and started_tasks(gates), 240)
+    preempt(job.id)
+    start_again(job.id)
+    (gates / "all").touch()
+    assert job.finish() == 0 and "Traceback" not in job.printed
+    gated.assert_each_trained_once(project.lines(job.out / "ledger.jsonl"), 2)
 
 
 def test_the_job_fails_if_a_rank_s_node_dies(hosts, config, gates):

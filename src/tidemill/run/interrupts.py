@@ -1,4 +1,7 @@
-"""Stopping a run in good order. A first Ctrl-C or SIGTERM asks it to save and stop; a second doesn't wait."""
+"""Stopping a run in good order. A first Ctrl-C or SIGTERM asks it to save and stop; a second doesn't wait.
+
+SIGUSR1, a batch system's warning, is like the first however often it comes.
+"""
 
 import asyncio
 import queue
@@ -9,9 +12,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, cast
 
+from tidemill.core import clock
 from tidemill.core.waiting import interruptible_get, unless_set
 
 Result = TypeVar("Result")
+
+WARNING = signal.SIGUSR1
+OnSignal = Callable[[int], None]
+"""Gets each signal's number, inside its handler."""
 
 
 class Stopped(Exception):
@@ -23,7 +31,9 @@ InCaller = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 
 def run_stoppable(
-    work: Callable[[asyncio.Event, InCaller], Coroutine[Any, Any, None]], on_stop: Callable[[], None]
+    work: Callable[[asyncio.Event, InCaller], Coroutine[Any, Any, None]],
+    on_stop: Callable[[], None],
+    on_signal: OnSignal = lambda _: None,
 ) -> None:
     """Run `work(stop, in_caller)` to its end. Raises `KeyboardInterrupt` if a signal has ended it early.
 
@@ -37,7 +47,7 @@ def run_stoppable(
         calls.put((function, future))
         return await asyncio.wrap_future(future)
 
-    loop, stop = asyncio.new_event_loop(), asyncio.Event()
+    loop, stop = clock.EventLoop(), asyncio.Event()
     task = loop.create_task(work(stop, in_caller))
 
     async def finish() -> None:
@@ -47,22 +57,27 @@ def run_stoppable(
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
             runner.run(finish())
 
-    def interrupt() -> None:
-        if stop.is_set():
-            task.cancel()
-        else:
+    def interrupt(number: int) -> None:
+        if not stop.is_set():
             stop.set()
             on_stop()
+        elif number != WARNING:
+            task.cancel()
 
-    def handle(*_: object) -> None:
+    def handle(number: int, _: object) -> None:
+        on_signal(number)
         with suppress(RuntimeError):  # the loop has just closed
-            loop.call_soon_threadsafe(interrupt)
+            loop.call_soon_threadsafe(interrupt, number)
 
-    with _handling(handle), ThreadPoolExecutor(1, "tidemill") as thread:
+    def handle_in_call(number: int, _: object) -> None:
+        on_signal(number)
+        raise KeyboardInterrupt
+
+    with handling(handle), ThreadPoolExecutor(1, "tidemill") as thread:
         (running := thread.submit(run)).add_done_callback(lambda _: calls.put(None))
         for function, future in iter(lambda: interruptible_get(calls), None):
             try:
-                with _handling(signal.default_int_handler):
+                with handling(handle_in_call):
                     result = function()
             except BaseException as error:
                 future.set_exception(Stopped() if isinstance(error, KeyboardInterrupt) else error)
@@ -83,9 +98,16 @@ async def unless_stopped(work: Awaitable[Result], stop: asyncio.Event) -> Result
 
 
 @contextmanager
-def _handling(handler: Callable[..., None]) -> Iterator[None]:
-    signals = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
-    before = {number: signal.signal(number, handler) for number in signals}
+def handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """The warning is left alone if the program that has called us has a use for that signal."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(WARNING) in (
+        signal.SIG_DFL,
+        signal.getsignal(signal.SIGINT),
+    ):  # the second is an outer one of ours
+        numbers.append(WARNING)
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number in numbers if is_main}
     try:
         yield
     finally:

@@ -22,10 +22,11 @@ from tidemill.run.folder.record import store_held_out_rows
 from tidemill.run.folder.run_folder import Progress, RunFolder
 from tidemill.run.inputs.model_folders import fetch_weights, find_model_folders
 from tidemill.run.inputs.read import Inputs, read_inputs
-from tidemill.run.interrupts import run_stoppable
+from tidemill.run.interrupts import OnSignal, run_stoppable
 from tidemill.run.monitor.advice import Adviser
 from tidemill.run.monitor.display import Display
 from tidemill.run.monitor.trackers import tracking
+from tidemill.run.requeue import requeuing
 from tidemill.run.result import Result
 
 Callback = Callable[[dict[str, Any]], object]
@@ -66,14 +67,16 @@ def train(
             limit = "train.patience" if last_step < steps else "train.steps"
             display.say(f"The run in {folder.path} has already finished. Raise {limit} to go on.")
         else:
-            try:
-                _run(inputs, folder, manifest, display, callback and partial(_asks_to_stop, callback))
-            except KeyboardInterrupt:
-                saved = [f" The last checkpoint is {path}." for path in folder.checkpoints()[-1:]]
-                display.say(f"Stopped.{''.join(saved)} The same command resumes the run.")
-                raise
-            except OSError as error:
-                raise RunError(f"{error}. Once that is fixed, the same command resumes the run.") from error
+            with requeuing(inputs.config.cluster.requeue, folder, display) as on_signal:
+                try:
+                    _run(inputs, folder, manifest, display, callback and partial(_asks_to_stop, callback), on_signal)
+                except KeyboardInterrupt:
+                    saved = folder.checkpoints()
+                    last = f"The last checkpoint is {saved[-1]}." if saved else "There is no checkpoint yet."
+                    display.say(f"Stopped. {last} The same command resumes the run.")
+                    raise
+                except OSError as error:
+                    raise RunError(f"{error}. Once that is fixed, the same command resumes the run.") from error
         best = folder.checkpoint(step) if (step := folder.best_step()) else None
         result = Result(folder.path, folder.model, folder.metrics.read(), best, inputs.config)
         display.summary(result, inputs.sources)
@@ -95,8 +98,9 @@ def _run(
     manifest: Manifest,
     display: Display,
     on_step: Callable[[dict[str, Any]], bool] | None,
+    on_signal: OnSignal,
 ) -> None:
-    config, roll_back = inputs.config, partial(folder.roll_back, manifest)
+    config, roll_back = inputs.config, partial(folder.roll_back, manifest, display.warn)
     models = find_model_folders(config)
     check_fleet(config)
 
@@ -107,6 +111,13 @@ def _run(
         manifest["models"] = digest_models(config)
         for change in folder.check(manifest):  # again, since a model may just have been downloaded
             display.warn(f"Since step {folder.checkpoint_step()}, {change}. The run goes on with that.")
+        if folder.outdates_journal(manifest):
+            display.warn(
+                "The groups finished since the last checkpoint are sampled again, because the config, model or code "
+                "has changed, or training had diverged."
+            )
+        if folder.checkpoints():
+            display.say("Verifying the last checkpoint.")
         best, progress = folder.best_step(), roll_back()
         if best and config.train.keep_best and not folder.best_step():
             display.warn(f"The best step is now sought among those to come. {folder.checkpoint(best)} is kept too.")
@@ -129,6 +140,7 @@ def _run(
         run_stoppable(
             partial(run_on_ray, inputs, models, folder, begin, roll_back, display, on_step),
             on_stop=lambda: display.say("Saving and stopping. Press Ctrl-C again to stop without saving."),
+            on_signal=on_signal,
         )
 
 

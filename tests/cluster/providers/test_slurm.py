@@ -12,12 +12,12 @@ import psutil
 import pytest
 
 from tests import gated, project
-from tests.cluster.slurm import ask, queue, real_slurm
+from tests.cluster.slurm import ask, field, preempt, queue, real_slurm, start_again
 from tests.waiting import until
-from tidemill import TidemillError
 from tidemill.cluster import BlockState, Job
 from tidemill.cluster.config import FleetConfig, walltime_seconds
 from tidemill.cluster.providers import slurm
+from tidemill.run.monitor import live
 
 pytestmark = pytest.mark.isolated
 
@@ -55,9 +55,8 @@ def config(tmp_path, model_folder):
 def submit(log, *command, **options):
     provider = slurm.SlurmProvider(config := FleetConfig(**options))
     provider.check()
-    job = Job(
-        command=command, environment={"GIVEN": "yes"}, nodes=config.nodes_per_block, cpus=config.cpus, gpus=0, log=log
-    )
+    size = {"nodes": config.nodes_per_block, "cpus": config.cpus, "gpus": config.gpus}
+    job = Job(command=command, environment={"GIVEN": "yes"}, log=log, **size)
     return provider, provider.submit(job)
 
 
@@ -140,13 +139,14 @@ def test_a_set_up_line_that_fails_ends_the_run_with_one_message(config):
 
 @pytest.mark.parametrize("name", ["a 'b' $(c) %j.log", "back\\slash %j.log"])
 def test_odd_paths_and_arguments_and_an_enclosing_jobs_variables_do_no_harm(tmp_path, monkeypatch, name):
-    for variable, value in {"SLURM_MEM_PER_NODE": "1", "SQUEUE_PARTITION": "other", "SBATCH_EXPORT": "NONE"}.items():
+    inherited = {"SLURM_MEM_PER_NODE": "1", "SQUEUE_PARTITION": "other", "SBATCH_EXPORT": "NONE"}
+    for variable, value in (inherited | {"SBATCH_ARRAY_INX": "1-2", "SLURM_CPU_BIND": "mask_cpu:0x100"}).items():
         monkeypatch.setenv(variable, value)
     program = "import os, sys; print(sys.argv[1], os.environ['GIVEN'], os.environ.get('SLURM_MEM_PER_NODE'))"
     options = ["--comment two words", "-p main", "--job-name=mine"]
     provider, job = submit(tmp_path / name, sys.executable, "-c", program, "`x`; y", sbatch_options=options)
     until_status(provider, job, BlockState.COMPLETED)
-    assert (tmp_path / name).read_text() == "`x`; y yes None\n"
+    assert "`x`; y yes None" in (tmp_path / name).read_text().splitlines()
     assert "Comment=two words" in ask("scontrol", "show", "job", job)
 
 
@@ -186,13 +186,43 @@ def test_a_reason_with_spaces_a_forgotten_job_and_an_unreachable_controller_are_
     subprocess.run(["scontrol", "update", "NodeName=n2", "State=RESUME"])  # unless the restart has forgotten the drain
 
 
+def test_a_job_of_an_account_that_the_partition_no_longer_allows_is_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(slurm, "_UNSCHEDULABLE_TIMEOUT_S", 0)
+    ask("scontrol", "create", "PartitionName=closing", "Nodes=ALL")
+    provider, job = submit(tmp_path / "log", "true", partition="closing", sbatch_options=["--hold"])
+    ask("scontrol", "update", "PartitionName=closing", "AllowAccounts=others")
+    ask("scontrol", "release", job)
+    assert "it can never start: Job's account" in until_status(provider, job, BlockState.FAILED).reason
+
+
 @pytest.mark.parametrize(
-    ("options", "message"),
-    [(["--qos", "low"], "one whole option"), (["-M other"], "SLURM_CLUSTERS"), (["--clusters=a"], "SLURM_CLUSTERS")],
+    ("options", "variable", "nodes", "gpus"),
+    [
+        (["-G 2"], None, 2, 1),
+        (["--gres=scratch:1"], None, 1, 1),
+        ([], "SBATCH_GPUS_PER_NODE", 1, 2),
+        (["--gpus-per-task=2"], None, 1, 2),
+    ],
 )
-def test_an_option_that_would_lose_the_job_is_refused(tmp_path, options, message):
-    with pytest.raises(TidemillError, match=message):
-        submit(tmp_path / "log", "true", sbatch_options=options)
+def test_each_node_gets_the_gpus_asked_for_and_a_signal_to_the_steps(
+    tmp_path, monkeypatch, options, variable, nodes, gpus
+):
+    if variable:
+        monkeypatch.setenv(variable, "2")
+    program = "trap 'echo warned; exit' TERM; echo gpus=$CUDA_VISIBLE_DEVICES; while sleep 0.1; do :; done"
+    log = tmp_path / "log"
+    _, job = submit(log, "sh", "-c", program, sbatch_options=options, nodes_per_block=nodes, gpus=1)
+    until(lambda: log.exists() and log.read_text().count("gpus=") == nodes)
+    assert [each.count(",") + 1 for each in re.findall(r"gpus=(\S+)", log.read_text())] == [gpus] * nodes
+    until(lambda: is_listening(job) or nodes > 1)
+    ask("scancel", "--signal=TERM", job)
+    until(lambda: "warned" in log.read_text())
+
+
+def is_listening(job):
+    found = psutil.process_iter(["cmdline", "environ"])
+    tasks = [each for each in found if (each.info["environ"] or {}).get("SLURM_JOB_ID") == job]
+    return any(each.info["cmdline"][:1] == ["/bin/sh"] and "SLURM_STEP_ID" in each.info["environ"] for each in tasks)
 
 
 def test_a_job_whose_submission_outlives_the_run_is_cancelled(tmp_path):
@@ -204,11 +234,30 @@ def test_a_job_whose_submission_outlives_the_run_is_cancelled(tmp_path):
     until(lambda: "CANCELLED" in ask("squeue", "--states=all", f"--jobs={job}", "--format=%T"), 30)
 
 
-def test_the_example_job_script_runs_a_head_inside_slurm(config, tmp_path):
-    (tmp_path / "gates/all").touch()
-    text = config.read_text().replace("steps = 4", "steps = 1") + 'provider = "slurm"\n'
-    config.write_text(text)
+def test_the_example_s_block_drains_and_its_head_saves_and_resumes_when_they_are_preempted(config, tmp_path):
+    gates, out, log = tmp_path / "gates", config.parent / "runs/config", tmp_path / "job.log"
+    options = [SLURM, "train.steps=2", "train.tasks_per_step=1", "fleet.sbatch_options=['--nodelist=n2']"]
+    options += ["fleet.walltime=60", "fleet.drain_s=900"]
     example = Path(__file__).parents[3] / "examples/slurm/train.sbatch"
     path = f"PATH={Path(sys.executable).parent}:{os.environ['PATH']}"
-    ask("env", path, "sbatch", "--wait", f"--chdir={tmp_path}", "--gres=none", "--mem=0", example, config)
-    gated.assert_each_trained_once(project.lines(config.parent / "runs/config/ledger.jsonl"), 2)
+    sbatch = ["sbatch", "--parsable", f"--output={log}", "--gres=none", "--mem=0", "--nodelist=n1"]
+    head = ask("env", path, *sbatch, example, config, *(f"--set={each}" for each in options)).strip()
+
+    (first,) = until(lambda: [each.stem for each in gates.glob("*.nodes")], 240)
+    (block,) = set(queue()) - {head}
+    preempt(block)
+    (block_log,) = out.glob("blocks/*/block-1.log")
+    drain = until(lambda: re.search(r"draining for up to (\d+) s", block_log.read_text()))
+    assert int(drain[1]) <= 290, "the grace time is 300 s"
+    (gates / first).touch()
+    until(lambda: (live.ask(out) or {"run": {}})["run"].get("step") == 1)
+
+    preempt(head)
+    start_again(head)
+    (gates / "all").touch()
+    until(lambda: not queue(), 240)
+    printed = " ".join(log.read_text().split())
+    assert (field(head, "State"), field(head, "RestartCnt")) == ("COMPLETED", "1"), printed
+    assert re.search(r"The last checkpoint is \S* ?\S*1\. .*Requeuing job .* Resuming after step 1\.", printed), printed
+    gated.assert_each_trained_once(ledger := project.lines(out / "ledger.jsonl"), 2)
+    assert "interruptions" not in ledger[0]

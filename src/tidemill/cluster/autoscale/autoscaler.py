@@ -28,6 +28,7 @@ from tidemill.cluster.providers.placement_groups import PlacementGroupProvider
 from tidemill.cluster.runtime.port import DriverAddress, listening
 from tidemill.cluster.state import own_node
 from tidemill.cluster.strategy import Strategy
+from tidemill.core import clock
 from tidemill.core.errors import FleetError, TidemillError, first_line
 from tidemill.core.user_code import describe
 from tidemill.core.waiting import cancel, until_set
@@ -70,7 +71,7 @@ class Autoscaler:
 
     def blocks(self) -> list[dict[str, Any]]:
         """The status of every block, including the last few that have ended."""
-        table, now = self._table, time.monotonic()
+        table, now = self._table, clock.now()
         return [
             {"name": block.name, "id": block.job, "state": table.state(block), "reason": table.reason(block)}
             | {"age_s": now - block.submitted_at, "running_tasks": block.running_tasks, "nodes": sorted(block.nodes)}
@@ -101,7 +102,7 @@ class Autoscaler:
         while True:
             await self._poll_provider()
             self._nodes.update_loads()
-            waits_s, now = self._table.waits_s(), time.monotonic()
+            waits_s, now = self._table.waits_s(), clock.now()
             held_slots = int(len(waits_s) * self._slots_per_block / self._config.parallelism)
             outstanding = self._workload.outstanding(held_slots, waits_s, now)
             new_blocks = self._table.plan(outstanding, now, self._workload.longest_task_s)
@@ -117,9 +118,9 @@ class Autoscaler:
     async def _poll_provider(self) -> None:
         """Cancel the jobs that are due, and fetch every job's status: each `poll_s`, and right after a cancellation."""
         table, provider = self._table, self._provider
-        if is_scheduled := time.monotonic() - self._polled_at >= self._config.poll_s:
+        if is_scheduled := clock.now() - self._polled_at >= self._config.poll_s:
             self._cancelled.clear()
-        due = [job for job in table.jobs_to_cancel(time.monotonic()) if job not in self._cancelled]
+        due = [job for job in table.jobs_to_cancel(clock.now()) if job not in self._cancelled]
         is_cheap_to_poll = isinstance(provider, PlacementGroupProvider)
         if not (due or ((is_scheduled or is_cheap_to_poll) and (table.jobs or table.outage))):
             return
@@ -127,7 +128,7 @@ class Autoscaler:
         try:
             if due:
                 await self._call_provider(lambda: provider.cancel(due))
-            table.update(await self._call_provider(lambda: provider.status(table.jobs)), time.monotonic())
+            table.update(await self._call_provider(lambda: provider.status(table.jobs)), clock.now())
             self._provider_errors = 0
         except (OSError, TidemillError) as error:
             table.outage = f"the provider doesn't answer: {first_line(error)}"
@@ -136,7 +137,7 @@ class Autoscaler:
             table.outage = f"the provider fails: {type(error).__name__}: {first_line(error)}"
             if self._provider_errors >= _MAX_PROVIDER_ERRORS and not table.has_running:
                 raise FleetError(f"fleet.provider fails again and again:\n{describe(error)}") from None
-        self._polled_at = time.monotonic()
+        self._polled_at = clock.now()
         if isinstance(provider, PlacementGroupProvider):  # its nodes run no launcher, so they never connect
             for block in table.blocks.values():
                 if block.job in provider.placements and not block.nodes and block.drain_deadline is None:
@@ -145,7 +146,7 @@ class Autoscaler:
 
     async def _submit(self, driver: DriverAddress) -> bool:
         """Submit one block's job. Returns whether the provider accepted it."""
-        block, config = self._table.add(time.monotonic()), self._config
+        block, config = self._table.add(clock.now()), self._config
         launcher = [config.python or sys.executable, "-P", "-m", node_launcher.__name__]
         head = ray.get_runtime_context().gcs_address
         ray_auth = {name: value for name, value in os.environ.items() if name.startswith("RAY_AUTH_")}
@@ -169,9 +170,9 @@ class Autoscaler:
             await self._call_provider(submit)
         except (ConnectionError, TimeoutError) as error:
             self._table.submission_unanswered(block, f"the provider doesn't answer: {first_line(error)}")
-            self._polled_at = time.monotonic()
+            self._polled_at = clock.now()
         except Exception as error:
-            self._table.submission_refused(block, describe(error), time.monotonic())
+            self._table.submission_refused(block, describe(error), clock.now())
         return block.job is not None
 
     async def _cancel_all(self) -> None:

@@ -18,6 +18,7 @@ from tidemill.cluster.autoscale.lease import DRAIN_POLL_S, NodeLease, Workload
 from tidemill.cluster.autoscale.node_launcher import ACCEPTED
 from tidemill.cluster.runtime import ray_internals
 from tidemill.cluster.state import seconds_to_drain
+from tidemill.core import clock
 from tidemill.core.user_code import describe
 from tidemill.core.waiting import cancel, until_set
 
@@ -78,7 +79,7 @@ class NodeTracker:
         for node in self._nodes:
             loads[node.block] = loads.get(node.block, 0) + self._workload.running_tasks(node.lease)
         for block, load in loads.items():
-            block.set_load(load, time.monotonic())
+            block.set_load(load, clock.now())
 
     def give_notices(self) -> None:
         """Pass each draining block's deadline on to the leases of its nodes."""
@@ -86,7 +87,7 @@ class NodeTracker:
             if node.block.drain_deadline is not None:
                 if not node.lease.notice.given.is_set():
                     self._wake.set()  # so that the next poll drains the node in Ray too
-                node.give_notice(node.block.drain_deadline - time.monotonic())
+                node.give_notice(node.block.drain_deadline - clock.now())
 
     async def watch(self) -> None:
         try:
@@ -102,7 +103,7 @@ class NodeTracker:
         # Faults are read first, so that one caused by a drain is always seen together with that drain.
         faults = {node: node.lease.fault for node in self._nodes}
         draining, dead = await asyncio.to_thread(_draining_and_dead_nodes)
-        now = time.monotonic()
+        now = clock.now()
         for node in list(self._nodes):
             block, lease = node.block, node.lease
             if lease.is_ready:
@@ -133,7 +134,7 @@ class NodeTracker:
             self._nodes.remove(node)
             if node.lease.is_ready:
                 self._table.node_serving(node.block)
-            self._table.node_left(node.block, node.lease.node_id, time.monotonic())
+            self._table.node_left(node.block, node.lease.node_id, clock.now())
             node.give_notice(0)
             if node.disconnect:
                 node.disconnect()

@@ -4,14 +4,21 @@ import shlex
 from collections.abc import Sequence
 
 
-def job_script(setup: Sequence[str], command: Sequence[str], others: Sequence[Sequence[str]] = ()) -> str:
-    """`command` starts the first node, and `others` start the rest. SIGTERM to the script drains the first."""
+def job_script(
+    setup: Sequence[str], command: Sequence[str], others: Sequence[Sequence[str]] = (), listener: str | None = None
+) -> str:
+    """`command` starts the first node, and `others` start the rest. SIGTERM to the script drains the first.
+
+    So does a line of output from `listener`, which is bash that runs beside a single node.
+    """
     lines = ["#!/usr/bin/env bash"]
     for line in setup:
         # Not `set -e`, which breaks the activation scripts of many environments.
         report = f"printf 'fleet.setup: this line failed with status %s: %s\\n' \"$?\" {shlex.quote(line)} >&2"
         lines.append(f"eval -- {shlex.quote(line)} || {{ {report}; exit 1; }}")
     if not others:
+        if listener:  # its input is a pipe that it holds both ends of, and so never ends
+            lines.append(f"{listener} <> <(:) | {{ read -r && kill -TERM $$; }} &")
         return "\n".join([*lines, f"exec {shlex.join(command)}", ""])
     lines += [f"{shlex.join(each)} &" for each in [*others, command]]
     # A signal ends `wait`, and the job must last until every node has left.

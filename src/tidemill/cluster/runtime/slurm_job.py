@@ -8,12 +8,12 @@ import asyncio
 import json
 import os
 import queue
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -22,12 +22,15 @@ from tidemill.cluster.autoscale import node_launcher
 from tidemill.cluster.runtime.environment import START_S
 from tidemill.cluster.runtime.port import DriverAddress, listening_on_thread
 from tidemill.cluster.runtime.private import LOOPBACK, is_connected, starting_ray
+from tidemill.core import clock
 from tidemill.core.errors import InputError, RunError
 
 ADDRESS = "slurm"
 """The `cluster.address` that asks for this."""
 
 _EXIT_TIMEOUT_S = 60.0
+# srun takes these for options. They describe the step that this process may be in, or the GPUs of the whole job.
+_NOT_INHERITED = re.compile(r"SLURM_(CPU_BIND|MEM_BIND|DISTRIBUTION|GPUS$|CLUSTERS)")
 _SEE_LOG = "The job's output may say why."
 
 
@@ -97,22 +100,26 @@ class _Step:
 
     def _start(self, head: str, driver: DriverAddress) -> subprocess.Popen[bytes]:
         count, cpus = self._job.other_nodes, os.environ.get("SLURM_CPUS_PER_TASK")
-        srun = ["srun", f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1"]
+        srun = ["srun", "--overlap", f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1"]
         srun += [f"--exclude={self._job.own_node}", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0"]
         srun += [f"--cpus-per-task={cpus}"] if cpus else []  # some releases of Slurm don't hand it down to a step
-        node = [f"job-{self._job.id}", head, json.dumps({"CPU": None, "GPU": None}), "0"]
+        if "SLURM_GPUS" in os.environ and (gpus := os.environ.get("SLURM_GPUS_ON_NODE")):
+            srun += [f"--gpus-per-node={gpus}"]
+        inherited = {name: value for name, value in os.environ.items() if not _NOT_INHERITED.match(name)}
+        # Preemption's SIGTERM reaches the nodes too, and the run needs them while it saves.
+        node = [f"job-{self._job.id}", head, json.dumps({"CPU": None, "GPU": None}), node_launcher.NEVER]
         return subprocess.Popen(
             [*srun, sys.executable, "-P", "-m", node_launcher.__name__, *node],
-            env=os.environ | {node_launcher.DRIVER_VARIABLE: driver.text()},
+            env=inherited | {node_launcher.DRIVER_VARIABLE: driver.text()},
             stdin=subprocess.DEVNULL,
             start_new_session=True,  # so that only the driver gets Ctrl-C
         )
 
     def _wait_for_nodes(self) -> None:
-        deadline, count = time.monotonic() + START_S, self._job.other_nodes
+        deadline, count = clock.now() + START_S, self._job.other_nodes
         for arrived in range(count):
             try:
-                self._arrivals.get(timeout=max(0.0, deadline - time.monotonic()))
+                self._arrivals.get(timeout=max(0.0, deadline - clock.now()))
             except queue.Empty:
                 self._fault = f"{count - arrived} of the job's {count + 1} nodes did not join in {START_S} s"
             if self._fault:

@@ -1,0 +1,100 @@
+"""What needs no Slurm. `test_slurm.py` has what a real one makes of these options."""
+
+import os
+
+import pytest
+
+from tidemill import TidemillError
+from tidemill.cluster import BlockState
+from tidemill.cluster.config import FleetConfig
+from tidemill.cluster.providers import slurm
+from tidemill.cluster.providers.sbatch_options import sbatch_options
+
+NEVER = """QOSMinGRES QOSMaxGRESPerNode AccountNotAllowed QOSNotAllowed QOSMinCpuNotSatisfied QOSMaxGRESPerJob
+QOSMaxWallDurationPerJobLimit AssocMaxCpuPerNode AssocMaxGRESMinutesPerJob AssocMaxNodePerJobLimit MaxMemPerLimit
+DependencyNeverSatisfied ReservationDeleted InvalidQOS PartitionTimeLimit JobHoldMaxRequeue""".split()  # noqa: SIM905
+NEVER += ["Job's QOS not permitted to use this partition (a allows b not c)", "Reservation a was deleted"]
+CLEARING = """Priority Resources Dependency BeginTime Reservation Licenses JobHeldUser JobHeldAdmin PartitionDown
+QOSMaxGRESPerUser QOSMaxNodePerUserLimit QOSMaxJobsPerUserLimit QOSGrpGRES QOSGrpCPURunMinutesLimit AssocMaxJobsLimit
+AssocGrpGRESMinutes MaxNodePerAccount MaxJobsPerAccount MaxGRESRunMinsPerUser Constraints""".split()  # noqa: SIM905
+CLEARING += ["ReqNodeNotAvail, Reserved for maintenance", "job requeued in held state"]
+
+
+def options(*given, **environment):
+    return sbatch_options(FleetConfig(gpus=2, sbatch_options=list(given)), "name", environment)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "--gres=gpu:a100:1",
+        "--gres scratch:1,gpu",
+        "--gres=gres/gpu:1",
+        "--gres=shard:4",
+        "--gres=none",
+        "-G1",
+        "-G a100:1",
+        "-vG 1",
+        "--gpus=1",
+        "--gpus-per-node 1",
+        "--gpus-per-socket=1",
+        "--gpus-per-t=1",
+        "--tres-per-task=cpu=4,gres/gpu=1",
+        "--tres-per-task=gres/gpu:a100:1",
+    ],
+)
+def test_an_option_that_asks_for_gpus_replaces_ours(option):
+    assert "gpu:2" not in " ".join(options(option))
+
+
+@pytest.mark.parametrize(
+    "variable", ["GRES=gpu:1", "GPUS=1", "GPUS_PER_NODE=1", "GPUS_PER_TASK=1", "TRES_PER_TASK=gres/gpu=1"]
+)
+def test_a_variable_that_asks_for_gpus_replaces_ours(variable):
+    name, value = variable.split("=", 1)
+    assert "gpu:2" not in " ".join(options(**{f"SBATCH_{name}": value}))
+
+
+def test_other_options_leave_ours_and_other_resources_join_it():
+    others = ["--gpu-bind=closest", "--gres-flags=enforce-binding", "--tres-per-task=cpu=4", "--comment=--gpus", "-JG"]
+    assert "--gres=gpu:2" in options(*others, SBATCH_GPU_BIND="closest")
+    for found in (options("--gres=gpudisk:1", SBATCH_GRES="gpu:1"), options(SBATCH_GRES="gpudisk:1")):
+        assert [each for each in found if each.startswith("--gres")][-1] == "--gres=gpu:2,gpudisk:1"
+
+
+@pytest.mark.parametrize(
+    ("given", "environment", "message"),
+    [
+        (["--qos", "low"], {}, "one whole option"),
+        *[([each], {}, "SLURM_CLUSTERS") for each in ("-M other", "-vMother", "--clusters=a", "--cluster a")],
+        *[([each], {}, "one job") for each in ("--array=1-2", "--arr=1", "-a1", "-W", "--wait", "--wrap=true")],
+        ([], {"SBATCH_CLUSTERS": "other"}, "SBATCH_CLUSTERS is .other."),
+        ([], {"SLURM_CLUSTERS": "a,b"}, "one cluster"),
+    ],
+)
+def test_whatever_would_lose_the_job_is_refused(given, environment, message):
+    with pytest.raises(TidemillError, match=message):
+        options(*given, **environment)
+
+
+def test_one_cluster_that_every_command_heeds_is_allowed():
+    given = ["--cluster-constraint=a", "--wait-all-nodes=1"]
+    assert set(given) < set(options(*given, SLURM_CLUSTERS="other", SBATCH_CLUSTERS="overridden"))
+
+
+def test_only_a_reason_that_can_never_clear_ends_the_wait(tmp_path, monkeypatch):
+    """With stand-ins for the commands, since most of these reasons take Slurm's accounting."""
+    reasons = {str(job): reason for job, reason in enumerate(NEVER + CLEARING)}
+    (tmp_path / "jobs").write_text("".join(f"{job}|PENDING|{reason}\n" for job, reason in reasons.items()))
+    for name, line in {"squeue": "cat jobs", "scancel": 'echo "$@" > cancelled'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{line}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    provider = slurm.SlurmProvider(FleetConfig())
+    assert {each.state for each in provider.status(list(reasons)).values()} == {BlockState.PENDING}
+
+    monkeypatch.setattr(slurm, "_UNSCHEDULABLE_TIMEOUT_S", 0)
+    failed = [each.reason for each in provider.status(list(reasons)).values() if each.state == BlockState.FAILED]
+    assert failed == [f"it can never start: {reason}" for reason in NEVER]
+    assert [reasons[job] for job in (tmp_path / "cancelled").read_text().split()[1:]] == NEVER
