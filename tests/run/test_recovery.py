@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -19,7 +18,7 @@ from tests.project import assert_equal_runs
 from tests.waiting import unavailable
 from tidemill.run import components
 from tidemill.run.actors.learner_group import LearnerGroup
-from tidemill.run.folder import durable
+from tidemill.run.checkpoints import Checkpointer
 from tidemill.run.loop import Loop
 from tidemill.run.monitor import stalls
 from tidemill.serving import engine_pool
@@ -46,6 +45,7 @@ def strike(monkeypatch):
 
         async def striking(loop):
             if loop._progress.step == step and next(left, None) is not None:
+                await loop._checkpoints.until_written()
                 os.kill(await victim(loop).__ray_call__.remote(lambda _: os.getpid()), signal.SIGKILL)
             return await original(loop)
 
@@ -67,30 +67,42 @@ def test_a_dead_rank_takes_the_run_back_to_its_checkpoint(
     assert capsys.readouterr().out.count("The trainer has died. It starts again after step 2.") == 1
 
 
-@pytest.mark.parametrize("rank_dies", [False, True])
-def test_the_next_step_runs_while_a_checkpoint_is_synced_but_no_record_or_roll_back(
-    unbroken, tmp_path, model_folder, strike, monkeypatch, capsys, rank_dies
+def test_steps_go_on_while_a_checkpoint_is_written_and_one_that_is_unfinished_or_damaged_is_not_resumed(
+    unbroken, tmp_path, model_folder, monkeypatch, capsys
 ):
-    next_step, recorded = threading.Event(), []
+    def hold_the_writer(_):
+        from tidemill.trainer import checkpoint
 
-    def slow_sync(path, sync=durable._sync):
-        if path.name == "weights.safetensors" and not recorded:
-            assert next_step.wait(60)
-            time.sleep(2)  # in which the step, or the roll-back, would be over
-            recorded.append(project.lines(path.parents[2] / "metrics.jsonl")[-1]["step"])
-        sync(path)
+        def write(folder, stem, *more, write=checkpoint.write_shard):
+            return write(folder, stem, *more) if stem == "weights" else threading.Event().wait()
 
-    strike("_train_step", 2, last_rank, times=rank_dies)
+        checkpoint.write_shard = write
 
-    async def stepping(loop, step=Loop._train_step):
-        if loop._progress.step == 2:
-            next_step.set()
-        await step(loop)
+    async def saving(loop, save=Loop._checkpoint):
+        if loop._progress.step == 3 and not seen:
+            await loop._checkpoints.until_written()
+            await last_rank(loop).__ray_call__.remote(hold_the_writer)
+        await save(loop)
 
-    monkeypatch.setattr(durable, "_sync", slow_sync)
-    monkeypatch.setattr(Loop, "_train_step", stepping)
-    assert_equal_runs(tidemill.train(project.make(tmp_path, model_folder)), unbroken)
-    assert recorded == [2] and capsys.readouterr().out.count("It starts again after step 2.") == rank_dies
+    async def training(learners, step, *more, train=LearnerGroup.train):
+        if step == 4 and not seen:  # which has been sampled by the rank that is writing
+            seen.append(sorted(each.name.partition("-")[0] for each in checkpoints.iterdir()))
+            size = (file := checkpoints / "step-000002/optimizer.safetensors").stat().st_size
+            file.write_bytes(file.read_bytes()[: size // 2].ljust(size, b"\0"))
+            os.kill(await learners._actors[0].__ray_call__.remote(lambda _: os.getpid()), signal.SIGKILL)
+        return await train(learners, step, *more)
+
+    seen, checkpoints = [], tmp_path / "run/checkpoints"
+    monkeypatch.setattr(Loop, "_checkpoint", saving)
+    monkeypatch.setattr(LearnerGroup, "train", training)
+    by_time = ["train.checkpoint_every=0", "train.checkpoint_every_s=1e-9"]
+    monkeypatch.setattr(Checkpointer, "before_record", Checkpointer.until_written)  # so that every step has one
+    run = tidemill.train(project.make(tmp_path, model_folder), out=checkpoints.parent, overrides=by_time)
+    assert_equal_runs(run, unbroken)
+    assert seen == [[".partial", "step", "step"]]
+    assert sorted(each.name for each in checkpoints.iterdir()) == ["step-000003", "step-000004"]
+    said = " ".join(capsys.readouterr().out.split())
+    assert "optimizer.safetensors is damaged" in said and said.count("It starts again after step 1.") == 1
 
 
 def test_a_trainer_that_dies_at_the_same_step_every_time_ends_the_run(tmp_path, model_folder, strike, monkeypatch):

@@ -151,13 +151,15 @@ def test_a_damaged_checkpoint_a_changed_base_and_a_full_disk_leave_nothing(tmp_p
     with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
         patch.setattr("tidemill.model.loading.saving.save_file", lambda *_: open("/dev/full", "wb", 0).write(b"x"))  # noqa: PTH123, SIM115
         invoke("export", run, out)
-    weights = load_file(file)
+    weights = {name: each.clone() for name, each in load_file(file).items()}
     save_file(weights | {"lm_head.weight": weights["lm_head.weight"] / 0}, file)
+    (file.parent / "checksums.json").unlink()  # as an earlier release left it
     with pytest.raises(InputError, match=r"lm_head\.weight is not finite"):
         invoke("export", run, out)
     file.write_bytes(file.read_bytes()[:-9])
-    with pytest.raises(InputError, match="step-000001 can't be loaded"):
+    with pytest.raises(InputError, match=r"weights\.safetensors is damaged"):
         invoke("export", run, out)
+    save_file(weights, file)
     tiny.save(base, initializer_range=0.5)
     with pytest.raises(InputError, match="differs in its"):
         invoke("export", run, out)

@@ -81,8 +81,8 @@ def _find(name: str | os.PathLike[str], *, best: bool) -> RunWeights | None:
 def _latest(run: RunFolder) -> tuple[int, Path]:
     if run.model_step() >= max(1, run.checkpoint_step()):
         return run.model_step(), run.model
-    if not run.model_step():  # or its step can't be read
-        refuse_damaged_model(run.model)
+    if not run.model_step() and (damage := run.model_damage()):  # so its step is not known
+        raise InputError(f"{damage} Restore it from a copy, or repeat the run's command, which writes it again.")
     if not (checkpoints := run.checkpoints()):
         raise InputError(f"{run.path} has no model or checkpoint yet.")
     return step_of(checkpoints[-1]), checkpoints[-1]
