@@ -82,6 +82,8 @@ class Scripted(Workflow):
             case "sigterm":
                 os.kill(os.getpid(), signal.SIGTERM)
                 threading.Event().wait()
+            case "freeze":
+                os.kill(os.getpid(), signal.SIGSTOP)
             case "block":
                 threading.Event().wait()
             case "hold the GIL":

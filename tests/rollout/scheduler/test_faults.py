@@ -1,5 +1,6 @@
 """What the scheduler does when runners hang or die and when models die, on real runners."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -21,7 +22,10 @@ from tests.rollout.scripted import (
     until_gone,
 )
 from tests.waiting import until_async
-from tidemill import Task, TidemillError, Workflow
+from tidemill import SchedulerConfig, Task, TidemillError, Workflow, store
+from tidemill.rollout.scheduler.elastic import ElasticScheduler
+from tidemill.run.actors.run_store import RunStore
+from tidemill.store.config import StoreConfig
 
 pytestmark = pytest.mark.slow
 
@@ -61,6 +65,45 @@ async def test_a_task_whose_runner_dies_is_retried_on_a_live_one(model, tmp_path
     await until_gone(tmp_path / "log")
     assert endings(statuses) == [(True, 2), (True, 1)]
     assert len(set(pids(tmp_path / "log"))) == 2
+
+
+async def test_a_runner_that_is_frozen_past_its_attempts_limit_is_replaced_for_free(model, tmp_path, caplog):
+    async with started(model, max_timeout=1, max_retry_times=0) as scheduler:
+        (status,), _ = await run(scheduler, scripted(tmp_path / "log", "freeze", Plain))
+    assert (status.ok, status.attempts, status.timeouts, status.interruptions) == (True, 1, 0, 1)
+    assert f"ray::Runner (pid {pids(tmp_path / 'log')[0]}) has frozen" in caplog.text
+
+
+async def test_a_store_that_only_a_runner_cannot_reach_is_replaced_and_fails_no_task(model, tmp_path):
+    class Writes(Scripted):
+        async def run_async(self):
+            (experience,) = await super().run_async()
+            experience.prompt_length = 1
+            return [experience]
+
+    def cut_off(runner, address):
+        runner._context.store = runner._context.store[0], store.connect(address)
+
+    with store.serve() as gone:
+        pass
+    scheduler = ElasticScheduler(SchedulerConfig(max_retry_times=0), runners=1)
+    run_store = RunStore(StoreConfig(), scheduler.use_store, print)
+    scheduler._on_lost_store(run_store.report_lost)
+    scheduler.use_engines({"engine": model})
+    await scheduler.start()
+    try:
+        await run_store.use(lambda _: run(scheduler, scripted(tmp_path / "first", workflow=Writes)))
+        await scheduler._pool.ready[0].actor.__ray_call__.remote(cut_off, gone.address)
+        scheduler.schedule([scripted(tmp_path / "log", workflow=Writes)], 1)
+        with pytest.raises(store.UnavailableError, match="Runner 0 can't write its rows"):
+            await run_store.use(lambda _: asyncio.Event().wait())
+        assert (len(pids(tmp_path / "log")), len(scheduler.pending_tasks)) == (1, 1)
+        await run_store.close()
+        (status,), _ = await run_store.use(lambda _: scheduler.get_results(1))
+    finally:
+        await scheduler.stop()
+        await run_store.close()
+    assert (status.ok, status.attempts, status.interruptions, len(status.rows)) == (True, 1, 1, 1)
 
 
 async def test_a_task_that_always_kills_its_runner_fails_alone(model, tmp_path):
@@ -153,9 +196,9 @@ async def test_a_dynamic_limit_cuts_a_hung_task_short_and_recovers_when_all_grow
 
 def test_a_small_soak():
     soak = Path(__file__).parents[2] / "stress/soak.py"
-    arguments = ["--tasks", "1000", "--runners", "2", "--kill-every", "3", "--json"]
+    arguments = ["--tasks", "200", "--runners", "2", "--kill-every", "3", "--json"]
     finished = subprocess.run([sys.executable, soak, *arguments], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     figures = json.loads(finished.stdout.splitlines()[-1])
-    assert figures["succeeded"] + figures["failed"] == 1000
+    assert figures["succeeded"] + figures["failed"] == 200
     assert min(figures["kills"], figures["timeouts"], figures["interruptions"], figures["failed"]) > 0

@@ -7,7 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from tidemill.core.experience import EID, Experience
 from tidemill.rollout.config import SchedulerConfig
 from tidemill.rollout.results import Outcome, RolloutResult
-from tidemill.rollout.scheduler.queue import LOST_NODES_TO_CHARGE, Queue
+from tidemill.rollout.scheduler.queue import FREEZES_TO_CHARGE, LOST_NODES_TO_CHARGE, Queue
 from tidemill.rollout.scheduler.scheduler import leading_number
 
 RUNNERS, BATCHES, PICKS = st.integers(0, 2), st.sampled_from([0, 1, "1/eval"]), st.integers(0, 30)
@@ -70,7 +70,7 @@ class Histories(RuleBasedStateMachine):
         )
         assert self.queue.finish(attempt.runner, attempt.id, answer) == is_wanted
 
-    @rule(runner=RUNNERS, how=st.sampled_from(["died", "left", "node left", "stuck", "silent"]), pick=PICKS)
+    @rule(runner=RUNNERS, how=st.sampled_from(["died", "left", "node left", "froze", "stuck", "silent"]), pick=PICKS)
     def lose(self, runner, how, pick):
         held, self.now = self.queue.attempts_on(runner), self.now + pick
         if how == "died":
@@ -79,11 +79,17 @@ class Histories(RuleBasedStateMachine):
             self.queue.runner_left(runner)
         elif how == "node left":
             self.queue.node_left(runner)
+        elif how == "froze":
+            self.queue.runner_froze(runner)
         else:
             culprit = held[pick % len(held)].id if held and how == "stuck" else None
             self.queue.runner_stuck(runner, culprit, "", self.now)
         del self.given[runner]
         self.closed.discard(runner)
+
+    @rule(runner=st.none() | RUNNERS)
+    def hold_up(self, runner):
+        self.queue.hold_up(1, runner)
 
     @rule(runner=RUNNERS)
     def close(self, runner):
@@ -193,6 +199,43 @@ def test_losing_its_node_costs_a_task_no_retry_until_it_has_lost_many():
         tasks.node_left(runner)
     (status,), _ = tasks.take(0)
     assert not status.ok and "node has left 10 times" in status.message
+
+
+def test_a_frozen_runner_costs_a_task_no_retry_unless_the_task_keeps_freezing_it():
+    tasks = queue(0, max_retry_times=0)
+    tasks.add(0, None, 1, step=0, is_async=True)
+    for runner in range(FREEZES_TO_CHARGE):
+        assert tasks.counts(0) == (0, 1)
+        tasks.runner_ready(runner)
+        tasks.assign(0)
+        tasks.runner_froze(runner)
+    (status,), _ = tasks.take(0)
+    assert not status.ok and "freezes again and again" in status.message
+
+
+def test_an_attempt_that_was_held_up_is_not_charged_and_teaches_the_limit_nothing():
+    tasks = queue(max_retry_times=0, max_timeout=100, dynamic_timeout={"enable": True, "warmup_tasks": 1})
+    for held_up_s, ending in [(20, "times out"), (20, "succeeds"), (2, "times out")]:
+        if not tasks.waiting:
+            tasks.add(0, None, 1, step=0, is_async=True)
+        (attempt,) = tasks.assign(0)
+        tasks.hold_up(held_up_s)
+        late = outcome(0, [0], [0], timed_out=True, seconds=100)
+        tasks.finish(0, attempt.id, late if ending == "times out" else outcome(0, [0], seconds=21))
+    excused, charged = tasks.take(0)[0]
+    assert (excused.ok, excused.attempts, excused.timeouts, excused.interruptions) == (True, 1, 0, 1)
+    assert (charged.ok, charged.timeouts, tasks.limit.seconds) == (False, 1, 100)
+
+
+def test_a_lost_store_never_fails_a_task():
+    tasks = queue(max_retry_times=0)
+    tasks.add(0, None, 2, step=0, is_async=True)
+    for _ in range(30):
+        (attempt,) = tasks.assign(0)
+        tasks.finish(0, attempt.id, outcome(0, [0, 1], [0, 1], lost_store="address"))
+    succeed(tasks, *tasks.assign(0))
+    (status,), _ = tasks.take(0)
+    assert (status.ok, status.attempts, status.interruptions) == (True, 1, 30)
 
 
 def test_a_subtask_that_needs_a_runner_to_itself_takes_all_of_its_slots():
