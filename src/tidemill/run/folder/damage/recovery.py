@@ -26,7 +26,7 @@ class ResumePoint(NamedTuple):
 
 def find_resume_point(run: RunContents, *, only_lengths: bool = False) -> ResumePoint:
     """With `only_lengths`, no tensor is read. Raises if there are checkpoints and none is sound."""
-    passed_over = {}
+    passed_over: dict[Path, Damaged] = {}
     for checkpoint in reversed(run.checkpoints()):
         try:
             verify_checkpoint(checkpoint, only_lengths=True)
