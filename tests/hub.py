@@ -26,6 +26,8 @@ class Mirror(http.server.ThreadingHTTPServer):
     bytes of the file `stalls` never come.
     """
 
+    request_queue_size = 128  # files are asked for at once, and a connection that finds no room waits a second
+
     def __init__(self, models, says_why):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.models, self.says_why, self.faults, self.revisions, self.asked = models, says_why, {}, {}, []

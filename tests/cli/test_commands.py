@@ -5,8 +5,9 @@ import sys
 import pytest
 
 from tests import hub, project
-from tests.project import command
+from tests.project import command, invoke
 from tidemill import recipes
+from tidemill.core.errors import InputError
 from tidemill.run.inputs.read import read_inputs
 
 
@@ -16,22 +17,26 @@ def empty_hub(tmp_path_factory):
         yield os.environ | mirror.environment(tmp_path_factory.mktemp("cache"))
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
         ("train.stpes=3", "Did you mean train.steps?"),
         ("data.train=trian.jsonl", 'trian.jsonl: no such file. Did you mean "train.jsonl"?'),
-        ("data.prompt_column=request", 'line 1: no column "request". The columns are "prompt" and "answer"'),
-        ("data.answer_column=gold", 'no column "gold", which the reward takes'),
-        ("data.eval=broken.jsonl", "broken.jsonl, line 2: not JSON"),
+        slow("data.prompt_column=request", 'line 1: no column "request". The columns are "prompt" and "answer"'),
+        slow("data.answer_column=gold", 'no column "gold", which the reward takes'),
+        slow("data.eval=broken.jsonl", "broken.jsonl, line 2: not JSON"),
         ("model.name=nobody/nothing", 'no folder or hub model "nobody/nothing"'),
-        ("model.name=./nowhere", "no folder"),
-        ("reward.name=exact", 'Built in: "exact_match"'),
+        slow("model.name=./nowhere", "no folder"),
+        slow("reward.name=exact", 'Built in: "exact_match"'),
         ("reward.name=reward.py:grade", 'has no "grade". It defines "score"'),
-        ("reward.name=rewards.py:score", 'Did you mean "reward.py"?'),
-        ("reward.name=reward:score", 'write "reward.py:score"'),
-        ("workflow.name=reward.py:score", "not a class derived from tidemill.Workflow"),
-        pytest.param("model.context_length=5", "6 of 6 prompts are too long", marks=pytest.mark.slow),
+        slow("reward.name=rewards.py:score", 'Did you mean "reward.py"?'),
+        slow("reward.name=reward:score", 'write "reward.py:score"'),
+        slow("workflow.name=reward.py:score", "not a class derived from tidemill.Workflow"),
+        slow("model.context_length=5", "6 of 6 prompts are too long"),
     ],
 )
 def test_bad_input_gets_one_message_before_any_model_loads(tmp_path, model_folder, empty_hub, override, message):
@@ -81,26 +86,26 @@ def test_check_shows_prompts_whole_and_as_text_and_counts_those_too_long(tmp_pat
 
 @pytest.mark.parametrize("recipe", [[], ["quickstart"], ["environment"], ["agent"], ["distill"]])
 def test_init_writes_a_valid_recipe_and_overwrites_nothing(tmp_path, recipe):
-    assert command("init", *recipe, tmp_path / "mine").returncode == 0
+    assert invoke("init", *recipe, tmp_path / "mine").exit_code == 0
     assert read_inputs(tmp_path / "mine/config.toml").count("eval")
     before = project.contents(tmp_path)
-    again = command("init", *recipe, tmp_path / "mine")
-    assert (again.returncode, "already has" in again.stderr and "config.toml" in again.stderr) == (2, True)
+    with pytest.raises(InputError, match=r"already has.*config\.toml"):
+        invoke("init", *recipe, tmp_path / "mine")
     assert project.contents(tmp_path) == before
 
 
 @pytest.mark.parametrize("config", ["config.toml", "nodes.toml"])
 @pytest.mark.slow
 def test_the_gsm8k_recipes_take_its_rows(tmp_path, model_folder, config):
-    assert f"sh {tmp_path}/fetch.sh" in command("init", "gsm8k", tmp_path).stdout
+    assert f"sh {tmp_path}/fetch.sh" in invoke("init", "gsm8k", tmp_path).stdout
     row = {
         "question": "Six crates hold 200 eggs each. How many eggs?",
         "answer": "6*200 = <<6*200=1200>>1200\n#### 1,200",
     }
     for name in ("train.jsonl", "test.jsonl"):
         project.write_lines(tmp_path / name, [row])
-    finished = command("check", tmp_path / config, "--set", f"model.name={model_folder}", "--set", "data.messages=[]")
-    assert (finished.returncode, "Six crates" in finished.stdout) == (0, True)
+    finished = invoke("check", tmp_path / config, "--set", f"model.name={model_folder}", "--set", "data.messages=[]")
+    assert (finished.exit_code, "Six crates" in finished.stdout) == (0, True)
 
 
 def test_the_quickstart_holds_out_its_phrasings_and_cities():

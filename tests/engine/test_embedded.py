@@ -54,17 +54,17 @@ def test_a_later_request_reuses_the_cache_of_a_finished_one():
     assert serving.computed_tokens == len(COMMON) + 1
 
 
-@pytest.mark.parametrize("options", [{}, {"cache_tokens": 18}, {"max_sequences": 2}, {"max_step_tokens": 3}])
-def test_an_answer_depends_on_its_seed_and_not_on_the_batch_or_the_limits(options):
+def test_an_answer_depends_on_its_seed_and_not_on_the_batch_or_the_limits():
     def requests():
         return [request(prompt, seed=seed) for prompt in PROMPTS for seed in range(3)]
 
-    alone = [generate(engine(), [each])[0] for each in requests()]
-    together = generate(engine(**options), requests())
-    assert [each.tokens for each in together] == [each.tokens for each in alone]
-    assert len({tuple(each.completion) for each in together[:3]}) == 3
-    for answer in together:
-        assert_exact(answer, tiny.module())
+    alone, reference = [generate(engine(), [each])[0] for each in requests()], tiny.module()
+    assert len({tuple(each.completion) for each in alone[:3]}) == 3
+    for options in [{}, {"cache_tokens": 18}, {"max_sequences": 2}, {"max_step_tokens": 3}]:
+        together = generate(engine(**options), requests())
+        assert [each.tokens for each in together] == [each.tokens for each in alone], options
+        for answer in together:
+            assert_exact(answer, reference)
 
 
 def test_requests_join_and_leave_a_running_batch():

@@ -16,6 +16,7 @@ from importlib import import_module
 from tidemill.cluster.runtime.ray_internals import reread_token
 
 PLAIN = ["ray", "pytest", "tidemill.rollout.runner.actor", "tidemill.store.server", "tidemill.store.codec.tensors"]
+PLAIN += ["pydantic.main", "pydantic.fields", "pydantic.v1", "starlette.datastructures"]  # for Ray's serialisers
 MODEL = ["peft", "tidemill.run.actors.learner", "transformers.models.llama.modeling_llama"]
 
 
