@@ -33,7 +33,8 @@ def save_model(folder, context=1024, **options):
 def command(kind, *flags):
     if not (program := ROOT / f".venv-{kind}/bin/{kind}-cpu").exists():
         unavailable(f"needs the real server, which `make {kind}` builds")
-    return ["env", f"PYTHONPATH={Path(__file__).with_name('extension')}", str(program), "serve", *flags]
+    variables = [f"PYTHONPATH={Path(__file__).with_name('extension')}", "VLLM_WORKER_MULTIPROC_METHOD=fork"]
+    return ["env", *variables, str(program), "serve", *flags]
 
 
 def overrides(kind, *flags, replicas=1):

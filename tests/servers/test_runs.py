@@ -43,7 +43,8 @@ def model(tmp_path):
     return real.save_model(tmp_path / "model")
 
 
-@pytest.mark.parametrize("options", [[], pytest.param(LORA, marks=pytest.mark.slow)], ids=["all weights", "LoRA"])
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [[], LORA], ids=["all weights", "LoRA"])
 @pytest.mark.parametrize("kind", real.KINDS)
 def test_a_run_starts_its_server_and_leaves_neither_it_nor_its_weights(tmp_path, model, monkeypatch, kind, options):
     processes = set()
@@ -80,13 +81,23 @@ def test_two_runs_in_turn_train_their_adapters_on_a_server_at_a_url(tmp_path, mo
     assert len(listed.json()["data"]) == 2  # the base, and the last adapter alone
 
 
-def test_a_killed_server_is_replaced_by_one_with_the_current_weights(tmp_path, model, monkeypatch, capsys):
-    before_training(monkeypatch, lambda step: step == 2 and real.processes_of(model)[0].kill())
+def test_a_killed_server_is_replaced_by_one_with_the_current_weights_and_neither_is_left(
+    tmp_path, model, monkeypatch, capsys
+):
+    def watch_and_kill(step):
+        processes.update(*([each, *each.children(True)] for each in real.processes_of(model)))
+        if step == 2:
+            real.processes_of(model)[0].kill()
+
+    processes = set()
+    before_training(monkeypatch, watch_and_kill)
     run = tidemill.train(project.make(tmp_path, model), overrides=real.overrides("vllm"))
     assert_sampled_with_the_trainer_s_weights(run.metrics)
     assert outcomes(run) == ["trained"] * 8
     assert sorted(each.name for each in run.folder.glob("servers/*")) == ["engine-1.log", "engine-2.log"]
     assert "servers/engine-1.log" in "".join(capsys.readouterr())
+    assert len(processes) > 2
+    until(lambda: all(is_gone(each.pid) for each in processes), timeout_s=30)
 
 
 @pytest.mark.slow
