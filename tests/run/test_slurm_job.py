@@ -136,7 +136,7 @@ def test_a_job_that_is_preempted_resumes_even_if_the_warning_kills_its_nodes(hos
     preempt(job.id)
     start_again(job.id)
     (gates / "all").touch()
-    assert job.finish() == 0 and "Traceback" not in job.printed
+    assert job.finish() == 0 and "Traceback" not in job.printed and "Error:" not in job.printed
     gated.assert_each_trained_once(project.lines(job.out / "ledger.jsonl"), 2)
 
 

@@ -17,6 +17,7 @@ from functools import partial
 from typing import TypeVar
 
 from tidemill.cluster.runtime import own_job
+from tidemill.cluster.runtime.connection import has_lost_head
 from tidemill.cluster.runtime.own_job import OwnJob
 from tidemill.core.errors import InputError, first_line
 from tidemill.run.folder import durable
@@ -70,6 +71,7 @@ class _Requeuer:
         self._signals: list[int] = []
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()  # which, unlike an Event, a signal handler may use
         self._has_ended, self._has_decided = threading.Event(), False
+        self._is_requeued = False
 
     def hear(self, number: int) -> None:
         self._signals.append(number)
@@ -101,6 +103,8 @@ class _Requeuer:
                 watcher.join()
                 if failure and not self._has_decided:
                     self._requeue_if_ending(failure)
+                if self._is_requeued:  # an error would tell the user to submit the job again
+                    raise KeyboardInterrupt from None
 
     def _interrupt(self, number: int, _: object) -> None:
         """The handler while the run starts and ends. A later signal must not keep the job from being requeued."""
@@ -125,10 +129,12 @@ class _Requeuer:
                 wait_s = _DIRECT_SIGNAL_S
                 continue
             wait_s = min(_POLL_S, job.ends_at - _MARGIN_S - time.time()) if self._is_ending(job) else _POLL_S
-            if wait_s <= 0:
+            is_lost = self._is_ending(job) and has_lost_head()  # under srun, the warning may have killed Ray
+            if wait_s <= 0 or is_lost:
                 self._has_decided = True
                 if self._should_go_on(job):
-                    self._display.warn("The job ends too soon to wait for a checkpoint. Finished groups are kept.")
+                    cause = "Ray has ended" if is_lost else "The job ends too soon"
+                    self._display.warn(f"{cause}, so no checkpoint is waited for. Finished groups are kept.")
                     os.kill(os.getpid(), signal.SIGINT)
                     self._requeue()
                 return
@@ -145,7 +151,7 @@ class _Requeuer:
         # Preemption may kill the job's other nodes before the run can stop, and so show as an error.
         if self._is_ending(job) and (is_stopped or job.is_preempted):
             if not is_stopped:
-                self._display.warn(f"Preemption has ended the run: {first_line(failure)}")
+                self._display.warn(f"Preemption has ended the run: {first_line(failure).partition('. ')[0]}")
             if self._should_go_on(job):
                 self._requeue()
         elif is_stopped and job.is_running:
@@ -177,6 +183,7 @@ class _Requeuer:
         self._display.say(f"Requeuing job {self._job}, which will resume the run.")  # first, since this ends us
         try:
             _patiently(partial(own_job.requeue, self._job))
+            self._is_requeued = True
         except (InputError, OSError) as error:
             self._display.warn(f"Slurm has not requeued job {self._job}: {first_line(error).rstrip('.')}. {_BY_HAND}")
 

@@ -68,6 +68,18 @@ def joined(address: str, origin: str, *, quietly: bool = False) -> Iterator[None
         ray.shutdown()
 
 
+def has_lost_head() -> bool:
+    """Whether the head of this process's Ray has died. Ray then ends this process after a minute, with no clean-up."""
+    if not is_connected():
+        return False
+    ray = sys.modules["ray"]
+    try:
+        socket.create_connection(_parse(ray.get_runtime_context().gcs_address, "Ray"), _CONNECT_TIMEOUT_S).close()
+    except (OSError, ray.exceptions.RayError) as error:  # the second, if it has just disconnected
+        return isinstance(error, ConnectionRefusedError)
+    return False
+
+
 def own_address(host: str | None) -> str:
     """An address of this machine that others can reach, found without a route lookup."""
     interfaces = [each for addresses in psutil.net_if_addrs().values() for each in addresses]

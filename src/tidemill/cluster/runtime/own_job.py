@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from tidemill.cluster.runtime.slurm_commands import TIMEOUT_S, clean_environment, run_command
 from tidemill.core.errors import InputError
 
-_TASK = "trap 'echo SIGTERM; exit' TERM; trap 'echo SIGUSR1; exit' USR1; read -r _"
+_TASK = "trap 'echo SIGTERM; exit 0' TERM; trap 'echo SIGUSR1; exit 0' USR1; read -r _"
 LISTEN = (
     # srun takes these for options. It refuses most beside --gres=none, and a binding may be another step's.
     "(unset ${!SLURM_GPU@} ${!SLURM_TRES@} ${!SLURM_CPU_BIND@} SLURM_{CPUS,MEM,NTASKS}_PER_GPU SLURM_CLUSTERS; "
