@@ -16,13 +16,16 @@ from pathlib import Path
 from parts.harness import BENCHMARKS, Figures, new_parser, read_lines, show, train
 
 TASKS, GROUP_SIZE = 4, 4
-CASES = {"async": 8, "async_4": 4}  # train.max_staleness
+CASES = {
+    "async": ["train.max_staleness=8"],
+    "async_4": ["train.max_staleness=4"],
+    "ready_4": ["train.max_staleness=4", "train.take_ready=true"],
+}
 
 
-def measure(max_staleness: int, steps: int, seed: int) -> Figures:
+def measure(mode: list[str], steps: int, seed: int) -> Figures:
     settings = [f"workflow.name={BENCHMARKS}/parts/overlap/slow_tool.py:SlowTool", "data.eval=", f"train.seed={seed}"]
-    settings += [f"train.max_staleness={max_staleness}"]
-    settings += [f"train.steps={steps}", f"train.tasks_per_step={TASKS}", f"rollout.group_size={GROUP_SIZE}"]
+    settings += [f"train.steps={steps}", f"train.tasks_per_step={TASKS}", f"rollout.group_size={GROUP_SIZE}", *mode]
     settings += ["rollout.max_new_tokens=6", "train.checkpoint_every=0", "train.learning_rate=0"]
     with tempfile.TemporaryDirectory() as folder:
         metrics = train(["quickstart"], Path(folder), settings)
@@ -35,6 +38,8 @@ def measure(max_staleness: int, steps: int, seed: int) -> Figures:
         "step_s": round(seconds / steps, 1),
         "trained_tokens": sum(line["train/tokens"] for line in metrics),
         "mean_staleness": round(sum(line["train/staleness"] for line in metrics) / steps, 1),
+        "partly_stale_groups": sum("stale_tokens" in entry for entry in ledger),
+        "resampled_groups": sum("resampled" in entry for entry in ledger),
     }
 
 
@@ -45,7 +50,7 @@ def main() -> None:
     rates: dict[str, list[float]] = {side: [] for side in ["sync", *arguments.cases]}
     for seed in range(arguments.runs):
         for side, measured in rates.items():
-            measured.append((figures := measure(CASES.get(side, 0), arguments.steps, seed))["samples_per_s"])
+            measured.append((figures := measure(CASES.get(side, []), arguments.steps, seed))["samples_per_s"])
             show(f"{side}, seed {seed}", figures, "g")
     peer, results = statistics.median(rates["sync"]), {}
     for case in arguments.cases:

@@ -1,6 +1,6 @@
 """The quickstart as a user runs it, for several seeds: accuracy, time and memory. Linux only.
 
-    python benchmarks/quickstart.py [--seeds 0 1 2] [--json]
+    python benchmarks/quickstart.py [--seeds 0 1 2] [--set KEY=VALUE] [--json]
 
 Download the model first, by running the quickstart once. Memory is that of every process of the run, with shared
 pages counted once, and that of the model's process alone.
@@ -27,9 +27,15 @@ def note_first_step(output: Iterable[str], began: list[float]) -> None:
         print(line, end="", file=sys.stderr)
 
 
-def measure(seed: int) -> Figures:
+def measure(seed: int, settings: list[str]) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
-        command = [*TIDEMILL, "quickstart", "--out", folder, "--set", f"train.seed={seed}"]
+        command = [
+            *TIDEMILL,
+            "quickstart",
+            "--out",
+            folder,
+            *(f"--set={each}" for each in [f"train.seed={seed}", *settings]),
+        ]
         started, began = time.monotonic(), []
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process, PeakMemory(process.pid) as memory:
             threading.Thread(target=note_first_step, args=(process.stdout, began), daemon=True).start()
@@ -50,10 +56,11 @@ def measure(seed: int) -> Figures:
 def main() -> None:
     parser = new_parser(__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--set", action="append", default=[], help="for the runs, such as train.max_staleness=1")
     arguments = parser.parse_args()
     results = {}
     for seed in arguments.seeds:
-        results[f"seed {seed}"] = figures = measure(seed)
+        results[f"seed {seed}"] = figures = measure(seed, arguments.set)
         show(f"seed {seed}", figures, "g")
     if arguments.json:
         print(json.dumps(results))

@@ -162,3 +162,71 @@ def test_no_finished_group_is_sampled_again_after_a_dead_store_a_dead_rank_or_a_
     assert finished(tmp_path) == {str(entry["row"]): 1 + entry.get("resampled", 0) for entry in ledger}
     assert [line["step"] for line in seen][:5] == [1, 2, 1, 2, 3]
     torch.testing.assert_close(*([line["train/grad_norm"] for line in its] for its in (seen[:2], seen[2:4])))
+
+
+EPISODES = """
+import asyncio, itertools, random
+from pathlib import Path
+from tidemill import Workflow
+from tidemill.workflows import finished
+
+finished.WORTH_KEEPING_S = 0
+HERE, STARTS = Path(__file__).parent, {kind: itertools.count() for kind in ("environment", "workflow")}
+
+async def play(kind):
+    if next(STARTS[kind]) == 2 and (HERE / "hold").exists():
+        await asyncio.Event().wait()
+    with (HERE / "finished").open("a") as log:
+        print(kind, reward := random.SystemRandom().random(), file=log)
+    return reward
+
+class Environment:
+    def reset(self, row):
+        return "Go."
+
+    async def step(self, action):
+        return "", await play("environment"), True
+
+class Plain(Workflow):
+    is_async = True
+
+    async def run_async(self):
+        (answer,) = await self.model.chat_async(self.task.messages)
+        answer.reward = await play("workflow")
+        return [answer]
+
+def ten(response):
+    return 10
+"""
+
+
+def test_a_group_that_is_stopped_plays_only_its_unfinished_episodes(tmp_path, model_folder, monkeypatch):
+    async def stopping(loop, step=Loop._train_step):
+        async def stop():
+            while sum(len(loop._journal.episodes(f"train/{number}")) for number in (0, 1)) < 6:
+                await asyncio.sleep(0.01)
+            loop._stop.set()
+
+        await asyncio.gather(step(loop), stop())
+
+    project.make(tmp_path, model_folder)
+    (tmp_path / "hold").touch()
+    (code := tmp_path / "episodes.py").write_text(EPISODES)
+    data = {"train": str(tmp_path / "train.jsonl")}
+    environment = {"workflow": {"environment": f"{code}:Environment"}, "reward": {"name": f"{code}:ten"}}
+    config = {
+        "model": {"name": str(model_folder), "device": "cpu", "threads": 1},
+        "mixture": {"a": {"data": data} | environment, "b": {"data": data, "workflow": {"name": f"{code}:Plain"}}},
+        "rollout": {"group_size": 4, "max_new_tokens": 3},
+        "train": {"steps": 1, "tasks_per_step": 2},
+    }
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Loop, "_train_step", stopping)
+        tidemill.train(config, out=tmp_path / "run")
+    (tmp_path / "hold").unlink()
+    run = tidemill.train(config, out=tmp_path / "run")
+
+    played = [line.split() for line in (tmp_path / "finished").read_text().splitlines()]
+    expected = sorted(float(reward) + 10 * (kind == "environment") for kind, reward in played)
+    assert sorted(pq.read_table(run.folder / "rollouts")["reward"].to_pylist()) == pytest.approx(expected)
+    assert len(expected) == 8 and run.metrics[-1]["train/logprob_gap"] < 1e-4

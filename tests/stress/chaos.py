@@ -33,9 +33,22 @@ from tidemill.run.folder.durable import is_partial
 TITLES = {"runner": "Runner", "engine": "Replica", "unit": "Unit", "controller": "Controller", "rank": "Learner"}
 # How many of each hundred faults. Those with a long recovery are rarer.
 FAULTS = {
-    "kill runner": 20, "kill unit": 16, "kill controller": 12, "kill engine": 10, "kill rank": 6, "kill driver": 3,
-    "freeze runner": 5, "freeze unit": 5, "freeze controller": 4, "freeze engine": 3, "freeze rank": 2,
-    "pause driver": 3, "pause all": 3, "damage journal": 4, "damage checkpoint": 3, "damage ledger": 1,
+    "kill runner": 20,
+    "kill unit": 16,
+    "kill controller": 12,
+    "kill engine": 10,
+    "kill rank": 6,
+    "kill driver": 3,
+    "freeze runner": 5,
+    "freeze unit": 5,
+    "freeze controller": 4,
+    "freeze engine": 3,
+    "freeze rank": 2,
+    "pause driver": 3,
+    "pause all": 3,
+    "damage journal": 4,
+    "damage checkpoint": 3,
+    "damage ledger": 1,
 }
 MOMENTS = ["in a step", "in a checkpoint", "in a recovery"]
 STEPS_PER_FAULT, TIMEOUT_S = 6, 400
@@ -159,7 +172,7 @@ class Chaos:
                 self._damage(self._out / "journal.bin")
             elif target == "checkpoint" and len(sound) > 1:
                 self._damaged.add(sound[-1])
-                self._damage(self._random.choice(sorted(sound[-1].glob("*.safetensors")) + [sound[-1] / "state.json"]))
+                self._damage(self._random.choice([*sorted(sound[-1].glob("*.safetensors")), sound[-1] / "state.json"]))
             else:
                 self.counts["with no file to damage"] += 1
                 target = "ledger"

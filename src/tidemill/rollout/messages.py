@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from tidemill.rewards.pool import Stop
 from tidemill.rollout.payload import Payload
+from tidemill.workflows.finished import FinishedEpisode
 
 BatchId = int | str
 
@@ -41,6 +42,8 @@ class RunnerReport(NamedTuple):
     is_last: bool
     stops: list[Stop]
     """Of its reward processes."""
+    episodes: list[tuple[int, FinishedEpisode]]
+    """Those that have finished before their attempt."""
 
 
 class Diagnosis(NamedTuple):

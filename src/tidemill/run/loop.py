@@ -103,14 +103,9 @@ class Loop:
         await self._checkpoints.save_model(self._config.model.lora.merge)
 
     async def _open_journal(self) -> None:
-        steps, groups = await self._journal.open(self._progress, self._config.train.steps)
-        kept = [
-            f"{count:,} {what}{'s' * (count > 1)}"
-            for count, what in ((steps, "step"), (groups, "further group"))
-            if count
-        ]
-        if kept:
-            self._display.say(f"From the journal, with no new sampling: {' and '.join(kept)}.")
+        counts = await self._journal.open(self._progress, self._config.train.steps)
+        if kept := [f"{count:,} {what}{'s' * (count > 1)}" for what, count in counts.items() if count]:
+            self._display.say(f"From the journal, with no new sampling: {', '.join(kept)}.")
 
     async def _train(self) -> None:
         config, progress = self._config.train, self._progress

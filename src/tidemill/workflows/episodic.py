@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tidemill.chat.messages import split_thinking
+from tidemill.core import clock
 from tidemill.core.errors import RunError, TidemillError
 from tidemill.core.experience import Experience, Message
 from tidemill.core.scores import Completion, Conversation, Score
@@ -17,6 +18,7 @@ from tidemill.core.user_code import user_traceback
 from tidemill.core.waiting import cancel
 from tidemill.workflows.config import WorkflowConfig
 from tidemill.workflows.episode import Ending, Episode, EpisodeLimits, LimitReached
+from tidemill.workflows.finished import Played
 from tidemill.workflows.workflow import Workflow
 
 
@@ -66,7 +68,7 @@ class EpisodeWorkflow(Workflow, ABC):
 
     async def run_async(self) -> list[Experience]:
         numbers = range(self.run_id_base, self.run_id_base + self.repeat_times)
-        playing = [asyncio.create_task(self._rollout(number)) for number in numbers]
+        playing = [asyncio.create_task(self._rollout_once(number)) for number in numbers]
         try:
             played = await asyncio.gather(*playing)
         finally:
@@ -91,7 +93,16 @@ class EpisodeWorkflow(Workflow, ABC):
             last.metrics = last.metrics | score.parts
             _add_feedback(last, score)
 
-    async def _rollout(self, number: int) -> tuple[list[Experience], Completion | None]:
+    async def _rollout_once(self, number: int) -> Played:
+        """Across the deaths of a run, where its journal can hold the episode."""
+        if self._finished and (played := self._finished.earlier(number)):
+            return played
+        started, played = clock.now(), await self._rollout(number)
+        if self._finished:
+            self._finished.keep(number, played, clock.now() - started)
+        return played
+
+    async def _rollout(self, number: int) -> Played:
         config, expert = self.settings.config, self.task.raw_task.get("expert")
         expert = expert if isinstance(expert, list) else []
         replayed, turns = self.settings.curriculum(len(expert))
@@ -99,18 +110,18 @@ class EpisodeWorkflow(Workflow, ABC):
         episode = Episode(self.model._for_rollout(number), limits)
         result, info = EpisodeResult(Score(config.unfinished_reward, {})), {}
         try:
-            async with asyncio.timeout(config.max_episode_s) as clock:
+            async with asyncio.timeout(config.max_episode_s) as limit:
                 await self.play(episode, result, expert[:replayed])
         except LimitReached:
             pass
         except TidemillError:
             raise
         except Exception as error:
-            if not episode.turns and clock.expired():
+            if not episode.turns and limit.expired():
                 return [], None
             if not episode.turns:
                 raise
-            if clock.expired():
+            if limit.expired():
                 result.ending = "time"
             else:
                 result, episode.ending = EpisodeResult(Score(config.error_reward, {}), "error"), None

@@ -13,6 +13,7 @@ from tidemill.core.user_code import load_object
 
 if TYPE_CHECKING:
     from tidemill.serving.wrapper import ModelWrapper
+    from tidemill.workflows.finished import FinishedEpisodes
 
 RewardFn = Callable[[str, Mapping[str, Any]], Awaitable[tuple[float | None, dict[str, float]]]]
 """Takes a response and its row, and returns the reward and its named parts."""
@@ -34,6 +35,8 @@ class Task:
     """The sampling options of every request, unless the request gives its own."""
     seed: int | None = field(default=None, kw_only=True)
     """Each request's seed comes from this, its rollout and its turn."""
+    _finished: dict[int, bytes] | None = field(default=None, init=False, repr=False, compare=False)
+    """By rollout, the episodes that the run's journal has. None if there is no journal."""
 
 
 class Workflow:
@@ -44,6 +47,7 @@ class Workflow:
     """One call makes `repeat_times` rollouts, and numbers them in `eid.run` from `run_id_base`."""
     can_reset = False
     """A runner keeps the instance, and calls `reset` before each later use."""
+    _finished: FinishedEpisodes | None = None
 
     def __init__(
         self, *, task: Task, model: ModelWrapper, auxiliary_models: Sequence[ModelWrapper] | None = None

@@ -62,7 +62,7 @@ class Runner:
         routers: list[Router] = [FailoverRouter(replicas, number) for replicas in models]
         if is_routed:
             routers[0] = self._router
-        self._context = RunnerContext(routers, self._outbox.add_state)
+        self._context = RunnerContext(routers, self._outbox.add_state, report_episode=self._outbox.add_episode)
         self._inbox = Inbox(self._loop, self._context, self._outbox)
         self._loop.call(self._loop.start, self._inbox.follow_version(self._interval_s))
         return {"pid": os.getpid(), "node": ray.get_runtime_context().get_node_id()}

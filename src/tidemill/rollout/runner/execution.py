@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 from numbers import Real
 from typing import Any
@@ -32,6 +33,7 @@ from tidemill.serving.router import Requests
 from tidemill.serving.wrapper import ModelWrapper, Scalar
 from tidemill.store.client import Client
 from tidemill.store.errors import StaleRowsError, UnavailableError
+from tidemill.workflows.finished import FinishedEpisode, FinishedEpisodes
 from tidemill.workflows.workflow import WORKFLOWS, Task, Workflow
 
 RolloutNumbers = tuple[int, ...]
@@ -63,6 +65,8 @@ class RunnerContext:
     sync_thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, SYNC_THREAD))
     requests: Callable[[Any], Requests] = Requests
     grade: Grade = pool.grade
+    report_episode: Callable[[int, FinishedEpisode], None] | None = None
+    """It takes the attempt's id too."""
 
 
 class _TimedOut(Exception):
@@ -79,6 +83,7 @@ class Execution:
         self._cancelled_requests: list[Any] = []
         self._sampled: dict[RolloutNumbers, list[tuple[int, Experience]]] = {}  # what each call has sampled
         self._scored: dict[RolloutNumbers, list[tuple[str, Score]]] = {}  # and the texts that it has scored itself
+        self._finished: FinishedEpisodes | None = None
         self._is_stopped = self._has_expired = self._loop_blocked = False
         self.due = 0.0
         """When it will be overdue, by a clock that starts once its workflow is imported. 0 until it has begun."""
@@ -109,7 +114,9 @@ class Execution:
         self._kind = WORKFLOWS.get(unpack_code(assignment.workflow))
         kind, task, rollouts = self._kind, unpack(assignment.task), assignment.rollouts
         self._unused_tasks, self._is_split = [task], len(rollouts) < task.repeat_times
-        is_eval = task.is_eval
+        is_eval, report = task.is_eval, self._context.report_episode
+        if task._finished is not None and report and (kind.can_repeat or task.repeat_times > 1):
+            self._finished = FinishedEpisodes(task._finished, partial(report, assignment.attempt))
         calls: list[RolloutNumbers] = [rollouts] if kind.can_repeat else [(rollout,) for rollout in rollouts]
 
         started = clock.now()
@@ -161,10 +168,15 @@ class Execution:
             self.stop()
 
     async def _make_calls(self, calls: list[RolloutNumbers]) -> None:
+        finished = None if self._kind.can_repeat else self._finished  # or else only the workflow knows its episodes
         for rollouts in calls:
             if self._is_stopped:
                 return
+            if finished and (played := finished.earlier(rollouts[0])):
+                self._results[rollouts] = played[0]
+                continue
             result: list[Experience] | BaseException
+            started = clock.now()
             try:
                 if self._kind.is_async:
                     workflow, models = self._workflow(rollouts)
@@ -182,6 +194,8 @@ class Execution:
                 return
             if not self._is_stopped:
                 self._results[rollouts] = result
+                if finished and isinstance(result, list):
+                    finished.keep(rollouts[0], (result, None), clock.now() - started)
 
     def _call_sync(self, rollouts: RolloutNumbers) -> list[Experience]:
         workflow, models = self._workflow(rollouts)
@@ -216,6 +230,7 @@ class Execution:
             workflow = kind(task=task, model=models[0], auxiliary_models=models[1:])
         if kind.can_repeat:
             workflow.set_repeat_times(len(rollouts), rollouts[0])
+            workflow._finished = self._finished
         return workflow, models
 
     def _accept(

@@ -8,6 +8,7 @@ from tidemill.rewards.pool import Stop
 from tidemill.rollout.messages import RunnerReport
 from tidemill.rollout.payload import Payload
 from tidemill.serving.wrapper import Scalar
+from tidemill.workflows.finished import FinishedEpisode
 
 
 class Outbox:
@@ -18,6 +19,7 @@ class Outbox:
         self._outcomes: list[tuple[int, Payload]] = []
         self._state: dict[str, Scalar] = {}
         self._stops: list[Stop] = []
+        self._episodes: list[tuple[int, FinishedEpisode]] = []
         self._taken_at = 0.0
         self._is_closed = False
 
@@ -32,6 +34,11 @@ class Outbox:
                 self._outcomes.append((attempt, outcome))
                 self._changed.notify()
 
+    def add_episode(self, attempt: int, episode: FinishedEpisode) -> None:
+        with self._changed:
+            self._episodes.append((attempt, episode))
+            self._changed.notify()
+
     def add_state(self, state: dict[str, Scalar]) -> None:
         with self._changed:
             self._state.update(state)
@@ -45,13 +52,14 @@ class Outbox:
     def take(self) -> RunnerReport:
         """Wait for an outcome, or for a change of state once the last report is an interval old."""
         with self._changed:
-            while not (self._outcomes or self._stops or self._is_closed):
+            while not (self._outcomes or self._episodes or self._stops or self._is_closed):
                 delay = self._taken_at + self._interval_s - time.monotonic() if self._state else None
                 if delay is not None and delay <= 0:
                     break
                 self._changed.wait(delay)
-            report = RunnerReport(self._outcomes, self._state, self._is_closed, self._stops)
-            self._outcomes, self._state, self._stops, self._taken_at = [], {}, [], time.monotonic()
+            report = RunnerReport(self._outcomes, self._state, self._is_closed, self._stops, self._episodes)
+            self._outcomes, self._state, self._stops, self._episodes = [], {}, [], []
+            self._taken_at = time.monotonic()
         return report
 
     def close(self) -> None:

@@ -1,20 +1,20 @@
 """The scheduler as a training run uses it: it may gain and lose runners and engines while it works."""
 
-import asyncio
 import contextlib
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import ray
 
 from tidemill.cluster.autoscale.lease import NodeLease
+from tidemill.core import clock
 from tidemill.core.user_files import UserFolder
 from tidemill.rollout.config import SchedulerConfig
 from tidemill.rollout.messages import BatchId, Routes
 from tidemill.rollout.results import Status
 from tidemill.rollout.scheduler.scheduler import Scheduler, leading_number
 from tidemill.rollout.scheduler.work import RUNNERS_OWN_STATE
+from tidemill.workflows.finished import FinishedEpisode
 from tidemill.workflows.workflow import Task
 
 
@@ -46,6 +46,10 @@ class ElasticScheduler(Scheduler):
         self._routes = Routes(self._routes.engines, address)
         self._pool.route(self._routes)
 
+    def send_episodes_to(self, listener: Callable[[int, FinishedEpisode], None]) -> None:
+        """It gets those that finish before their group, each with its task's number."""
+        self._pool.on_episode = listener
+
     def schedule(self, tasks: Iterable[Task], batch_id: BatchId, *, step: int | None = None) -> list[int]:
         """`step` is the tasks' priority, lowest first, and the `global_step` of their rows in the store."""
         numbers = self._schedule(tasks, batch_id, leading_number(batch_id) if step is None else step)
@@ -53,9 +57,9 @@ class ElasticScheduler(Scheduler):
         return numbers
 
     async def until_finished(self, batch_id: BatchId, deadline: float | None) -> None:
-        """Wait until the batch has a status to take, or until that time of `time.monotonic`."""
+        """Wait until the batch has a status to take, or until that time of `clock.now`."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(None if deadline is None else deadline - time.monotonic()):
+            async with clock.timeout(None if deadline is None else deadline - clock.now()):
                 await self._until(lambda: self._queue.counts(batch_id)[0] > 0)
 
     def take(self, batch_id: BatchId) -> list[Status]:

@@ -32,6 +32,7 @@ from tidemill.rollout.scheduler.queue import Queue
 from tidemill.rollout.scheduler.runner_handle import RETRY_S, RunnerHandle
 from tidemill.rollout.scheduler.work import Attempt
 from tidemill.serving.actor_errors import DEATHS, own_errors
+from tidemill.workflows.finished import FinishedEpisode
 
 
 @dataclass
@@ -71,6 +72,7 @@ class RunnerPool:
         self._counted = clock.now(), _held_up_s()
         self.replacements = 0
         self.fault: BaseException | None = None
+        self.on_episode: Callable[[int, FinishedEpisode], None] = lambda task, episode: None
         """Why the pool can't go on."""
 
     async def start(self, runners: int) -> None:
@@ -266,7 +268,10 @@ class RunnerPool:
         """Pass the runner's outcomes to the queue. Returns once the runner is exhausted."""
         queue = self._queue
         while not queue.is_exhausted(number):
-            outcomes, state, is_last, stops = await handle.actor.collect.remote()
+            outcomes, state, is_last, stops, episodes = await handle.actor.collect.remote()
+            for attempt_id, episode in episodes:
+                if attempt := queue.running.get(attempt_id):
+                    self.on_episode(attempt.subtask.task.number, episode)
             for stop in stops:
                 queue.hold_up(stop.seconds, number)
                 if stop.message:

@@ -33,6 +33,17 @@ class GroupRecord(msgspec.Struct, frozen=True, tag="group"):
     """The type of each field in the store, and its size in each row."""
 
 
+class EpisodeRecord(msgspec.Struct, frozen=True, tag="episode"):
+    """An episode that has finished before its group. Its frame's body is a `FinishedEpisode`'s data."""
+
+    id: str
+    task: str
+    number: int | None
+    step: int
+    versions: tuple[int, int] | None
+    rollout: int
+
+
 class Member(msgspec.Struct, frozen=True, array_like=True):
     """What a step has made of a group."""
 
@@ -59,7 +70,7 @@ class StepRecord(msgspec.Struct, frozen=True, tag="step"):
         return f"step {self.step}"
 
 
-Record = GroupRecord | StepRecord
+Record = EpisodeRecord | GroupRecord | StepRecord
 
 
 def encode(record: Record) -> bytes:
@@ -109,6 +120,6 @@ def usable(records: Iterable[Record], checkpoint: Progress, steps: int) -> list[
         if record.id in replayed or isinstance(record, StepRecord):
             return record.id in replayed
         newest = record.step if record.number is None else (record.versions or [0])[-1]
-        return record.status["ok"] and newest <= last
+        return newest <= last and (isinstance(record, EpisodeRecord) or record.status["ok"])
 
     return list(filter(is_usable, by_id.values()))
