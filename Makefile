@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Tests start hundreds of Python processes, which would each compile what they import.
 PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install quickstart test test-full test-exhaustive test-servers test-servers-short vllm sglang other-libraries gpu-check lint docs vendor bench-env
+.PHONY: install quickstart test test-full test-ci test-exhaustive test-servers test-servers-short vllm sglang other-libraries gpu-check lint docs vendor bench-env
 
 install: .venv/installed
 
@@ -19,8 +19,12 @@ quickstart: install
 test: install
 	$(PYTEST) -m 'not slow and not server'
 
-test-full: test other-libraries
-	$(PYTEST) -m 'slow and not server and not exhaustive' --isolate
+test-full: install other-libraries
+	$(PYTEST) -m 'not server and not exhaustive' --isolate
+
+# test-full and test-servers-short as one, in which they share imports and fixtures, and a worker idles only once.
+test-ci: install other-libraries vllm
+	$(PYTEST) -m 'not exhaustive and not (server and slow)' --isolate
 
 test-exhaustive: install
 	$(PYTEST) -m exhaustive --isolate

@@ -26,8 +26,22 @@ os.environ["OMP_NUM_THREADS"] = "1"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection, and the last one, would walk all of torch and transformers
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The garbage collector would walk all of torch and transformers, while they are imported and ever after."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """The modules that end the shared Ray go first, so that it seldom starts again. They are also the longest."""
+    ending = {each.path for each in items if "no_ray" in each.fixturenames or each.get_closest_marker("isolated")}
+    items.sort(key=lambda item: item.path not in ending)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
