@@ -125,7 +125,10 @@ def test_a_reply_that_is_cut_off_in_thinking_that_the_prompt_opened_has_no_answe
     assert codec("qwen3_8").read("It is 4", PLAIN, prompt.opening).message == assistant_message("", "It is 4")
 
 
-@pytest.mark.parametrize("name", families.ORIGINALS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(each, marks=() if each in families.QUICK else pytest.mark.slow) for each in families.ORIGINALS],
+)
 def test_a_prompt_that_is_templated_already_is_left_as_it_is(name):
     expected = codec(name).prompt([ASKED], PLAIN)
     for start in ("", "So, "):

@@ -16,7 +16,9 @@ from tidemill.workflows.tools.toolbox import Toolbox
 
 PAGE = Path(__file__).parents[2] / "docs/reference/chat-formats.md"
 TOOLS = Toolbox([tide]).schemas
-ALL = [name if name in families.QUICK else pytest.param(name, marks=pytest.mark.slow) for name in families.NAMES]
+# The others are trl's own variants of these, for training.
+_MARKS = dict.fromkeys(families.ORIGINALS, pytest.mark.slow) | dict.fromkeys(families.QUICK, ())
+ALL = [pytest.param(name, marks=_MARKS.get(name, pytest.mark.exhaustive)) for name in families.NAMES]
 _episodes = {}
 
 

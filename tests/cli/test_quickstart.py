@@ -10,15 +10,20 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.timeout(1500)
-def test_the_quickstart_learns_and_its_model_does_as_well_in_plain_transformers(tmp_path, real_model):
+@pytest.mark.parametrize(
+    ("shortened", "least"),
+    [(["train.steps=10"], 0.7), pytest.param([], 0.85, marks=pytest.mark.exhaustive)],
+    ids=["ten steps", "whole"],
+)
+def test_the_quickstart_learns_and_its_model_does_as_well_in_plain_transformers(tmp_path, real_model, shortened, least):
     # One thread, since other tests have the second core.
-    options = ["model.device=cpu", "model.threads=1", "train.eval_every=0", "train.checkpoint_every=0"]
+    options = ["model.device=cpu", "model.threads=1", "train.eval_every=0", "train.checkpoint_every=0", *shortened]
     finished = command("quickstart", *(f"--set={each}" for each in options), cwd=tmp_path)
     assert finished.returncode == 0, finished.stderr
     run = tmp_path / "runs/quickstart"
     first, *_, last = lines(run / "metrics.jsonl")
     assert first["eval/reward"] < 0.4
-    assert last["eval/reward"] >= 0.85
+    assert last["eval/reward"] >= least
     assert f"The model is in {run / 'model'}" in finished.stdout
 
     tasks = read_inputs(recipes.folder("quickstart")).sources[0].eval

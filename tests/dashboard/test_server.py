@@ -48,6 +48,7 @@ def test_a_bad_filter_is_refused_by_name(port, wrong):
     assert status == 400 and wrong.partition("=")[0] in json.loads(body)["error"]
 
 
+@pytest.mark.slow
 def test_a_wrong_folder_or_port_gets_one_message(port, tmp_path):
     for arguments, message in [([tmp_path / "nowhere"], "There is no folder"), (["--port", port], "can't be used")]:
         finished = command("dashboard", *arguments, cwd=tmp_path)

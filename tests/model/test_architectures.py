@@ -23,11 +23,15 @@ REFUSED = {
     "mamba2": {"out_proj"},
     "jamba": {"dt_proj"},
 }
-# With those, one architecture for each kind of layer.
-VARIED = {*REFUSED, "qwen3", "qwen3_moe", "qwen3_5", "gemma4", "deepseek_v3", "mistral3", "lfm2", "phi3"}
+# CI has each architecture in at least one of the tests, and these in two or more.
+MAIN = {"llama", "qwen3", "qwen3_moe", "qwen3_5", "gemma3_text", "gemma4", "gpt_oss"}
+# Of the others, it has these with an adapter and the rest with all weights trained.
+ON_DEFAULT_LAYERS = {"llama/tied", "qwen3_vl", "gemma3n_text", "mixtral", "deepseek_v2", "kimi_linear", "qwen4_moe"}
+ON_EVERY_LAYER = {*REFUSED, "deepseek_v3", "mistral3", "lfm2", "phi3"}
+IN_FULL = architectures.SWEPT.keys() - ON_DEFAULT_LAYERS - ON_EVERY_LAYER
 
 
-def cases(*quick, slow=architectures.SWEPT):
+def cases(*quick, slow):
     marks = dict.fromkeys(slow, pytest.mark.slow) | dict.fromkeys(quick, ())
     return [pytest.param(name, marks=marks.get(name, pytest.mark.exhaustive)) for name in architectures.SWEPT]
 
@@ -45,7 +49,7 @@ def layer_names(module):
     return names | {"lm_head"}
 
 
-@pytest.mark.parametrize("name", cases("deepseek_v3", "mistral3", "phi3/longrope"))
+@pytest.mark.parametrize("name", cases("mistral3", "phi3/longrope", slow=IN_FULL | {"nemotron_h", "deepseek_v3"}))
 def test_full_fine_tuning(name, tmp_path):
     base = architectures.save(tmp_path / "base", name)
     model = sweep.check_full(base, tmp_path / "float32")
@@ -54,14 +58,14 @@ def test_full_fine_tuning(name, tmp_path):
     sweep.check_bfloat16(base, tmp_path / "bfloat16")
 
 
-@pytest.mark.parametrize("name", cases("qwen3_5", "nemotron_h", "qwen3_moe"))
+@pytest.mark.parametrize("name", cases("qwen3_moe", slow=MAIN | ON_DEFAULT_LAYERS))
 def test_lora_on_the_default_layers(name, tmp_path):
     base = architectures.save(tmp_path / "base", name)
     sweep.check_lora(base, tmp_path)
     sweep.assert_same_model(tmp_path / "merged", base)
 
 
-@pytest.mark.parametrize("name", cases("gemma3_text", "gpt_oss", slow=VARIED))
+@pytest.mark.parametrize("name", cases("gemma3_text", slow=ON_EVERY_LAYER | {"qwen3_moe", "qwen3_5", "gpt_oss"}))
 def test_lora_on_every_layer_that_is_not_refused(name, tmp_path):
     base, refused = architectures.save(tmp_path / "base", name), REFUSED.get(name, set())
     for target in refused:

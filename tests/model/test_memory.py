@@ -41,7 +41,11 @@ def deep(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("rank", "shard", "bytes_each"), [(2, None, 2), (0, None, 6), (0, Shard(1, 4), 1), (2, Shard(3, 4), 0.5)]
+    ("rank", "shard", "bytes_each"),
+    [
+        (0, Shard(1, 4), 1),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in [(2, None, 2), (0, None, 6), (2, Shard(3, 4), 0.5)]),
+    ],
 )
 def test_loading_holds_little_more_than_it_comes_to(deep, rank, shard, bytes_each):
     folder, parameters = deep
@@ -93,9 +97,7 @@ def training_peak(model, length):
     "kind",
     [
         "llama",
-        "gpt_oss",
-        "qwen3_5_text",
-        *(pytest.param(each, marks=pytest.mark.slow) for each in ("gemma2", "minimax")),
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("gpt_oss", "qwen3_5_text", "gemma2", "minimax")),
     ],
 )
 def test_memory_is_linear_in_the_tokens(kind):

@@ -32,8 +32,8 @@ def config(request, tmp_path_factory):
 
 @pytest.mark.slow
 def test_check_passes_with_no_warning_and_vllm_takes_the_sampling_settings(config, qwen3):
-    finished = command("check", config, f"--set=model.name={qwen3}")
-    assert (finished.returncode, finished.stderr) == (0, "")
+    finished = project.invoke("check", config, f"--set=model.name={qwen3}")
+    assert (finished.exit_code, finished.stderr) == (0, "")
     assert SHOWN[config.parent.name] in finished.stdout and "Warning" not in finished.stdout
     rollout = load_config(config).rollout
     sampling = {name: getattr(rollout, name) for name in ("max_new_tokens", "temperature", "top_p", "top_k")}

@@ -56,7 +56,9 @@ def prepare(folder, name, **sections):
     return {"model": {"name": str(folder / "model"), "threads": 1}, "data": data, **sections}
 
 
-@pytest.mark.parametrize("name", ["qwen3_8", "gemma4_v5", pytest.param("gptoss", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "name", ["qwen3_8", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("gemma4_v5", "gptoss"))]
+)
 def test_a_model_that_has_learnt_logged_conversations_calls_the_tool_in_reinforcement_learning(tmp_path, name):
     config = prepare(tmp_path, name, workflow={"tools": [f"{tmp_path}/mine.py:tide"]}, reward={"name": "number"})
     sft = {"algorithm": "sft", "steps": 150, "tasks_per_step": 1, "learning_rate": 5e-3}

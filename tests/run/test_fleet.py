@@ -57,11 +57,14 @@ def own_provider(config, gates, prefix=()):
 
 
 @pytest.mark.parametrize("rank", [0, pytest.param(4, marks=pytest.mark.exhaustive)])
-def test_blocks_with_no_shared_files_bring_engines_that_have_the_current_weights(config, gates, model_folder, rank):
-    provider = own_provider(config, gates, hiding(config.parent, model_folder))
+def test_blocks_on_another_host_with_no_shared_files_bring_engines_that_have_the_current_weights(
+    config, gates, model_folder, far_host, rank
+):
+    provider = own_provider(config, gates, [*far_host, *hiding(config.parent, model_folder, "/dev/shm")])
     options = ["fleet.engines_per_node=1", "train.steps=3", "train.tasks_per_step=1", "train.learning_rate=0.01"]
     with gated.training(config, gates, *provider, *options, f"model.lora.rank={rank}") as run:
         ((job, first),) = run.until_busy(1).items()
+        assert sorted(node["ip"] for node in run.status()["nodes"]) == ["192.0.2.1", "192.0.2.2"]
         run.let_go(first)
         until(lambda: run.status()["run"]["step"] == 1 and run.until_busy(1)[job] != first)
 
@@ -98,14 +101,6 @@ def far_host():
             subprocess.run(command, shell=True, check=True)
         yield there.split()
         subprocess.run(["ip", "link", "delete", "near"], check=True)
-
-
-def test_a_block_on_another_host_reaches_the_head_and_its_store(config, gates, far_host):
-    provider = own_provider(config, gates, [*far_host, *hiding(config.parent, "/dev/shm")])
-    with gated.training(config, gates, *provider, "train.steps=1") as run:
-        run.until_busy(1)
-        assert sorted(node["ip"] for node in run.status()["nodes"]) == ["192.0.2.1", "192.0.2.2"]
-        gated.assert_each_trained_once(run.finish(), 2)
 
 
 def test_status_finds_a_run_whose_head_takes_the_first_share_and_ctrl_c_leaves_nothing(config, gates, tmp_path):

@@ -14,7 +14,8 @@ from tests.model.test_files import save_adapter
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
 
-@pytest.mark.parametrize("replicas", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("replicas", [0, 1])
 def test_an_adapter_s_own_template_and_generation_config_are_used_and_saved(model_folder, tmp_path, replicas):
     adapter, template = save_adapter(model_folder, tmp_path / "adapter"), "Q: {{ messages[0].content }} A:"
     tiny.tokenizer(template).save_pretrained(adapter)

@@ -27,10 +27,12 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "target", [pytest.param(each, marks=pytest.mark.exhaustive if "8B" in each else ()) for each in TARGETS]
-)
+@pytest.mark.parametrize("target", [each if "32B" in each else exhaustive(each) for each in TARGETS])
 def test_a_target_fits_80_gb_by_trace_and_by_estimate(target, tmp_path):
     name, tokens, settings = TARGETS[target]
     large.save(tmp_path, name)
@@ -45,19 +47,20 @@ def test_a_target_fits_80_gb_by_trace_and_by_estimate(target, tmp_path):
 @pytest.mark.parametrize(
     ("name", "tokens", "settings"),
     [
-        ("qwen3-8b", 32_768, {"train.kl_coefficient": 0.1}),
+        slow("qwen3-4b", 32_768, {"train.offload": True}),
+        slow("qwen3-8b", 32_768, {"train.kl_coefficient": 0.1}),
         slow("qwen3-8b", 2048, EIGHT | {"train.kl_coefficient": 0.1}),
-        slow("qwen3-32b", 32_768, {"train.ranks": 16}),
-        slow("qwen3-32b", 32_768, LORA | {"train.ranks": 2}),
+        exhaustive("qwen3-32b", 32_768, {"train.ranks": 16}),
+        exhaustive("qwen3-32b", 32_768, LORA | {"train.ranks": 2}),
         slow("qwen3-4b", 8192, {"train.activation_checkpointing": False}),
         slow("llama-8b", 16_384, LORA | EIGHT),
         slow("gemma3-12b", 16_384, EIGHT),
-        slow("qwen3-30b-a3b", 16_384, LORA),
+        exhaustive("qwen3-30b-a3b", 16_384, LORA),
         slow("qwen3-30b-a3b", 16_384, EIGHT),
         slow("gpt-oss-20b", 16_384, LORA),
         slow("qwen3.5-9b", 2048, LORA),
         slow("lfm2-2.6b", 32_768, LORA),
-        slow("granite-4", 8192, LORA),
+        exhaustive("granite-4", 8192, LORA),
     ],
     ids=str,
 )
