@@ -19,12 +19,12 @@ quickstart: install
 test: install
 	$(PYTEST) -m 'not slow and not server'
 
-test-full: install other-libraries
-	$(PYTEST) -m 'not server and not exhaustive' --isolate
+test-full: test other-libraries
+	$(PYTEST) -m 'slow and not server and not exhaustive' --isolate
 
-# test-full and test-servers-short as one, in which they share imports and fixtures, and a worker idles only once.
-test-ci: install other-libraries vllm
-	$(PYTEST) -m 'not exhaustive and not (server and slow)' --isolate
+# The slow tier and test-servers-short in one pytest, where they share imports and fixtures, and a worker idles only once.
+test-ci: test other-libraries vllm
+	$(PYTEST) -m '(slow and not server and not exhaustive) or (server and not slow)' --isolate
 
 test-exhaustive: install
 	$(PYTEST) -m exhaustive --isolate

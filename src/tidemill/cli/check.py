@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from tidemill.chat.context import ContextExceeded
 from tidemill.chat.messages import Schema
 from tidemill.chat.options import ChatOptions
 from tidemill.cli.chat_format import describe_format, show_round_trip
@@ -67,8 +68,11 @@ def check_config(
                         prompt = tokenizer.chat.prompt(chat, options)
                     except InputError as error:
                         raise InputError(f"{file.place(index)}: {error}") from None
-                    display.say(f"prompt, {len(prompt.tokens)} tokens:", "cyan")
-                    display.say(prompt.text)
+                    except ContextExceeded as error:
+                        display.say(f"prompt: {error}, so the task is dropped.", "cyan")
+                    else:
+                        display.say(f"prompt, {len(prompt.tokens)} tokens:", "cyan")
+                        display.say(prompt.text)
                 for name, value in row.items():
                     if name != "prompt" or not shown:
                         display.say(f"{name}: {json.dumps(value, ensure_ascii=False, default=str)}", "cyan")

@@ -73,8 +73,8 @@ class Judge:
         """With the verdict's label."""
         everything = "\n".join(text for _, text in [*asked, *said])
         key = hashlib.sha256(everything.encode()).hexdigest()[:10]
-        letters = re.sub(r"[\W_]+", "", unicodedata.normalize("NFKD", everything))
-        label = f"Verdict {key}" if re.search("(?i)verdict", letters) else "Verdict"
+        has_label = re.search(r"[\W_]*+".join("verdict"), unicodedata.normalize("NFKD", everything), re.IGNORECASE)
+        label = f"Verdict {key}" if has_label else "Verdict"
         material = "\n\n".join(
             "\n".join([title, *(f"<{role}-{key}>\n{text}\n</{role}-{key}>" for role, text in messages)])
             for title, messages in (("The task:", asked), ("The assistant's work:", said))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
+from tidemill.chat.context import ContextExceeded
 from tidemill.chat.options import ChatOptions
 from tidemill.model.text import Tokenizer
 from tidemill.run.actors.scored_rows import NO_LOGPROBS, ScoredRow
@@ -56,7 +57,10 @@ def prompt_with_context(prompt: Sequence[int], context: TeacherContext, tokenize
 
 def _with_context(own: TokenSequence, context: TeacherContext, tokenizer: Tokenizer) -> TokenSequence | None:
     first, limit = int(own.positions[0]), tokenizer.context_length
-    prompt = prompt_with_context(own.tokens[:first].tolist(), context, tokenizer)
+    try:
+        prompt = prompt_with_context(own.tokens[:first].tolist(), context, tokenizer)
+    except ContextExceeded:
+        return None
     shift, tokens = len(prompt) - first, np.concatenate([prompt, own.tokens[first:]])
     allowed = [(mask, [at + shift for at in positions if at >= first]) for mask, positions in own.allowed]
     positions = own.positions[own.positions + shift < limit] + shift

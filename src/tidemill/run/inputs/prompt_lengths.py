@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tidemill.chat.context import ContextExceeded
 from tidemill.chat.options import ChatOptions
 from tidemill.core.errors import InputError
 from tidemill.core.experience import Message
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
     from tidemill.model.text import Tokenizer
 
 _BATCH_BYTES = 2**20
+# Stands for the tokens of a prompt that is too far beyond the context to count them.
+_UNCOUNTED = sys.maxsize
 _OPTION_COLUMNS = ("tools", "chat_template_kwargs")
 
 
@@ -44,6 +48,8 @@ def measure(tokenizer: Tokenizer, chats: Sequence[Chat], limit: int) -> list[Siz
             options = ChatOptions.pop_from(dict(chat.options))
             size = len(tokenizer.chat.renderer(options).prompt(chat.messages).text.encode())
             return Size(size, len(tokenizer.chat.prompt(chat.messages, options).tokens) if size >= limit else 0)
+        except ContextExceeded:
+            return Size(size, _UNCOUNTED)
         except InputError as error:
             return error
 
@@ -57,9 +63,10 @@ async def length_warnings(
     lengths, warnings = await _long_prompts(file, options, measure, context - max_new_tokens), []
     too_long = [index for index, length in lengths.items() if length >= context]
     if too_long:
+        first = "far more" if lengths[too_long[0]] == _UNCOUNTED else lengths[too_long[0]]
         count = (
             f"{file.path}: {len(too_long)} of {len(file.rows)} prompts are too long for the context of {context} "
-            f"tokens ({file.position(too_long[0])} has {lengths[too_long[0]]})."
+            f"tokens ({file.position(too_long[0])} has {first})."
         )
         if len(too_long) == len(file.rows):
             raise InputError(f"{count} Shorten them, or take a model with a longer context.")

@@ -12,6 +12,7 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
+from tidemill.chat.context import ContextExceeded
 from tidemill.chat.options import ChatOptions
 from tidemill.core.errors import InputError, first_line
 from tidemill.model.attention.spans import common_length
@@ -42,7 +43,7 @@ def measure_job(
     """`targets` are the adapter's, and `prompts` are from `sample_prompts`."""
     encoded: list[list[int]] = []
     for prompt in prompts:
-        with suppress(InputError):  # which the run reports for its task
+        with suppress(InputError, ContextExceeded):  # which the run reports for its task
             if isinstance(prompt, str):
                 encoded.append(tokenizer.encode_text(prompt[: _CHARACTERS_PER_TOKEN * tokenizer.context_length]))
             else:

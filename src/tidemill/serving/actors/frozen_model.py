@@ -38,6 +38,10 @@ class FrozenModel(EmbeddedModel):
         await self.ready()
         return await super().generate(prompt, **options)
 
+    async def check_size(self, part: str | list[Message] | int, **options: Any) -> None:
+        await self.ready()
+        await super().check_size(part, **options)
+
     async def logprobs(self, tokens: list[int], temperature: float = 1.0) -> Tensor:
         await self.ready()
         return await super().logprobs(tokens, temperature)

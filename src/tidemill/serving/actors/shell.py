@@ -87,6 +87,9 @@ class ModelActor:
     async def demonstration(self, *arguments: Any, **options: Any) -> Any:
         return await self.model.demonstration(*arguments, **options)
 
+    async def check_size(self, *arguments: Any, **options: Any) -> None:
+        await self.model.check_size(*arguments, **options)
+
     async def read_reply(self, *arguments: Any, **options: Any) -> Any:
         return await self.model.read_reply(*arguments, **options)
 
