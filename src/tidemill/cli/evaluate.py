@@ -1,11 +1,11 @@
 """`tidemill eval`: what it prints. Only the results go to standard output."""
 
 import json
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tidemill.core.numbers import mean
 from tidemill.data.task_file import TaskFile
 from tidemill.run.evaluation.report import Report
 from tidemill.run.evaluation.target import EvalTarget
@@ -51,5 +51,5 @@ def _show_comparison(display: Display, report: Report, file: TaskFile) -> None:
     for name, keys in (("won", paired.won), ("lost", paired.lost), ("tied", paired.tied)):
         display.say(f"{name:<12}{len(keys):>6,}", "bold")
         for key in keys[:_SHOWN_TASKS] if name != "tied" else ():
-            before, after = (statistics.fmean(scores[key].rewards) for scores in (report.against, report.scores))
+            before, after = (mean(scores[key].rewards) for scores in (report.against, report.scores))
             display.say(f"  {file.position(key[1])}: {before:.2f} to {after:.2f}  {one_line(file.gist(key[1]), 80)}")

@@ -1,6 +1,5 @@
 """The held-out tasks that a run has won and lost between two of its evaluations."""
 
-import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tidemill.core.numbers import mean
 from tidemill.dashboard.ledger import Failure
 from tidemill.dashboard.messages import added_messages
 from tidemill.dashboard.rollouts import Count
@@ -71,7 +71,7 @@ class _Evaluation:
     def result(self, key: Key) -> float | str:
         """Its mean reward, or why it has none."""
         if key in self.rewards:
-            return statistics.fmean(self.rewards[key])
+            return mean(self.rewards[key])
         return self._outcomes.get(key, "no reward" if key in self.tasks else "not run")
 
     def question(self, key: Key) -> str:

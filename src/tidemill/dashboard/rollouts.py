@@ -6,7 +6,6 @@ quick and holds only one step in memory, however long the run.
 
 import contextlib
 import re
-import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
@@ -17,6 +16,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tidemill.core.numbers import mean
 from tidemill.dashboard.ledger import Failure
 from tidemill.dashboard.tables import DAMAGE, REWARD_COLUMNS, read_turns, rewards_by_task
 from tidemill.dashboard.transcripts import Group, Rollout, group_of, unrecorded_group
@@ -104,7 +104,7 @@ def task_rewards(folder: RunFolder, query: Query, steps: Sequence[int]) -> dict[
             turns = turns.filter(pc.and_(pc.equal(turns["row"], query.row), pc.equal(turns["source"], query.source)))
             if rewards := [reward for its in rewards_by_task(turns).values() for reward in its]:
                 page["steps"].append(step)
-                page["values"].append(statistics.fmean(rewards))
+                page["values"].append(mean(rewards))
     return page
 
 

@@ -7,6 +7,8 @@ from functools import partial
 from tidemill.core.errors import InputError
 from tidemill.model.source import Pretrained, errors_naming, find_pretrained
 from tidemill.run.config import RunConfig
+from tidemill.run.folder.damage.verifying import refuse_damaged_model
+from tidemill.run.folder.saved_model import has_any_weights
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,11 @@ class ModelFolders:
 def find_model_folders(config: RunConfig, *, may_lack_weights: bool = False) -> ModelFolders:
     """The folders have their configs and tokenizers, but perhaps no weights yet. By default, a local one has."""
     check_keys(config)
-    return _find(config, weights=False, may_lack_weights=may_lack_weights)
+    folders = _find(config, weights=False, may_lack_weights=may_lack_weights)
+    for model in (folders.model, *folders.others.values()):
+        for folder in filter(has_any_weights, filter(None, model)):
+            refuse_damaged_model(folder)
+    return folders
 
 
 def check_keys(config: RunConfig) -> None:

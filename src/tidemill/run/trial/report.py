@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tidemill.core.errors import quote
+from tidemill.core.numbers import mean
 from tidemill.rollout.results import mean_by_name
 from tidemill.run.batches.batch import Group
 from tidemill.run.batches.metrics import batch_metrics
@@ -62,7 +63,7 @@ def _rewards(groups: Sequence[Group], episodes: Sequence[dict[str, Any]], pass_m
     if not (scored := [*filter(None, by_task)]):
         return counts
     return counts | {
-        "reward": statistics.fmean(map(statistics.fmean, scored)),
+        "reward": mean(map(mean, scored)),
         "reward_parts": mean_by_name(each["reward_parts"] for each in episodes),
         "pass_rate": pass_rates(scored, pass_mark)[1]._asdict(),
         "groups": len(scored),

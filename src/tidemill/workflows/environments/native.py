@@ -2,13 +2,13 @@
 
 import copy
 import inspect
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from tidemill.chat.messages import normalized
-from tidemill.core.errors import InputError
+from tidemill.core.errors import InputError, shown
 from tidemill.core.experience import Message
+from tidemill.core.scores import finite_number
 from tidemill.data.task_file import prompt_error
 from tidemill.workflows.calling import accepted_by, call
 from tidemill.workflows.environments.base import Environment, StepResult, opening
@@ -46,8 +46,8 @@ class NativeEnvironment(Environment):
                     "Gymnasium's five values. If it is a tool of a TRL environment, declare that it returns str, and "
                     "give reset a **kwargs."
                 )
-        if not (hasattr(reward, "__float__") and math.isfinite(reward)):
-            raise InputError(f"{self._name}.step gave the reward {reward!r:.80}. It must be a number.")
+        if not hasattr(reward, "__float__") or finite_number(reward) is None:
+            raise InputError(f"{self._name}.step gave the reward {shown(reward)}. It must be a number.")
         if not (done or truncated):
             messages = self._messages(observation, "step") or [{"role": "user", "content": ""}]
         else:  # no prompt has it, so it may be anything

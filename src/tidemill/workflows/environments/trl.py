@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 import cloudpickle
 
 from tidemill.chat.messages import normalized
-from tidemill.core.errors import InputError, UserCodeError
+from tidemill.core.errors import InputError, UserCodeError, shown
 from tidemill.core.experience import Message
 from tidemill.core.scores import Score, finite_number
 from tidemill.core.text_files import encodable
@@ -110,7 +110,7 @@ class TrlEnvironment(Environment):
         if (reward := finite_number(result)) is not None:
             return Score(reward, {self._name: reward})
         if result is not None and not (isinstance(result, float) and result != result):
-            raise InputError(f"{self._name}.get_reward returned {result!r:.80}. It must return a number, or None.")
+            raise InputError(f"{self._name}.get_reward returned {shown(result)}. It must return a number, or None.")
         return Score(None, {})
 
     def release(self) -> None:
