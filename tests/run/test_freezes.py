@@ -132,7 +132,8 @@ def test_every_kind_of_process_is_replaced_when_it_freezes_and_no_task_is_charge
 @pytest.mark.exhaustive
 def test_a_frozen_teacher_is_restarted(ray_cluster, config, model_folder, quickly, before_steps, capsys):
     before_steps({1: [lambda loop: freeze_actor(loop._collector._auxiliary._actors["teacher"])]})
-    run = tidemill.train(config, overrides=[f'teacher.name="{model_folder}"', "scheduler.max_retry_times=0"])
+    options = ['train.algorithm="distill"', f'teacher.name="{model_folder}"', "scheduler.max_retry_times=0"]
+    run = tidemill.train(config, overrides=options)
     assert "ray::EmbeddedTeacher (pid" in " ".join(capsys.readouterr().out.split())
     assert run.metrics[-1]["step"] == 4
     assert {line["outcome"] for line in project.lines(run.folder / "ledger.jsonl")} == {"trained", "evaluated"}

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from tests.store.processes import arena_of, child, controllers_of, resident_bytes, units_of, within
-from tests.waiting import until, until_async
+from tests.waiting import is_gone, until, until_async
 from tidemill import store
 from tidemill.store.client import copying
 
@@ -302,3 +302,11 @@ def test_closing_the_server_frees_its_memory_though_a_client_is_left_open(ray_cl
     assert resident_bytes(arena) == 0
     with within(10), pytest.raises(store.UnavailableError):
         client.get_data(meta)
+
+
+def test_closing_a_frozen_store_leaves_no_process(ray_cluster):
+    with store.serve() as server:
+        frozen = [*units_of(server), *controllers_of(server)]
+        for process in frozen:
+            process.suspend()
+    until(lambda: all(is_gone(process.pid) for process in frozen), 60)

@@ -10,9 +10,7 @@ import psutil
 import pytest
 import ray
 
-from tests.cluster.nodes import Nodes
 from tests.waiting import is_gone, until
-from tidemill.cluster.autoscale.lease import on_node
 from tidemill.cluster.runtime import watchdog
 from tidemill.cluster.runtime.stopped import is_stopped
 from tidemill.core import clock
@@ -98,12 +96,3 @@ def test_the_frozen_servers_of_a_private_ray_are_continued_with_all_that_stopped
 def is_named(process, *names):
     with contextlib.suppress(psutil.Error):
         return process.name() in names and not is_gone(process.pid)
-
-
-@pytest.mark.isolated
-def test_an_actor_that_freezes_on_another_node_is_killed_there(said):
-    with Nodes() as nodes:
-        watchdog.watch(actor := Actor.options(scheduling_strategy=on_node(node := nodes.add())).remote())
-        process = freeze(actor.pid.remote())
-        until(lambda: is_gone(process.pid))
-    assert said == [f"ray::Actor (pid {process.pid} on node {node[:8]}) has frozen, and is killed."]

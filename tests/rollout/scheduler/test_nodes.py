@@ -8,7 +8,7 @@ import ray
 
 from tests.cluster.nodes import QUICK_TO_NOTICE, Nodes
 from tests.rollout.scripted import Dummy, Plain, Scripted, pids, run, scripted, started, until_called
-from tests.waiting import until_async
+from tests.waiting import is_gone, until_async
 from tidemill import SchedulerConfig, Task, TidemillError, Workflow
 from tidemill.cluster import drain, snapshot
 from tidemill.cluster.autoscale.lease import NodeLease, on_node
@@ -132,3 +132,12 @@ async def test_a_standalone_schedulers_runner_moves_off_a_drained_node_and_says_
         drain(second, deadline_s=0)
         with pytest.raises(TidemillError, match="need 1 of sandbox"):
             await scheduler.get_results(1)
+
+
+async def test_a_runner_that_freezes_on_another_node_is_killed_there_and_costs_no_retry(model, nodes, tmp_path, caplog):
+    async with elastic(model, max_timeout=2) as scheduler:
+        occupy(scheduler, node := nodes.add())
+        (status,), _ = await run(scheduler, scripted(tmp_path / "log", "freeze"))
+    frozen = pids(tmp_path / "log")[0]
+    assert (status.ok, status.attempts, status.timeouts, status.interruptions) == (True, 1, 0, 1)
+    assert is_gone(frozen) and f"ray::Runner (pid {frozen} on node {node[:8]}) has frozen" in caplog.text

@@ -9,6 +9,7 @@ import pytest
 
 from tests.store.protocol.raw_client import RawClient
 from tests.waiting import until_async
+from tidemill.core import clock
 from tidemill.store import StoreError
 from tidemill.store.protocol import heartbeats, rpc_server, wire
 from tidemill.store.protocol.connection import StoreRequest
@@ -50,7 +51,29 @@ async def test_a_peer_whose_heartbeats_never_begin_is_disconnected_and_others_ar
     unit._heartbeats._timeout_s = 0.01
     with RawClient(endpoint, unit._token) as silent:
         assert await asyncio.to_thread(silent.recv, 1) == b""
-    assert unit._streams.keys() == unit._heartbeats._alive
+    assert unit._streams.keys() == unit._heartbeats._alive.keys()
+    transport.close()
+    await unit.stop()
+
+
+@pytest.mark.parametrize("was_suspended", [False, True])
+async def test_heartbeats_that_fail_end_a_connection_unless_its_process_was_suspended(unit, monkeypatch, was_suspended):
+    monkeypatch.setattr(clock, "suspended_s", lambda: 0)
+    unit._heartbeat_timeout_s = 60
+    endpoint, transport = await unit.listen("127.0.0.1"), AsyncTransport(unit._token)
+    await transport.call(StoreRequest(endpoint, wire.Verify([])))
+    connection, before = transport._connections[endpoint], dict(await until_async(lambda: unit._heartbeats._alive))
+
+    monkeypatch.setattr(clock, "suspended_s", lambda: 100 * was_suspended)
+    monkeypatch.setattr(clock, "has_just_resumed", lambda: was_suspended)
+    connection._heartbeats._socket.unsubscribe(unit._proof + next(iter(before)))
+    await until_async(lambda: unit._heartbeats._expected)
+    connection._heartbeats.has_failed = lambda: True
+    connection._check_heartbeats()
+
+    await until_async(lambda: not unit._heartbeats._expected)
+    assert connection.is_usable() == was_suspended
+    assert unit._streams.keys() == unit._heartbeats._alive.keys() == (before.keys() if was_suspended else set())
     transport.close()
     await unit.stop()
 
@@ -116,7 +139,7 @@ async def test_the_heartbeat_port_ignores_subscriptions_without_the_token_and_ha
     for topic in (b"", b"a" * 16, b"b" * 48, unit._proof + b"c" * 16):
         client._socket.subscribe(topic)
     await until_async(lambda: b"c" * 16 in unit._heartbeats._alive)
-    assert unit._heartbeats._alive == {peer, b"c" * 16}
+    assert unit._heartbeats._alive.keys() == {peer, b"c" * 16}
 
     client._socket.subscribe(b"d" * 100)
     await until_async(client.has_failed)

@@ -40,6 +40,9 @@ _NEVER_MS = 2**31 - 1  # which gRPC takes for no limit
 SUSPENDABLE = {
     # A process that is suspended answers no ping, and Ray would fail the calls on its connections after half a minute.
     # Dead nodes are still found by the health checks, of which a suspension can fail only one, and five must.
+    # The timeouts also hold for the pings by which gRPC measures the bandwidth.
+    "RAY_grpc_keepalive_timeout_ms": str(_NEVER_MS),
+    "RAY_grpc_client_keepalive_timeout_ms": str(_NEVER_MS),
     "RAY_grpc_keepalive_time_ms": str(_NEVER_MS),
     "RAY_grpc_client_keepalive_time_ms": str(_NEVER_MS),
     "RAY_subscriber_timeout_ms": str(_NEVER_MS),  # after five minutes, the driver would hear of no actor any more

@@ -68,8 +68,9 @@ class HeartbeatClient:
         return _is_readable(self._monitor)
 
     def second_chance(self) -> "HeartbeatClient | None":
-        """After a failure, a new client, if this process has been suspended since it made this one."""
-        return HeartbeatClient(*self._arguments, is_waking=True) if clock.suspended_s() > self._suspended_s else None
+        """After a failure, a new client, if this process has just resumed and this one is from before that."""
+        is_excused = clock.has_just_resumed() and clock.suspended_s() > self._suspended_s
+        return HeartbeatClient(*self._arguments, is_waking=True) if is_excused else None
 
     def close(self) -> None:
         self._socket.monitor(None, 0)  # an event that nobody receives would block ZeroMQ's I/O thread
