@@ -38,7 +38,7 @@ def checkpointer(path, **options):
 async def test_one_is_due_by_time_but_not_while_another_is_written(tmp_path, monkeypatch, options, seconds):
     def is_due_at(now):
         clock.monotonic = lambda: now
-        return run.checkpoints.is_due_by_time
+        return run.checkpoints.is_due_by_time and not run.checkpoints.is_writing
 
     monkeypatch.setattr("tidemill.run.checkpoints.time", clock := SimpleNamespace(monotonic=lambda: 0))
     run = checkpointer(tmp_path, **options)

@@ -164,6 +164,23 @@ def test_no_finished_group_is_sampled_again_after_a_dead_store_a_dead_rank_or_a_
     torch.testing.assert_close(*([line["train/grad_norm"] for line in its] for its in (seen[:2], seen[2:4])))
 
 
+def test_a_step_whose_tasks_had_all_failed_does_not_end_its_replay(tmp_path, model_folder, monkeypatch):
+    async def crash(loop, step=Loop._train_step):
+        if loop._progress.step == 3:
+            raise ZeroDivisionError
+        await step(loop)
+
+    config = project.make(
+        tmp_path, model_folder, f"def score(response, answer): return 1 / (answer != '{row(2)}')", rows=40
+    )
+    options = ["train.tasks_per_step=1", "data.eval=", "scheduler.max_retry_times=0"]
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Loop, "_train_step", crash)
+        tidemill.train(config, overrides=options)
+    run = tidemill.train(config, overrides=options)
+    assert [(line["rollout/failed_tasks"], line["rollout/restored"]) for line in run.metrics[2:]] == [(1, 1), (0, 0)]
+
+
 EPISODES = """
 import asyncio, itertools, random
 from pathlib import Path

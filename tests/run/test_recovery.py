@@ -78,11 +78,11 @@ def test_steps_go_on_while_a_checkpoint_is_written_and_one_that_is_unfinished_or
 
         checkpoint.write_shard = write
 
-    async def saving(loop, save=Loop._checkpoint):
+    async def saving(loop, save=Loop._checkpoint, **options):
         if loop._progress.step == 3 and not seen:
             await loop._checkpoints.until_written()
             await last_rank(loop).__ray_call__.remote(hold_the_writer)
-        await save(loop)
+        await save(loop, **options)
 
     async def training(learners, step, *more, train=LearnerGroup.train):
         if step == 4 and not seen:  # which has been sampled by the rank that is writing
@@ -182,8 +182,9 @@ def test_a_full_disk_stops_the_run_and_leaves_its_checkpoint_whole(unbroken, tmp
 
 @pytest.mark.timeout(600)
 def test_a_short_chaos():
-    command = [sys.executable, "-m", "tests.stress.chaos", "--kills=6", "--json"]
+    faults = ["kill runner", "kill unit", "freeze controller", "kill engine", "kill rank", "damage journal"]
+    command = [sys.executable, "-m", "tests.stress.chaos", "--only", *faults, "--set=train.take_ready=true", "--json"]
     finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     figures = json.loads(finished.stdout)
-    assert [figures[kind] for kind in ("runner", "engine", "unit", "controller", "rank", "driver")] == [1] * 6
+    assert [figures[fault] for fault in faults] == [1] * 6

@@ -6,9 +6,10 @@ at a time, and gets its name only once all of it is on the disk. Weights that ha
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
+from dataclasses import replace
 from typing import NoReturn
 
 from tidemill.core.errors import RunError
@@ -38,29 +39,42 @@ class Checkpointer:
         self._folder, self._progress, self._display, self._on_saved = folder, progress, display, on_saved
         self._saved_step, self._saved_at = progress.step, time.monotonic()
         self._checked_step = progress.step
+        self._history: list[divergence.Line] = []
         self._writing: asyncio.Task[None] | None = None
         self.may_save = True
         """False between an update and its record, and once saving has failed."""
 
     @property
     def is_due_by_time(self) -> bool:
-        """Never while one is being written, so that a slow disk can't take all the run's time."""
         if (every_s := self._config.checkpoint_every_s) is None:
             every_s = _EVERY_S if self._config.checkpoint_every else 0
-        is_writing = self._writing and not self._writing.done()
-        return not is_writing and 0 < every_s <= time.monotonic() - self._saved_at
+        return 0 < every_s <= time.monotonic() - self._saved_at
+
+    @property
+    def is_writing(self) -> bool:
+        return bool(self._writing and not self._writing.done())
+
+    @property
+    def is_skipping(self) -> bool:
+        """Whether the latest updates were skipped."""
+        return bool(divergence.skipped_steps(self._history))
+
+    def remember(self, lines: Sequence[divergence.Line]) -> None:
+        """Takes the metrics of the steps so far."""
+        self._history = divergence.still_relevant([*self._history, *lines])
 
     def check_update(self, step: int, report: Mapping[str, float]) -> None:
         """Takes the trainer's metrics of a step, before the step is recorded. Raises if training has diverged."""
         if "diverged_at_size" in report:
             self._give_up(divergence.blown_up(step, report["diverged_at_size"]))
+        self.remember([{"step": step} | prefixed("train", dict(report))])
         is_over = step == self._config.steps
-        if report["nonfinite_gradient"] or is_over:
-            history = [*self._folder.metrics.read(), {"step": step} | prefixed("train", dict(report))]
-            if cause := divergence.too_many_skipped(history, is_over=is_over):
-                self._give_up(cause)
+        if (report["nonfinite_gradient"] or is_over) and (
+            cause := divergence.too_many_skipped(self._history, is_over=is_over)
+        ):
+            self._give_up(cause)
 
-    async def save(self) -> None:
+    async def save(self, *, is_interim: bool = False) -> None:
         """Begin a checkpoint of the present step, unless there is one."""
         progress = self._progress
         if progress.step == self._saved_step or not self.may_save:
@@ -70,9 +84,9 @@ class Checkpointer:
         await self.until_written()
         await self._check_weights()
         progress.ledger_bytes = self._folder.ledger.size
-        saved, checksums = deepcopy(progress), dict[str, tuple[int, int]]()
+        saved, checksums = replace(deepcopy(progress), is_interim=is_interim), dict[str, tuple[int, int]]()
         # While updates are skipped, the older checkpoints may be the last good ones.
-        rotates = not divergence.skipped_steps(await in_thread(self._folder.metrics.read))
+        rotates = not self.is_skipping
         checkpoint = self._folder.new_checkpoint(saved, self._config.keep_checkpoints, checksums, rotates=rotates)
         with ExitStack() as stack:
             await self._learners.save_checkpoint(await in_thread(stack.enter_context, checkpoint))
@@ -97,7 +111,7 @@ class Checkpointer:
         if await in_thread(self._folder.has_model, step, merges):
             return
         self._display.doing("saving the model")
-        if cause := divergence.too_many_skipped(await in_thread(self._folder.metrics.read), is_over=True):
+        if cause := divergence.too_many_skipped(self._history, is_over=True):
             self._give_up(cause)
         await self._check_weights()
         model = self._folder.new_model(step, merges, self._display.say, is_early=step < self._config.steps)

@@ -22,6 +22,11 @@ def skipped_steps(history: Sequence[Line]) -> list[int]:
     return steps[::-1]
 
 
+def still_relevant(history: Sequence[Line]) -> list[Line]:
+    """The last step that applied an update, and the skipped ones since: all that these functions need."""
+    return [line for line in history if line.get("train/updates")][-len(skipped_steps(history)) - 1 :]
+
+
 def too_many_skipped(history: Sequence[Line], *, is_over: bool) -> str | None:
     """The cause and its mend, if the run is to stop. One that `is_over` has no further steps to recover in."""
     steps = skipped_steps(history)

@@ -93,6 +93,7 @@ class Loop:
         """Train to the last step and write the model. If the run is stopped or can't go on, save and raise."""
         self._display.begin(self._progress.step, self._config.train.steps)
         self._rewards = await in_thread(self._folder.held_out_rewards, self._line)
+        self._checkpoints.remember([*await in_thread(self._folder.metrics.read), self._line])
         async with AsyncExitStack() as stack:  # each even if this is cancelled, since a roll-back may follow
             stack.push_async_callback(self._journal.close)
             stack.push_async_callback(self._checkpoints.until_written)
@@ -114,9 +115,10 @@ class Loop:
             while progress.step < self._last_step:
                 await self._store.retry_if_lost(progress.step + 1, self._train_step, self._loader.cancel)
                 await self._finish_step()
-                is_due = self._is_due(config.checkpoint_every) or self._checkpoints.is_due_by_time
-                if is_due or await in_thread(self._is_new_best):
+                if self._is_due(config.checkpoint_every) or await in_thread(self._is_new_best):
                     await self._checkpoint()
+                elif (self._checkpoints.is_due_by_time or self._journal.is_large) and not self._checkpoints.is_writing:
+                    await self._checkpoint(is_interim=True)
         except (Stopped, TidemillError) as error:
             await self._loader.cancel()
             if not isinstance(error, TrainerLost):
@@ -232,7 +234,7 @@ class Loop:
     async def _reason_to_stop(self) -> str | None:
         if self._on_step and self._progress.step > self._first_step and await self._on_step(self._line):
             return "the callback has returned True"
-        if has_run_out(patience := self._config.train.patience, self._rewards):
+        if has_run_out(patience := self._config.train.patience, self._rewards) and not self._checkpoints.is_skipping:
             best = best_of(self._rewards)
             return f"the held-out reward has not risen since step {best}, and train.patience is {patience}"
         return None
@@ -270,7 +272,7 @@ class Loop:
         if any(group.status.ok for group in batch.groups):
             if batch.split == "train":
                 self._failures_left = _FAILURES_IN_A_ROW
-        elif batch.failures:
+        elif batch.failures and not (batch.split == "train" and self._journal.step(batch.step)):  # a replay is past
             await self._learners.check_alive()  # a dead rank may be the cause
             self._failures_left -= len(batch.failures)
             if self._failures_left <= 0 or batch.split != "train":
@@ -280,8 +282,8 @@ class Loop:
         self._display.rollout_errors(errors)
         return batch
 
-    async def _checkpoint(self) -> None:
-        await self._checkpoints.save()
+    async def _checkpoint(self, *, is_interim: bool = False) -> None:
+        await self._checkpoints.save(is_interim=is_interim)
 
     def _is_due(self, every: int) -> bool:
         step = self._progress.step

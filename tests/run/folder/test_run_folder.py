@@ -36,10 +36,10 @@ class Run:
         inputs = read_inputs(self.config, overrides)
         return describe(inputs) | {"models": model_digest.digest_models(inputs.config)}
 
-    def stop_at(self, step, *overrides, keep=2):
+    def stop_at(self, step, *overrides, keep=2, is_interim=False):
         self.folder.roll_back(self.manifest(overrides))
         self.folder.metrics.append([{"step": step}])
-        with self.folder.new_checkpoint(Progress(step), keep) as checkpoint:
+        with self.folder.new_checkpoint(Progress(step, is_interim=is_interim), keep) as checkpoint:
             (checkpoint / "weights.safetensors").touch()
 
     def save(self, step, merged=False):
@@ -107,6 +107,25 @@ def test_checkpoints_that_were_to_be_kept_or_hold_a_user_s_file_stay(run):
     for step in (3, 4):
         run.stop_at(step, keep=1)
     assert [int(each.name[5:]) for each in run.folder.checkpoints()] == [1, 2, 4]
+
+
+def test_a_checkpoint_by_time_displaces_none_by_steps(run):
+    kept = []
+    for step in range(1, 10):
+        run.stop_at(step, is_interim=step % 4 > 0)
+        kept.append("".join(each.name[-1] for each in run.folder.checkpoints()))
+    assert kept == ["1", "12", "23", "34", "45", "46", "47", "48", "489"]
+
+
+@pytest.mark.parametrize(
+    ("change", "is_kept"), [("train.max_staleness=1", True), ("reward.timeout_s=9", False), ("train.seed=1", False)]
+)
+def test_a_journal_goes_once_its_rewards_or_tasks_might_be_others(run, change, is_kept):
+    run.folder.roll_back(run.manifest([]))
+    run.folder.journal.touch()
+    assert bool(run.check(change)) == (change != "train.seed=1")
+    run.folder.roll_back(run.manifest([change]))
+    assert run.folder.journal.exists() == is_kept
 
 
 @pytest.mark.parametrize("is_of_first_release", [False, True])

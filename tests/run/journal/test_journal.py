@@ -114,6 +114,17 @@ async def test_a_checkpoint_removes_what_it_covers(path, contents, checkpoint, l
     assert await contents() == ([], "")  # from an older checkpoint, all of it is of other weights
 
 
+async def test_it_is_large_until_it_has_been_trimmed(tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "_LARGE_BYTES", 300)
+    journal, sizes = Journal(tmp_path / "journal.bin", print), []
+    for number in range(2):
+        add_group(journal, number, 0)
+        sizes.append(journal.is_large)
+    journal.trim(Progress(1, 1))
+    await journal.close()
+    assert [*sizes, journal.is_large] == [False, True, False]
+
+
 async def test_a_record_that_is_damaged_later_is_not_used(path, said):
     await (journal := Journal(path, said.append)).open(Progress(), 10)
     assert await journal.cells(record := journal.latest("train/2"))

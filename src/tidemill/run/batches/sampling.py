@@ -156,8 +156,8 @@ class GroupSampler:
 
     def _on_episode(self, task: int, episode: FinishedEpisode) -> None:
         if self.journal and task in self._tasks:
-            (name, *_, number), step = self._tasks[task]
-            record = EpisodeRecord(uuid.uuid4().hex, name, number, step, episode.versions, episode.rollout)
+            row, step = self._tasks[task]
+            record = EpisodeRecord(uuid.uuid4().hex, row.name, row.number, step, episode.versions, episode.rollout)
             self.journal.add_episode(record, episode.data)
 
     async def _episodes(self, row: TaskRow, min_version: int | None) -> dict[int, bytes]:

@@ -48,7 +48,7 @@ class LoopConfig(Options):
     )
     checkpoint_every_s: float | None = option(
         None,
-        "Also save a checkpoint after the first step that ends this many seconds after the last one. 0 means never. By "
+        "After so many seconds without a checkpoint, save one, which displaces none of those. 0 means never. By "
         "default 1,800, or 0 if `checkpoint_every` is 0.",
         resumable=True,
         ge=0,

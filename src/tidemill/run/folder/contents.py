@@ -41,6 +41,8 @@ class Progress:
     """This step's line of metrics."""
     keep_checkpoints: int = 0
     """As it was when this checkpoint was written. A resume with a lower number doesn't remove it any sooner."""
+    is_interim: bool = False
+    """It was saved only to keep the journal short. It takes the place of no checkpoint that was asked for."""
 
     def __post_init__(self) -> None:
         self.left_behind = {int(number): step for number, step in self.left_behind.items()}  # JSON's keys are text

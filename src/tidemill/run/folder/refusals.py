@@ -31,7 +31,9 @@ def check_folder(run: RunContents, manifest: Manifest) -> list[str]:
         _check_records(run)
     else:
         _check_progress(run, stored, manifest["config"]["train"]["steps"])
-    return _check_changes(run, stored, manifest) if run.saved_step() else []
+    if run.saved_step():
+        return _check_changes(run, stored, manifest)
+    return run.changes(manifest).allowed if run.journal.exists() else []
 
 
 def _check_changes(run: RunContents, stored: Manifest, manifest: Manifest) -> list[str]:

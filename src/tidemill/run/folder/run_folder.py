@@ -80,7 +80,8 @@ class RunFolder(RunContents):
             return False
         stored, changes = self.stored_manifest() or {}, self.changes(manifest)
         is_compared = all(key in stored for key in ("code", "models")) and not stored.get("diverged")
-        return not is_compared or bool(differences(stored, manifest) or changes.refused or changes.mended)
+        rescored = [change for change in changes.allowed if "reward.timeout_s was" in change]
+        return not is_compared or bool(differences(stored, manifest) or changes.refused or changes.mended or rescored)
 
     def roll_back(self, manifest: Manifest, warn: Callable[[str], None] = warnings.warn) -> Progress:
         """Return the folder to its last sound checkpoint, which is read in full, or to the start."""
@@ -159,11 +160,15 @@ class RunFolder(RunContents):
 
     def _remove_old_checkpoints(self, keep: int) -> None:
         spared, newer = [self.best_step(), *(self.stored_manifest() or {}).get("earlier_best", [])], 0
-        for checkpoint in reversed(self.checkpoints()):
-            counts = _seems_sound(checkpoint)
-            if newer >= keep and step_of(checkpoint) not in spared and _may_be_removed(checkpoint, newer):
+        saved = {checkpoint: _progress_of(checkpoint) for checkpoint in reversed(self.checkpoints())}
+        interim = [checkpoint for checkpoint, progress in saved.items() if progress.is_interim]
+        wanted = [*saved][:1] + interim[: max(0, keep - (len(saved) - len(interim)))]
+        for checkpoint, progress in saved.items():
+            is_old = checkpoint not in wanted if progress.is_interim else newer >= max(keep, progress.keep_checkpoints)
+            newer += not progress.is_interim and _seems_sound(checkpoint)
+            is_all_ours = all(_CHECKPOINT_FILE.fullmatch(file.name) for file in checkpoint.iterdir())
+            if is_old and is_all_ours and step_of(checkpoint) not in spared:
                 durable.remove_folder(checkpoint)
-            newer += counts
 
     def _ranking_under(self, manifest: Manifest, step: int) -> Manifest:
         """What `run.json` says of the best checkpoint after a resume. One that loses its rank thereby is kept."""
@@ -184,10 +189,8 @@ def _seems_sound(checkpoint: Path) -> bool:
     return True
 
 
-def _may_be_removed(checkpoint: Path, newer: int) -> bool:
-    """Whether it holds nothing of the user's, and there are as many `newer` ones as its own run kept."""
+def _progress_of(checkpoint: Path) -> Progress:
     try:
-        keep = read_progress(checkpoint).keep_checkpoints
+        return read_progress(checkpoint)
     except Damaged:
-        keep = 0
-    return newer >= keep and all(_CHECKPOINT_FILE.fullmatch(file.name) for file in checkpoint.iterdir())
+        return Progress()

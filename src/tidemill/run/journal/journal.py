@@ -20,6 +20,8 @@ from tidemill.store.codec.columns import Cells
 
 # If the disk is slower than the sampling, groups wait here, in the driver's memory.
 _MOST_QUEUED_BYTES = 256 * 2**20
+# So much more since the last checkpoint calls for another. Each group has an entry in the driver's memory.
+_LARGE_BYTES, _LARGE_GROUPS = 8 * 2**30, 100_000
 
 
 class Journal:
@@ -32,6 +34,7 @@ class Journal:
         self._steps: dict[int, StepRecord] = {}
         self._writes: deque[tuple[Future[None], int]] = deque()  # with their sizes
         self._queued_bytes = self._submitted = 0
+        self._new_bytes = self._new_groups = 0  # since it was last trimmed
         self._error: Exception | None = None
 
     async def open(self, checkpoint: Progress, steps: int) -> dict[str, int]:
@@ -57,6 +60,10 @@ class Journal:
         if self._error:
             raise self._error
 
+    @property
+    def is_large(self) -> bool:
+        return self._new_bytes > _LARGE_BYTES or self._new_groups > _LARGE_GROUPS
+
     def step(self, step: int) -> StepRecord | None:
         return self._steps.get(step)
 
@@ -77,6 +84,7 @@ class Journal:
 
     def add_group(self, record: GroupRecord, cells: Mapping[str, Cells]) -> None:
         self._index(record)
+        self._new_groups += 1
         body = [cells[name].values.data for name in record.fields]
         self._write(lambda: self._file.append(record, body), sum(each.nbytes for each in body))
 
@@ -89,6 +97,7 @@ class Journal:
         episodes = [each for its in self._episodes.values() for each in its.values()]
         records: list[Record] = [*self._groups.values(), *self._steps.values(), *episodes]
         self._remember(kept := list(not_covered(records, checkpoint)))
+        self._new_bytes = self._new_groups = 0
         self._write(lambda: self._file.keep_only(kept))
 
     async def until_room(self) -> None:
@@ -150,6 +159,7 @@ class Journal:
         self._submitted = number = self._submitted + 1
         self._writes.append((self._thread.submit(write), size))
         self._queued_bytes += size
+        self._new_bytes += size
 
     def _warn_of_damage(self) -> None:
         self._warn(f"{self.path} is cut short or damaged. The groups that are lost with that are sampled again.")
