@@ -14,6 +14,7 @@ import argparse
 import contextlib
 import json
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -111,7 +112,7 @@ class Chaos:
     def failures(self) -> Iterator[str]:
         seen = {step: line for step, line in self._seen.items() if step not in self._may_differ}
         yield from checks.failures(self._out, self._steps, seen, retries=self.counts["kill runner"])
-        self.counts |= checks.figures(self._out, seen)
+        self.counts.update(checks.figures(self._out, seen))
         if "Traceback" in self.log.read_text():
             yield "the run has printed a traceback"
         # Orphans are our children too.
@@ -258,7 +259,7 @@ def main() -> None:
         finally:
             kill_descendants()
         if failures:
-            said = [line for line in chaos.log.read_text().splitlines() if not line.startswith("step ")]
+            said = [line for line in chaos.log.read_text().splitlines() if not re.match(r"step |\S*\(raylet", line)]
             sys.exit("\n".join([*said[-200:], "The chaos test has failed:", *failures]))
     figures = dict(sorted(chaos.counts.items())) | {"seconds": round(time.monotonic() - started)}
     print(json.dumps(figures) if arguments.json else "\n".join(f"{name}: {value}" for name, value in figures.items()))

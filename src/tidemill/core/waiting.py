@@ -42,7 +42,7 @@ async def unless_set(work: Awaitable[Result], event: asyncio.Event) -> Result | 
         await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
     finally:
         await cancel([working, waiting])
-    return None if working.cancelled() and event.is_set() else working.result()
+    return None if _was_cancelled(working) and event.is_set() else working.result()
 
 
 async def unless_raised(work: Awaitable[Result], *watchers: Awaitable[object]) -> Result:
@@ -52,8 +52,8 @@ async def unless_raised(work: Awaitable[Result], *watchers: Awaitable[object]) -
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
         await cancel(tasks)
-    for task in watching if working.cancelled() else ():
-        if not task.cancelled():
+    for task in watching if _was_cancelled(working) else ():
+        if not _was_cancelled(task):
             task.result()
     return cast(Result, working.result())
 
@@ -65,6 +65,13 @@ async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
+def shielded(work: Awaitable[Result]) -> asyncio.Future[Result]:
+    """As `asyncio.shield`, but the error of work that nobody waits for any more is not logged."""
+    running = asyncio.ensure_future(work)
+    running.add_done_callback(_was_cancelled)
+    return asyncio.shield(running)
+
+
 async def in_thread(function: Callable[..., Result], *arguments: Any) -> Result:
     """As `asyncio.to_thread`, but a cancellation waits for the function, so that no clean-up overlaps with it."""
     running = asyncio.ensure_future(asyncio.to_thread(function, *arguments))
@@ -73,3 +80,8 @@ async def in_thread(function: Callable[..., Result], *arguments: Any) -> Result:
     finally:
         if not running.done():
             await asyncio.gather(asyncio.shield(running), return_exceptions=True)
+
+
+def _was_cancelled(done: asyncio.Future[Any]) -> bool:
+    """The future of `asyncio.gather` never counts as cancelled: it has that error instead."""
+    return done.cancelled() or isinstance(done.exception(), asyncio.CancelledError)

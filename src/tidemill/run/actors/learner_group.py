@@ -14,6 +14,7 @@ import ray
 from ray.exceptions import ActorUnschedulableError, RayTaskError
 
 from tidemill.core.errors import InputError, TrainerLost, first_line
+from tidemill.core.waiting import shielded
 from tidemill.engine.servers.backend import Rendezvous, WeightInfo
 from tidemill.model.source import Pretrained
 from tidemill.run.batches.assignment import RankAssignment
@@ -195,7 +196,7 @@ class LearnerGroup:
             async with lock:
                 return await self._gather(activity, [actor.call.remote(method, *arguments) for actor in actors])
 
-        return await asyncio.shield(call(self._actors, self._lock))
+        return await shielded(call(self._actors, self._lock))
 
     async def _gather(self, activity: str, calls: list[Any]) -> list[Any]:
         async def result_of(rank: int) -> Any:
