@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -11,7 +12,9 @@ import pytest
 
 from tests.waiting import is_gone, until_async
 from tidemill import TidemillError
+from tidemill.core import clock
 from tidemill.core.scores import Completion
+from tidemill.rewards import pool
 from tidemill.rewards.config import RewardConfig, RewardPart
 from tidemill.rewards.reward import Reward
 
@@ -81,3 +84,27 @@ async def test_a_function_of_a_whole_group_scores_the_other_answers_together():
 async def test_an_error_is_still_no_score():
     with pytest.raises(TidemillError, match="ZeroDivisionError"):
         await rewards(["a"], name=lambda response: 1 / 0)
+
+
+async def test_a_call_that_stops_its_process_costs_its_neighbours_nothing(monkeypatch):
+    for module, name in [(clock, "FROZEN_S"), (clock, "WAKING_S"), (pool, "_LOOK_S")]:
+        monkeypatch.setattr(module, name, 0.1)
+    monkeypatch.setattr(pool, "_MOST_FREEZES", 3)
+
+    async def score(response):
+        if response == "stop":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        await asyncio.sleep(0.2)
+        return 1
+
+    reward = Reward(RewardConfig(name=score, processes=1))
+    calls = (reward.score([Completion(each)], {}) for each in ("stop", "fine"))
+    culprit, neighbour = await asyncio.gather(*calls, return_exceptions=True)
+    assert "freezes again and again" in str(culprit) and neighbour[0].reward == 1
+
+
+async def test_a_process_that_runs_between_its_stops_has_not_frozen(monkeypatch):
+    for module, name in [(clock, "FROZEN_S"), (clock, "WAKING_S"), (pool, "_LOOK_S")]:
+        monkeypatch.setattr(module, name, 0.01)
+    monkeypatch.setattr(pool, "frozen_cpu_s", lambda _: time.monotonic())  # stopped at every look, with more CPU time
+    assert await rewards(["a"], name=lambda response: time.sleep(0.1) or 7, timeout_s=60) == [7]

@@ -1,4 +1,5 @@
 import asyncio
+import faulthandler
 import signal
 
 import pytest
@@ -24,7 +25,8 @@ def test_a_run_hears_each_signal_whichever_thread_takes_it(number):
     assert stops == [number]
 
 
-def test_a_warning_never_cuts_a_save_short():
+def test_a_warning_never_cuts_a_save_short(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
     heard, saved = [], []
 
     async def work(stop, _):
@@ -36,3 +38,19 @@ def test_a_warning_never_cuts_a_save_short():
 
     run_stoppable(work, lambda: None, heard.append)
     assert saved and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+
+
+def test_outside_slurm_the_warnings_signal_stays_with_faulthandler(monkeypatch, tmp_path):
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+
+    async def work(*_):
+        assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+        signal.raise_signal(signal.SIGUSR1)
+
+    with (tmp_path / "stacks").open("w") as file:
+        faulthandler.register(signal.SIGUSR1, file, all_threads=False)
+        try:
+            run_stoppable(work, lambda: None)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+    assert "in work" in (tmp_path / "stacks").read_text()

@@ -105,7 +105,7 @@ def test_a_job_that_keeps_running_out_of_time_without_a_checkpoint_is_given_up(j
 
 def test_outside_slurm_the_option_is_named_in_a_warning(job, monkeypatch):
     monkeypatch.delenv("SLURM_JOB_ID")
-    assert not job.run(SIGUSR1) and "not in a Slurm job" in job.said[0]
+    assert not job.run(SIGTERM) and "not in a Slurm job" in job.said[0]
 
 
 @pytest.mark.isolated

@@ -5,12 +5,15 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from tests.sandbox import users
 from tests.waiting import is_gone, until
+from tidemill.sandbox import sandbox
+from tidemill.sandbox.config import SandboxConfig
 
 USERS = [users.episode, pytest.param(users.unprivileged_episode, marks=pytest.mark.slow)]
 as_each_user = pytest.mark.parametrize("episode", USERS)
@@ -131,3 +134,25 @@ def sleepers(pid):
         return sum(each.name() == "sleep" for each in children)
     except psutil.NoSuchProcess:
         return 0
+
+
+def test_a_suspension_is_left_out_of_a_programs_time_but_no_wait_for_a_cpu_and_not_without_end(monkeypatch):
+    from tidemill.sandbox.inside import supervisor
+
+    seconds = SimpleNamespace(system=0.0, own=0.0)
+    monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: seconds.system))
+    monkeypatch.setattr(supervisor, "_own_seconds", lambda: seconds.own)
+    usage = supervisor.Usage()
+
+    def after(system_s, own_s=0):
+        seconds.system, seconds.own = seconds.system + system_s, seconds.own + own_s
+        return usage._clock()
+
+    assert [after(0.5), after(3600), after(5, own_s=5)] == [0.5, 0.5, 5.5]
+    assert [after(2) for _ in range(10)][-2:] == [5.5, 7.5]
+
+
+def test_a_long_request_outlasts_the_sockets_own_timeout(monkeypatch):
+    monkeypatch.setattr(sandbox, "_LOOK_S", 0.001)
+    with sandbox.Sandbox(SandboxConfig()) as box:
+        assert box.run(code=f"print(len({'x' * 2**20!r}))").stdout == f"{2**20}\n"

@@ -113,7 +113,7 @@ def test_a_dead_units_rows_are_reported_lost_and_puts_go_to_the_others(ray_clust
         waiting = threads.submit(client.get_meta, ["n"], 5, 0, "train")
         until(lambda: client.stats().waiting_consumers)
 
-        with struck(units_of(server)[0], fault), within(10):
+        with struck(units_of(server)[0], fault), within(60):  # by heartbeats, and not a reply's two minutes
             # Both are meant for the unit that has just gone.
             puts = [threads.submit(client.put, {"x": torch.ones(1, size)}, global_step=size) for size in (1, MIB)]
             with pytest.raises(store.LostRowsError) as reading:

@@ -8,8 +8,8 @@ from tidemill.core.errors import InputError, quote
 from tidemill.core.options import Options, option
 
 _DEFAULT_DRAIN_S = 120.0
-# The warning is asked for 10 s before the drain must start, and Slurm may send it a minute early.
-_SIGNAL_SLACK_S = 70.0
+# Slurm checks time limits twice a minute, so its warning signal often comes this much early.
+_SIGNAL_SLACK_S = 30.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,13 +110,14 @@ class FleetConfig(Options):
         if self.walltime is None:
             return _DEFAULT_DRAIN_S if self.drain_s is None else self.drain_s
         limit = walltime_seconds(str(self.walltime))
-        drain_s = min(_DEFAULT_DRAIN_S, limit / 4) if self.drain_s is None else self.drain_s
-        if drain_s + _SIGNAL_SLACK_S >= limit:
+        if self.drain_s is None:
+            return min(_DEFAULT_DRAIN_S, limit / 4)
+        if self.drain_s + _SIGNAL_SLACK_S >= limit:
             raise InputError(
-                f"fleet.drain_s is {drain_s:g} s of a wall time of {limit:g} s, and Slurm's warning may come a minute "
-                "early, so a block might drain as soon as it starts. Raise fleet.walltime, or lower fleet.drain_s."
+                f"fleet.drain_s is {self.drain_s:g} s of a wall time of {limit:g} s, so a block might drain as soon as "
+                "it starts. Lower it, or raise fleet.walltime."
             )
-        return drain_s
+        return self.drain_s
 
 
 def walltime_seconds(text: str) -> float:

@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 import psutil
 
-from tidemill.cluster.runtime.stopped import is_stopped
+from tidemill.cluster.runtime.stopped import frozen_cpu_s, is_stopped
 from tidemill.core import clock
 from tidemill.core.errors import UserCodeError
 from tidemill.core.scores import Score
@@ -31,6 +31,8 @@ from tidemill.rewards.function import Call
 _LOOK_S = 0.5
 # A function can stop its own process, so a call is sent to no more graders than this.
 _MOST_FREEZES = 5
+# After so many, a call shares its grader with no other, so that only the one at fault goes on freezing.
+_FREEZES_TO_SUSPECT = 2
 
 
 class Stop(NamedTuple):
@@ -107,13 +109,14 @@ class _Grader:
         return has_stopped
 
     async def _watch(self) -> None:
-        ran_at = clock.now()
-        while not clock.is_frozen(ran_at):
+        ran_at, cpu_s = clock.now(), None
+        while cpu_s is None or not clock.is_frozen(ran_at):
             await asyncio.sleep(_LOOK_S)
-            if not self._has_stopped():
-                ran_at = clock.now()
-            elif self.calls:
+            if self._has_stopped() and self.calls:
                 _tell(Stop(_LOOK_S))
+            before, cpu_s = cpu_s, frozen_cpu_s(self._status)
+            if cpu_s is None or cpu_s != before:
+                ran_at = clock.now()
         self.usable = False
         _tell(Stop(0, f"A reward process (pid {self._process.pid}) has frozen, and is killed."))
         self._kill()
@@ -175,21 +178,26 @@ class _GraderPool:
         self._calls_per_grader = calls_per_grader
         self._capacity = asyncio.Semaphore(processes * calls_per_grader)
         self._graders: list[_Grader] = []
+        self._isolation = asyncio.Semaphore(processes)
+        self._isolated: list[_Grader] = []
 
     async def score(self, call: Call, timeout_s: float | None) -> list[Score] | None:
         async with self._capacity:
-            for _ in range(_MOST_FREEZES):
+            for freezes in range(_MOST_FREEZES):
                 with contextlib.suppress(_Frozen):
-                    return await self._free_grader().score(call, timeout_s)
+                    if freezes < _FREEZES_TO_SUSPECT or self._calls_per_grader == 1:
+                        return await self._free_grader(self._graders, self._calls_per_grader).score(call, timeout_s)
+                    async with self._isolation:
+                        return await self._free_grader(self._isolated, 1).score(call, timeout_s)
         if timeout_s is None:
             raise UserCodeError("The reward function failed:\nits process freezes again and again.")
         return None
 
-    def _free_grader(self) -> _Grader:
-        self._graders = [grader for grader in self._graders if grader.usable]
-        grader = next((each for each in self._graders if len(each.calls) < self._calls_per_grader), None)
+    def _free_grader(self, graders: list[_Grader], most_calls: int) -> _Grader:
+        graders[:] = [grader for grader in graders if grader.usable]
+        grader = next((each for each in graders if len(each.calls) < most_calls), None)
         if grader is None:
-            self._graders.append(grader := _Grader(self._pickled, self._is_timed))
+            graders.append(grader := _Grader(self._pickled, self._is_timed))
         return grader
 
 

@@ -123,7 +123,7 @@ async def _started(
         scheduler = ElasticScheduler(config.scheduler, auxiliary.for_workflows, runners, inputs.code)
 
         store = RunStore(config.store, scheduler.use_store, display.warn)
-        scheduler._on_lost_store(store.report_lost)
+        scheduler.probe_store_with(store.probe)
         store.open()
         stack.push_async_callback(store.close)
 

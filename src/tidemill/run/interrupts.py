@@ -1,6 +1,6 @@
 """Stopping a run in good order. A first Ctrl-C or SIGTERM asks it to save and stop; a second doesn't wait.
 
-SIGUSR1, a batch system's warning, is like the first however often it comes.
+Inside a Slurm job, SIGUSR1 is Slurm's warning. It is like the first however often it comes.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, cast
 
+from tidemill.cluster.runtime import own_job
 from tidemill.core import clock
 from tidemill.core.waiting import interruptible_get, unless_set
 
@@ -99,13 +100,7 @@ async def unless_stopped(work: Awaitable[Result], stop: asyncio.Event) -> Result
 
 @contextmanager
 def handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """The warning is left alone if the program that has called us has a use for that signal."""
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(WARNING) in (
-        signal.SIG_DFL,
-        signal.getsignal(signal.SIGINT),
-    ):  # the second is an outer one of ours
-        numbers.append(WARNING)
+    numbers = [signal.SIGINT, signal.SIGTERM, *([WARNING] if _takes_warning() else [])]
     is_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, handler) for number in numbers if is_main}
     try:
@@ -113,3 +108,10 @@ def handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
     finally:
         for number, previous in before.items():
             signal.signal(number, previous)
+
+
+def _takes_warning() -> bool:
+    """Only in a Slurm job, and not if the program that has called us has a handler of its own for that signal."""
+    handler = signal.getsignal(WARNING)
+    is_ours = callable(handler) and handler == signal.getsignal(signal.SIGINT)  # from an outer `handling`
+    return own_job.job_id() is not None and (handler == signal.SIG_DFL or is_ours)

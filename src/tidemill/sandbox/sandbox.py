@@ -12,6 +12,7 @@ from dataclasses import asdict
 from functools import cache
 from typing import Any, NamedTuple, Self
 
+from tidemill.core import clock
 from tidemill.core.errors import InputError, TidemillError
 from tidemill.sandbox import bubblewrap
 from tidemill.sandbox.config import SandboxConfig
@@ -19,6 +20,7 @@ from tidemill.sandbox.config import SandboxConfig
 # However busy the machine is, a program is ended after this many times its limit on the clock.
 _MOST_SLOWDOWN = 10
 _START_S = 120
+_LOOK_S = 1.0
 _COUNT_PROCESSES = """
 import os, signal
 for started in range(3):
@@ -75,8 +77,7 @@ class Sandbox:
             self._stdin, self._errors = (stack.enter_context(tempfile.TemporaryFile(buffering=0)) for _ in range(2))
             os.fchmod(self._stdin.fileno(), 0o444)
             self._channel, theirs = map(stack.enter_context, socket.socketpair())
-            self._channel.settimeout(self._limits["clock_s"] + _START_S)
-            self._replies = stack.enter_context(self._channel.makefile("rb"))
+            self._channel.settimeout(_LOOK_S)
             with theirs:
                 self._process = bubblewrap.start(config, script, stdin=self._stdin, stdout=theirs, stderr=self._errors)
             self._files = stack.pop_all()
@@ -88,8 +89,7 @@ class Sandbox:
             os.pwrite(self._stdin.fileno(), stdin.encode(errors="replace"), 0)
             self._stdin.seek(0)
             with suppress(OSError):
-                self._channel.sendall(json.dumps([limits, arguments]).encode() + b"\n", socket.MSG_NOSIGNAL)
-                if (reply := self._replies.readline()).endswith(b"\n"):
+                if reply := self._exchange(json.dumps([limits, arguments]).encode() + b"\n"):
                     return Outcome(*json.loads(reply))
             self._end()
             self._errors.seek(0)
@@ -102,6 +102,21 @@ class Sandbox:
         self._end()
         with self._running:
             self._files.close()
+
+    def _exchange(self, request: bytes) -> bytearray | None:
+        """The reply's line, if it comes. A socket's own timeout would run on through a suspension."""
+        unsent, reply, deadline = memoryview(request), bytearray(), clock.now() + self._limits["clock_s"] + _START_S
+        while clock.now() < deadline:
+            with suppress(TimeoutError):
+                if unsent:
+                    unsent = unsent[self._channel.send(unsent, socket.MSG_NOSIGNAL) :]
+                    continue
+                if not (more := self._channel.recv(2**16)):
+                    break
+                reply += more
+                if reply.endswith(b"\n"):
+                    return reply
+        return None
 
     def _end(self) -> None:
         with suppress(OSError):

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests.waiting import until
 from tidemill.cluster.providers.job_script import job_script
+from tidemill.cluster.runtime.own_job import LISTEN
 
 ECHO = [sys.executable, "-S", "-c", "import json, sys; print(json.dumps(sys.argv[1:]))"]
 
@@ -42,3 +44,14 @@ def test_a_job_of_several_nodes_passes_sigterm_to_the_first_and_waits_for_the_ot
     until((tmp_path / "started").exists)
     job.send_signal(signal.SIGTERM)
     assert job.wait() == 0 and (tmp_path / "left").exists()
+
+
+@pytest.mark.parametrize(("last", "status"), [("goodbye", 0), ("0: SIGTERM", -signal.SIGTERM)])
+def test_only_a_signals_name_from_the_listener_drains_a_single_node(tmp_path, monkeypatch, last, status):
+    """It says more than a pipe holds, so its first lines have been read when it ends."""
+    (srun := tmp_path / "srun").write_text(f"#!/bin/sh\nyes {'welcome' * 100} | head -200\necho {last}\ntouch said\n")
+    srun.chmod(0o755)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    node = ["sleep", "60"] if status else ["sh", "-c", "until test -e said; do sleep 0.02; done"]
+    assert run([], node, [], LISTEN).returncode == status

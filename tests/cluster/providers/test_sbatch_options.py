@@ -8,7 +8,7 @@ from tidemill import TidemillError
 from tidemill.cluster import BlockState
 from tidemill.cluster.config import FleetConfig
 from tidemill.cluster.providers import slurm
-from tidemill.cluster.providers.sbatch_options import sbatch_options
+from tidemill.cluster.providers.sbatch_options import sbatch_environment, sbatch_options, sbatch_warnings
 
 NEVER = """QOSMinGRES QOSMaxGRESPerNode AccountNotAllowed QOSNotAllowed QOSMinCpuNotSatisfied QOSMaxGRESPerJob
 QOSMaxWallDurationPerJobLimit AssocMaxCpuPerNode AssocMaxGRESMinutesPerJob AssocMaxNodePerJobLimit MaxMemPerLimit
@@ -50,9 +50,40 @@ def test_an_option_that_asks_for_gpus_replaces_ours(option):
 @pytest.mark.parametrize(
     "variable", ["GRES=gpu:1", "GPUS=1", "GPUS_PER_NODE=1", "GPUS_PER_TASK=1", "TRES_PER_TASK=gres/gpu=1"]
 )
-def test_a_variable_that_asks_for_gpus_replaces_ours(variable):
+def test_a_variable_that_asks_for_gpus_is_left_out_and_named(variable):
     name, value = variable.split("=", 1)
-    assert "gpu:2" not in " ".join(options(**{f"SBATCH_{name}": value}))
+    environment = {f"SBATCH_{name}": value}
+    assert "--gres=gpu:2" in options(**environment)
+    assert sbatch_environment(FleetConfig(gpus=2), environment) == {}
+    assert [f"SBATCH_{name}" in each for each in sbatch_warnings(FleetConfig(gpus=2), environment)] == [True]
+    assert sbatch_environment(FleetConfig(), environment) == environment
+
+
+def test_a_variable_keeps_what_is_not_a_gpu():
+    environment = {"SBATCH_GRES": "gpu:1,scratch:5", "SBATCH_TRES_PER_TASK": "cpu=4,gres/gpu=1"}
+    assert "--gres=gpu:2,scratch:5" in options(**environment)
+    kept = {"SBATCH_GRES": "scratch:5", "SBATCH_TRES_PER_TASK": "cpu=4"}
+    assert sbatch_environment(FleetConfig(gpus=2), environment) == kept
+
+
+def test_an_option_that_gives_another_count_of_gpus_is_named():
+    def warnings(option):
+        return [*sbatch_warnings(FleetConfig(gpus=2, nodes_per_block=2, sbatch_options=[option]), {})]
+
+    same = ["--gres=gpu:a100:2", "--gres=gpu:a:1,gpu:b", "-G4", "--gpus-per-node=a100:2", "--tres-per-task=gres/gpu=2"]
+    assert not any(map(warnings, [*same, "--gres=shard:4", "--gpus-per-socket=1", "--gres=scratch:1", "--mem=1G"]))
+    for option, count in {"--gres=gpu": 1, "--gres=none": 0, "-G a100:2": 1, "--gpus-per-task=4": 4}.items():
+        assert f"gives a node {count} of GPU" in warnings(option)[0]
+
+
+@pytest.mark.parametrize(
+    ("walltime", "drain_s", "notice_s", "warnings"),
+    [(1, None, 10, 1), (2, 60, 50, 1), (5, 240, 230, 1), (2, 30, 40, 0)],
+)
+def test_a_block_is_never_warned_as_it_starts_if_less_notice_avoids_that(walltime, drain_s, notice_s, warnings):
+    config = FleetConfig(walltime=walltime, drain_s=drain_s)
+    assert f"--signal=B:TERM@{notice_s}" in sbatch_options(config, "name", {})
+    assert len([*sbatch_warnings(config, {})]) == warnings
 
 
 def test_other_options_leave_ours_and_other_resources_join_it():

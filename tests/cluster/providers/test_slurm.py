@@ -200,7 +200,7 @@ def test_a_job_of_an_account_that_the_partition_no_longer_allows_is_given_up(tmp
     [
         (["-G 2"], None, 2, 1),
         (["--gres=scratch:1"], None, 1, 1),
-        ([], "SBATCH_GPUS_PER_NODE", 1, 2),
+        ([], "SBATCH_GPUS_PER_NODE", 1, 1),
         (["--gpus-per-task=2"], None, 1, 2),
     ],
 )

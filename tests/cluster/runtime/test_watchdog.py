@@ -5,13 +5,14 @@ import ctypes
 import os
 import signal
 import subprocess
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import ray
 
-from tests.waiting import is_gone, until
-from tidemill.cluster.runtime import watchdog
+from tests.waiting import is_gone, unavailable, until
+from tidemill.cluster.runtime import ray_internals, watchdog
 from tidemill.cluster.runtime.stopped import is_stopped
 from tidemill.core import clock
 
@@ -91,6 +92,40 @@ def test_the_frozen_servers_of_a_private_ray_are_continued_with_all_that_stopped
             process.resume()
     assert "gcs_server (pid" in said[0] and "raylet (pid" in said[0]
     assert ray.get(actor.pid.remote()) == pid and not watched.has_frozen
+
+
+def test_a_traced_actor_is_only_held_up_and_no_table_is_read_twice_for_a_users_process(said, monkeypatch):
+    seize, interrupt, detach = 0x4206, 0x4207, 17
+    traced, users = actors = Actor.remote(), Actor.remote()
+    watched = watchdog.watch(traced)
+    pid, *_ = ray.get([actor.pid.remote() for actor in actors])
+    reads, read = [], ray_internals.worker_rows
+    monkeypatch.setattr(ray_internals, "worker_rows", lambda: reads.append(1) or read())
+    spared, ptrace = freeze(users.pid.remote()), ctypes.CDLL(None).ptrace
+    try:
+        if ptrace(seize, pid, None, None) or ptrace(interrupt, pid, None, None):
+            unavailable("This system doesn't allow ptrace.")
+        until(lambda: watched.is_stopped)
+        before, held_up_s = len(reads), watchdog.stopped_s()
+        until(lambda: watchdog.stopped_s() > held_up_s + 4 * clock.FROZEN_S)
+        assert not said and not watched.has_frozen and len(reads) <= before + 1
+    finally:
+        ptrace(detach, pid, None, None)
+        spared.kill()
+        for actor in actors:
+            ray.kill(actor)
+
+
+def test_a_thousand_nodes_cost_few_readings_and_tasks(monkeypatch):
+    keys, reads = [number.to_bytes(4) for number in range(1000)], []
+    rows = [SimpleNamespace(actor_id=key, address=SimpleNamespace(node_id=key)) for key in keys]
+    (dog := watchdog._Watchdog()).stop()
+    monkeypatch.setattr(watchdog, "_actors", {key.hex(): watchdog.Watched(False) for key in [*keys, b"dead"]})
+    monkeypatch.setattr(ray_internals, "live_actor_rows", lambda: reads.append(1) or rows)
+    for _ in range(5):
+        dog._tables = watchdog._Tables()
+        dog._other_nodes = dog._nodes_with_actors()
+    assert (len(dog._other_nodes), len(reads), dog._task_s) == (1000, 2, 20)
 
 
 def is_named(process, *names):

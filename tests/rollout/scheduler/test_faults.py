@@ -21,10 +21,12 @@ from tests.rollout.scripted import (
     until_called,
     until_gone,
 )
+from tests.store.processes import units_of
 from tests.waiting import until_async
 from tidemill import SchedulerConfig, Task, TidemillError, Workflow, store
 from tidemill.rollout.scheduler.elastic import ElasticScheduler
-from tidemill.run.actors.run_store import RunStore
+from tidemill.rollout.scheduler.time_limit import TimeLimit
+from tidemill.run.actors import run_store as run_stores
 from tidemill.store.config import StoreConfig
 
 pytestmark = pytest.mark.slow
@@ -68,13 +70,18 @@ async def test_a_task_whose_runner_dies_is_retried_on_a_live_one(model, tmp_path
 
 
 async def test_a_runner_that_is_frozen_past_its_attempts_limit_is_replaced_for_free(model, tmp_path, caplog):
-    async with started(model, max_timeout=1, max_retry_times=0) as scheduler:
-        (status,), _ = await run(scheduler, scripted(tmp_path / "log", "freeze", Plain))
+    async with started(model, max_retry_times=0) as scheduler:
+        await run(scheduler, Task(Plain))  # so that nothing is left to import
+        usual, scheduler._queue.limit = scheduler._queue.limit, TimeLimit(SchedulerConfig(max_timeout=1))
+        scheduler.schedule([scripted(tmp_path / "log", "freeze", Plain)], 1)
+        assert scheduler.waiting_for()[0]["limit"] == 1
+        scheduler._queue.limit = usual  # for the attempt on the new runner
+        (status,), _ = await scheduler.get_results(1)
     assert (status.ok, status.attempts, status.timeouts, status.interruptions) == (True, 1, 0, 1)
     assert f"ray::Runner (pid {pids(tmp_path / 'log')[0]}) has frozen" in caplog.text
 
 
-async def test_a_store_that_only_a_runner_cannot_reach_is_replaced_and_fails_no_task(model, tmp_path):
+async def test_a_store_that_a_runner_cannot_reach_is_replaced_only_if_it_is_broken(model, tmp_path, monkeypatch):
     class Writes(Scripted):
         async def run_async(self):
             (experience,) = await super().run_async()
@@ -86,16 +93,23 @@ async def test_a_store_that_only_a_runner_cannot_reach_is_replaced_and_fails_no_
 
     with store.serve() as gone:
         pass
+    servers = []
+    monkeypatch.setattr(run_stores, "serve", lambda **options: servers.append(store.serve(**options)) or servers[-1])
+    monkeypatch.setattr(run_stores, "until_broken", lambda _: asyncio.Event().wait())  # so that only a probe can tell
     scheduler = ElasticScheduler(SchedulerConfig(max_retry_times=0), runners=1)
-    run_store = RunStore(StoreConfig(), scheduler.use_store, print)
-    scheduler._on_lost_store(run_store.report_lost)
+    run_store = run_stores.RunStore(StoreConfig(), scheduler.use_store, print)
+    scheduler.probe_store_with(run_store.probe)
     scheduler.use_engines({"engine": model})
     await scheduler.start()
     try:
         await run_store.use(lambda _: run(scheduler, scripted(tmp_path / "first", workflow=Writes)))
         await scheduler._pool.ready[0].actor.__ray_call__.remote(cut_off, gone.address)
+        (failed,), _ = await run_store.use(lambda _: run(scheduler, scripted(tmp_path / "cut off", workflow=Writes)))
+        assert "can't reach the store, though the driver can" in failed.message and failed.interruptions == 4
+
+        units_of(servers[0])[0].kill()
         scheduler.schedule([scripted(tmp_path / "log", workflow=Writes)], 1)
-        with pytest.raises(store.UnavailableError, match="Runner 0 can't write its rows"):
+        with pytest.raises(store.UnavailableError):
             await run_store.use(lambda _: asyncio.Event().wait())
         assert (len(pids(tmp_path / "log")), len(scheduler.pending_tasks)) == (1, 1)
         await run_store.close()

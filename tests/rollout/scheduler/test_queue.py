@@ -7,7 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from tidemill.core.experience import EID, Experience
 from tidemill.rollout.config import SchedulerConfig
 from tidemill.rollout.results import Outcome, RolloutResult
-from tidemill.rollout.scheduler.queue import FREEZES_TO_CHARGE, LOST_NODES_TO_CHARGE, Queue
+from tidemill.rollout.scheduler.queue import CUT_OFFS_TO_FAIL, FREEZES_TO_CHARGE, LOST_NODES_TO_CHARGE, Queue
 from tidemill.rollout.scheduler.scheduler import leading_number
 
 RUNNERS, BATCHES, PICKS = st.integers(0, 2), st.sampled_from([0, 1, "1/eval"]), st.integers(0, 30)
@@ -236,6 +236,30 @@ def test_a_lost_store_never_fails_a_task():
     succeed(tasks, *tasks.assign(0))
     (status,), _ = tasks.take(0)
     assert (status.ok, status.attempts, status.interruptions) == (True, 1, 30)
+
+
+def cut_off(tasks, attempt, now=0):
+    tasks.finish(attempt.runner, attempt.id, failure := outcome(0, [0], [0], lost_store="address"))
+    tasks.cut_off(attempt, failure, now)
+
+
+def test_a_runner_that_is_cut_off_from_the_store_rests_while_another_can_work():
+    tasks = queue(2, max_concurrent_tasks=1)
+    for _ in range(2):
+        tasks.add(0, None, 1, step=0, is_async=True)
+    first, _ = tasks.assign(0)
+    cut_off(tasks, first)
+    assert tasks.assign(1) == []
+    assert [each.runner for each in tasks.assign(61)] == [first.runner]
+
+
+def test_a_task_fails_if_it_meets_only_runners_that_are_cut_off():
+    tasks = queue(max_retry_times=3)
+    tasks.add(0, None, 1, step=0, is_async=True)
+    for _ in range(CUT_OFFS_TO_FAIL):
+        cut_off(tasks, *tasks.assign(0))
+    (status,), _ = tasks.take(0)
+    assert (status.ok, status.attempts, status.interruptions, tasks.assign(0)) == (False, 1, 4, [])
 
 
 def test_a_subtask_that_needs_a_runner_to_itself_takes_all_of_its_slots():

@@ -3,11 +3,13 @@
 import contextlib
 import inspect
 import math
+import os
 from collections.abc import Iterator, Sequence
 
 from tidemill.cluster.config import FleetConfig
 from tidemill.cluster.provider import Provider
 from tidemill.cluster.providers.local import LocalProvider
+from tidemill.cluster.providers.sbatch_options import sbatch_warnings
 from tidemill.cluster.providers.slurm import SlurmProvider
 from tidemill.cluster.runtime import ray_internals
 from tidemill.core.errors import InputError, UserCodeError, listing, quote
@@ -22,6 +24,10 @@ def check_provider(config: FleetConfig) -> None:
         SlurmProvider(config).check()
     elif config.provider not in BUILT_IN:
         _user_class(config)
+
+
+def provider_warnings(config: FleetConfig) -> list[str]:
+    return [*sbatch_warnings(config, os.environ)] if config.provider == "slurm" else []
 
 
 @contextlib.contextmanager

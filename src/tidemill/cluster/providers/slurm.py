@@ -17,7 +17,7 @@ from tidemill.cluster.autoscale.block_table import SHUTDOWN_GRACE_S
 from tidemill.cluster.config import FleetConfig
 from tidemill.cluster.provider import Job, JobStatus
 from tidemill.cluster.providers.job_script import job_script
-from tidemill.cluster.providers.sbatch_options import counts_gpus_per_job, sbatch_options
+from tidemill.cluster.providers.sbatch_options import counts_gpus_per_job, sbatch_environment, sbatch_options
 from tidemill.cluster.runtime.own_job import LISTEN
 from tidemill.cluster.runtime.slurm_commands import clean_environment, run_command
 from tidemill.cluster.strategy import BlockState
@@ -59,7 +59,7 @@ class SlurmProvider:
             )
         command = ["sbatch", "--test-only", *self._options()]
         try:
-            run_command(command, job_script([], ["true"]))
+            run_command(command, job_script([], ["true"]), self._environment())
         except (InputError, OSError) as error:
             if "not available" not in str(error):  # a real job would wait, and say what for
                 raise InputError(f"fleet: Slurm refuses the job. {error}") from None
@@ -89,7 +89,7 @@ class SlurmProvider:
         command = ["sbatch", *self._options(), "--parsable", f"--output={log}", f"--error={log}"]
         # Preemption signals only steps. A block of several nodes has one already, and drains as a whole.
         script = job_script(self._config.setup, job.command, self._other_nodes(job), LISTEN)
-        output = run_command(command, script, clean_environment() | dict(job.environment), self._watchdog_pipe)
+        output = run_command(command, script, self._environment() | dict(job.environment), self._watchdog_pipe)
         if not (ids := re.findall(r"^(\d+)(?:;|$)", output, re.M)):
             raise InputError(f"sbatch gave no job id: {output.strip()[-500:]}")
         return ids[-1]
@@ -120,6 +120,9 @@ class SlurmProvider:
 
     def _options(self) -> list[str]:
         return sbatch_options(self._config, self._name, os.environ)
+
+    def _environment(self) -> dict[str, str]:
+        return sbatch_environment(self._config, clean_environment())
 
     def _other_nodes(self, job: Job) -> list[list[str]]:
         if not (rest := job.nodes - 1):

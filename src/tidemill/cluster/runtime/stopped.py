@@ -6,7 +6,7 @@ The kernel is asked, and not the process. So one that is busy, holds the GIL or 
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import psutil
@@ -16,6 +16,7 @@ from tidemill.cluster.runtime import supervisor
 RAY_SERVERS = ("raylet", "gcs_server")
 # A younger process may not have taken its name yet.
 _SETTLED_S = 30.0
+_LOOK_S = 0.9
 
 _settled: dict[int, psutil.Process | None] = {}  # None for one that has nothing to do with Ray
 
@@ -34,6 +35,8 @@ class StoppedProcess(NamedTuple):
     job: str | None
     """The Ray job that it was started for."""
     is_supervisor: bool
+    is_traced: bool
+    """Whether a debugger or profiler holds it. It is then held up, but has not frozen."""
 
 
 def is_stopped(process: psutil.Process) -> bool:
@@ -42,8 +45,25 @@ def is_stopped(process: psutil.Process) -> bool:
     return False
 
 
-def stopped_processes(after_s: float = 0) -> list[StoppedProcess]:
-    time.sleep(after_s)
+def frozen_cpu_s(process: psutil.Process) -> float | None:
+    """Its CPU time, if a signal has stopped it. While that stays the same, it has not run."""
+    with contextlib.suppress(psutil.Error):
+        if process.status() == psutil.STATUS_STOPPED:
+            return sum(process.cpu_times()[:2])
+    return None
+
+
+def wait_for_stopped(timeout_s: float, known: Collection[StoppedProcess]) -> list[StoppedProcess]:
+    """All that are stopped, once any is that is not `known`, or at the timeout. It never returns at once."""
+    deadline = time.monotonic() + timeout_s
+    while True:
+        time.sleep(_LOOK_S)
+        found = stopped_processes()
+        if time.monotonic() >= deadline or any(each not in known for each in found):
+            return found
+
+
+def stopped_processes() -> list[StoppedProcess]:
     found = []
     for process in filter(is_stopped, _candidates()):
         with contextlib.suppress(psutil.Error):
@@ -102,4 +122,5 @@ def _describe(process: psutil.Process) -> StoppedProcess:
         node=next((each.partition("=")[2] for each in flags if each.startswith("--node_id=")), None),
         job=process.environ().get("RAY_JOB_ID"),
         is_supervisor=supervisor.__file__ in process.cmdline(),
+        is_traced=process.status() == psutil.STATUS_TRACING_STOP,
     )

@@ -13,6 +13,7 @@ from tidemill.rollout.config import SchedulerConfig
 from tidemill.rollout.messages import BatchId, Routes
 from tidemill.rollout.results import Status
 from tidemill.rollout.scheduler.scheduler import Scheduler, leading_number
+from tidemill.rollout.scheduler.store_reach import StoreProbe
 from tidemill.rollout.scheduler.work import RUNNERS_OWN_STATE
 from tidemill.workflows.finished import FinishedEpisode
 from tidemill.workflows.workflow import Task
@@ -45,6 +46,10 @@ class ElasticScheduler(Scheduler):
     def use_store(self, address: str) -> None:
         self._routes = Routes(self._routes.engines, address)
         self._pool.route(self._routes)
+
+    def probe_store_with(self, probe: StoreProbe) -> None:
+        """It is asked whenever a runner can't reach the store."""
+        self._pool.store_reach.probe = probe
 
     def send_episodes_to(self, listener: Callable[[int, FinishedEpisode], None]) -> None:
         """It gets those that finish before their group, each with its task's number."""

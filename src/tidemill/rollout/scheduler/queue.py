@@ -9,6 +9,7 @@ its own, where a fault can be no other's. So the attempts at a task are bounded,
 """
 
 import heapq
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
@@ -28,6 +29,8 @@ _LOST_NODES_TO_SUSPECT, LOST_NODES_TO_CHARGE = 5, 10
 _FREEZES_TO_SUSPECT, FREEZES_TO_CHARGE = 5, 10
 # An attempt that was held up for more than this share of its time is not judged by how it has ended.
 _HELD_UP_SHARE = 0.1
+# A runner that is cut off from a sound store rests while others can work. A subtask fails once it has met so many.
+_REST_S, CUT_OFFS_TO_FAIL = 60.0, 5
 
 
 @dataclass
@@ -44,6 +47,7 @@ class _RunnerLoad:
     cancelled: int = 0
     assigned: int = 0
     is_closed: bool = False
+    rests_until: float = -math.inf
 
 
 class Queue:
@@ -82,8 +86,10 @@ class Queue:
         if not self.waiting:
             self._exclusive, self._shared = [], []
             return []
+        runners = {n: r for n, r in self._runners.items() if r.rests_until <= now and self._may_take_more(r)}
+        runners = runners or self._runners
         # A runner that has yet to end a cancelled attempt may be stuck, so it is the last choice.
-        free = [(bool(r.cancelled), len(r.attempts), number) for number, r in self._runners.items() if self._is_free(r)]
+        free = [(bool(r.cancelled), len(r.attempts), number) for number, r in runners.items() if self._is_free(r)]
         heapq.heapify(free)
         started, heaps = [], [self._exclusive, self._shared]
         while free and (tops := [heap for heap in heaps if self._has_waiting(heap)]):
@@ -138,6 +144,19 @@ class Queue:
         """For so long, the attempts on that runner, or on all, may have been unable to go on."""
         for attempt in self.running.values() if runner is None else self.attempts_on(runner):
             attempt.held_up_s += seconds
+
+    def cut_off(self, attempt: Attempt, failure: Outcome, now: float) -> None:
+        """The attempt has ended for a lost store, which has since proved sound. Nothing was assigned in between."""
+        if runner := self._runners.get(attempt.runner):
+            runner.rests_until = now + _REST_S
+        subtask, task = attempt.subtask, attempt.subtask.task
+        subtask.cut_offs += 1
+        if subtask.cut_offs >= CUT_OFFS_TO_FAIL and subtask.priority in self.waiting:  # or it has been cancelled
+            del self.waiting[subtask.priority]
+            self._batches[task.batch].waiting.remove(subtask.priority)
+            task.attempts = max(task.attempts, subtask.failures + 1)
+            task.interruptions -= 1
+            self._finish_subtask(task, failure)
 
     def runner_ready(self, runner: int) -> None:
         self._runners[runner] = _RunnerLoad()

@@ -25,11 +25,11 @@ from tidemill.core.waiting import cancel, unless_set
 from tidemill.rollout.config import SchedulerConfig
 from tidemill.rollout.messages import IMPORT_S, Diagnosis, Routes
 from tidemill.rollout.payload import Payload
-from tidemill.rollout.results import Outcome
 from tidemill.rollout.scheduler import resources
 from tidemill.rollout.scheduler.drains import DrainWatcher
 from tidemill.rollout.scheduler.queue import Queue
 from tidemill.rollout.scheduler.runner_handle import RETRY_S, RunnerHandle
+from tidemill.rollout.scheduler.store_reach import StoreReach
 from tidemill.rollout.scheduler.work import Attempt
 from tidemill.serving.actor_errors import DEATHS, own_errors
 from tidemill.workflows.finished import FinishedEpisode
@@ -65,15 +65,13 @@ class RunnerPool:
         """The user's folders for nodes that lack them, or Ray's reference to those."""
         self.routes: Routes | None = None
         """If set, runners use its engines in place of the policy's replicas in `models`."""
-        self.on_lost_store: Callable[[str, str], None] = lambda address, error: None
-        """Is told of a store that a runner can't reach. No attempt starts until there are routes to another."""
-        self._lost_store: str | None = None
+        self.store_reach = StoreReach(queue, self._spawn, self.dispatch)
         self._watching = contextlib.ExitStack()
         self._counted = clock.now(), _held_up_s()
         self.replacements = 0
         self.fault: BaseException | None = None
-        self.on_episode: Callable[[int, FinishedEpisode], None] = lambda task, episode: None
         """Why the pool can't go on."""
+        self.on_episode: Callable[[int, FinishedEpisode], None] = lambda task, episode: None
 
     async def start(self, runners: int) -> None:
         self._numbers, self.fault = count(runners), None
@@ -107,9 +105,7 @@ class RunnerPool:
         self.routes = routes
         for handle in self.ready.values():
             handle.route(routes)
-        if self._lost_store not in (None, routes.store):
-            self._lost_store = None
-            self.dispatch()
+        self.store_reach.use(routes.store)
 
     def running_at(self, lease: NodeLease) -> int:
         return sum(len(self._queue.attempts_on(number)) for number in self._leased.get(lease, []))
@@ -132,7 +128,7 @@ class RunnerPool:
         """Send each runner what it must start and stop, in one call. Follows every change to the queue."""
         changes: dict[int, tuple[list[Attempt], list[Attempt]]] = defaultdict(lambda: ([], []))
         self._count_hold_ups()
-        for attempt in [] if self._lost_store else self._queue.assign(clock.now()):
+        for attempt in [] if self.store_reach.is_in_doubt else self._queue.assign(clock.now()):
             changes[attempt.runner][0].append(attempt)
         for attempt in cancelled:
             changes[attempt.runner][1].append(attempt)
@@ -152,12 +148,6 @@ class RunnerPool:
             held_up_s += elapsed_s
         if held_up_s:
             self._queue.hold_up(held_up_s)
-
-    def _finish(self, number: int, attempt: int, outcome: Outcome | None) -> None:
-        if outcome and outcome.lost_store and self.routes and outcome.lost_store == self.routes.store:
-            self._lost_store = outcome.lost_store
-            self.on_lost_store(outcome.lost_store, f"Runner {number} can't write its rows. {outcome.error}")
-        self._queue.finish(number, attempt, outcome)
 
     async def _supervise(self, runner: _SupervisedRunner) -> None:
         """Replace each of the runner's processes when it ends. Returns only when the runner's lease has ended."""
@@ -279,7 +269,9 @@ class RunnerPool:
             self._count_hold_ups()
             for attempt_id, payload in outcomes:
                 attempt = queue.running.get(attempt_id)
-                self._finish(number, attempt_id, handle.unpack_outcome(payload, attempt) if attempt else None)
+                outcome = handle.unpack_outcome(payload, attempt) if attempt else None
+                if queue.finish(number, attempt_id, outcome) and attempt and outcome and outcome.lost_store:
+                    self.store_reach.report(attempt, outcome, handle.location["node"])
             self.states[number].update(state)
             if outcomes and queue.is_idle(number):
                 self.states[number]["terminate_time"] = time.time()

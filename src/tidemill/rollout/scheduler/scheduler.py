@@ -175,10 +175,6 @@ class Scheduler:
     def get_runner_state(self, runner_id: int) -> dict[str, Any]:
         return dict(self._pool.states.get(runner_id, {}))
 
-    def _on_lost_store(self, callback: Callable[[str, str], None]) -> None:
-        """`callback` gets the address of a store that a runner can't reach, and the error. It must bring another."""
-        self._pool.on_lost_store = callback
-
     def _schedule(self, tasks: Iterable[Task], batch_id: BatchId, step: int | None) -> list[int]:
         workflows: dict[object, tuple[type[Workflow], Payload]] = {}
         prepared = []

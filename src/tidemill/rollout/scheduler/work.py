@@ -72,6 +72,8 @@ class Subtask:
     """How often its node has left while it ran."""
     freezes: int = 0
     """How often its runner has frozen, or it has failed after it was held up."""
+    cut_offs: int = 0
+    """How often its runner could not reach a store that was sound."""
 
     @property
     def priority(self) -> Priority:

@@ -43,10 +43,16 @@ class RunStore:
             self._watch.result()
         return await unless_raised(work(self.client), asyncio.shield(self._watch))
 
-    def report_lost(self, address: str, error: str) -> None:
-        """Another process can't reach the store at that address. It counts as broken from now on."""
-        if address == self.address and not self._lost.done():
-            self._lost.set_result(error)
+    async def probe(self, address: str) -> bool:
+        """Whether the store at that address is sound. If it is not, it counts as broken from now on."""
+        try:
+            with connect(address) as client:  # with new connections, as a runner's would be
+                await client._probe_async()
+        except UnavailableError as error:
+            if address == self.address and not self._lost.done():
+                self._lost.set_result(str(error))
+            return False
+        return True
 
     async def retry_if_lost(
         self, step: int, work: Callable[[], Awaitable[None]], abandon: Callable[[], Awaitable[None]] | None = None

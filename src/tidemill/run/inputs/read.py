@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from tidemill.cluster.config import FleetConfig
+from tidemill.cluster.providers import provider_warnings
 from tidemill.cluster.runtime.private import is_connected
 from tidemill.core.commands import named_files
 from tidemill.core.errors import InputError
@@ -95,7 +96,7 @@ async def data_warnings(
     check_chat: Callable[[ChatUse], Awaitable[list[str]]],
 ) -> list[str]:
     """`measure` and `check_chat` ask the model's tokenizer."""
-    warnings = []
+    warnings = provider_warnings(inputs.config.fleet)
     for source in inputs.sources:
         warnings += await check_chat(chat_use(source))
         for file in source.files:

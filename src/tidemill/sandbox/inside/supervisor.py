@@ -23,6 +23,8 @@ from importlib import import_module
 
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE = 1, 4
 _CHECK_EVERY_S = 0.02
+# A longer gap between two checks is a suspension. Only so many are left out, in case a program can cause them.
+_GAP_S, _MOST_GAPS = 1.0, 10
 _KERNEL_BYTES_PER_FILE = 1024
 _MAX_REPORT_BYTES = 2**26
 
@@ -58,7 +60,8 @@ class Usage:
     """What all of a program's processes use together. The kernel's own limits are for each alone."""
 
     def __init__(self) -> None:
-        self._started = time.monotonic()
+        self._started = self._checked = time.monotonic()
+        self._own_s, self._gaps = _own_seconds(), 0
         self._running_ns: dict[str, int] = {}
         self._waiting_ns: dict[str, int] = {}
 
@@ -75,8 +78,24 @@ class Usage:
                     for thread in threads:
                         times = map(int, _read(f"/proc/{pid}/task/{thread}/schedstat").split())
                         self._running_ns[thread], self._waiting_ns[thread], _ = times
-        clock = time.monotonic() - self._started
+        clock = self._clock()
         return clock, max(sum(self._running_ns.values()) / 1e9, clock - sum(self._waiting_ns.values()) / 1e9), memory
+
+    def _clock(self) -> float:
+        """Without suspensions. A wait for a busy CPU is none, so a program gains nothing by loading the machine."""
+        own_s, now = _own_seconds(), time.monotonic()
+        if (gap_s := (now - self._checked) - (own_s - self._own_s)) > _GAP_S and self._gaps < _MOST_GAPS:
+            self._started += gap_s
+            self._gaps += 1
+        self._checked, self._own_s = now, own_s
+        return now - self._started
+
+
+def _own_seconds() -> float:
+    """For how long this process has run, or has waited for a CPU."""
+    with suppress(OSError):  # a kernel may keep no such count
+        return sum(map(int, _read("/proc/self/schedstat").split()[:2])) / 1e9
+    return 0.0
 
 
 def _read(path: str) -> bytes:

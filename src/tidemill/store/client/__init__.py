@@ -17,7 +17,7 @@ from tidemill.store.client.context import ClientContext, checked_name, integer
 from tidemill.store.client.transport_pool import TransportPool
 from tidemill.store.client.writing import Group, NewRows
 from tidemill.store.codec.columns import Cells, Column, from_cells, to_tensordict
-from tidemill.store.errors import StoreError
+from tidemill.store.errors import StoreError, UnavailableError
 from tidemill.store.meta import BatchMeta, pick
 from tidemill.store.protocol import wire
 from tidemill.store.protocol.address import Address
@@ -154,6 +154,16 @@ class Client:
         responses = yield [StoreRequest(each, wire.GetStats()) for each in self._context.address.controllers]
         return total([part for response in responses if (part := response.checked().stats)])
 
+    @_blocking
+    def _probe(self) -> Operation[None]:
+        """Raises `UnavailableError` unless every process answers, and no controller has lost a unit."""
+        address = self._context.address
+        requests = [StoreRequest(each, wire.GetStats()) for each in address.controllers]
+        for response in (yield [*requests, *(StoreRequest(each, wire.Verify([])) for each in address.units)]):
+            stats = response.checked().stats
+            if stats and (lost := [unit.endpoint for unit in stats.units if not unit.alive]):
+                raise UnavailableError(f"The store has lost its unit at {lost[0]}.")
+
     put_async = _async_twin(put)
     get_meta_async = _async_twin(get_meta)
     get_data_async = _async_twin(get_data)
@@ -164,6 +174,7 @@ class Client:
     clear_async = _async_twin(clear)
     lost_rows_async = _async_twin(lost_rows)
     stats_async = _async_twin(stats)
+    _probe_async = _async_twin(_probe)
 
     def close(self) -> None:
         """Disconnect, which ends this client's leases. No call may be in progress. A later call connects again."""
