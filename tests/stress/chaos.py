@@ -1,6 +1,6 @@
 """Kills and freezes a run's processes, and damages its files, at random moments. Then it checks the record. Linux only.
 
-    python -m tests.stress.chaos [--faults 50] [--seed 0] [--only FAULT ...] [--set KEY=VALUE] [--json]
+    python -m tests.stress.chaos [--faults 50] [--seed 0] [--only FAULT ...] [--set KEY=VALUE] [--fork] [--json]
 
 The run is asynchronous, with a tiny model, two ranks, two engines and two storage units. Add
 `--set train.take_ready=true` for the other mode. A fault comes at any moment of a step, while a checkpoint is written,
@@ -13,6 +13,7 @@ It fails unless the run finishes, every frozen process is replaced, no process i
 import argparse
 import contextlib
 import json
+import os
 import random
 import re
 import subprocess
@@ -26,6 +27,7 @@ from pathlib import Path
 import psutil
 
 from tests import project, tiny
+from tests.forking import fork_server
 from tests.stress import checks
 from tests.stress.checks import GROUP_SIZE, MAX_STALENESS, ROWS, TASKS_PER_STEP
 from tidemill.cluster.runtime.environment import adopt_orphans, kill_descendants
@@ -52,7 +54,7 @@ FAULTS = {
     "damage ledger": 1,
 }
 MOMENTS = ["in a step", "in a checkpoint", "in a recovery"]
-STEPS_PER_FAULT, TIMEOUT_S = 6, 400
+STEPS_PER_FAULT, TIMEOUT_S = 4, 300
 
 WORKFLOW = """
 import asyncio, pathlib, random
@@ -62,13 +64,14 @@ class TwoTurns(Workflow):
     is_async = True
 
     async def run_async(self):
-        while self.model.model_version >= int(pathlib.Path(__file__).with_name("gate").read_text()):
+        version = self.model.model_version
+        while version >= int(pathlib.Path(__file__).with_name("gate").read_text()):
             await asyncio.sleep(0.1)
         (first,) = await self.model.chat_async(self.task.messages)
-        await asyncio.sleep(random.expovariate(2 if random.random() < 0.02 else 50))  # a tool
+        await asyncio.sleep(random.expovariate(1 if random.random() < 0.02 else 50))  # a tool
         turn = [{"role": "assistant", "content": first.response_text}, {"role": "user", "content": "Go on."}]
         (second,) = await self.model.chat_async(self.task.messages + turn)
-        await asyncio.sleep(random.expovariate(2) if random.random() < 0.01 else 0)  # a grader
+        await asyncio.sleep(random.expovariate(1) if random.random() < 0.01 else 0)  # a grader
         second.eid.step, second.reward = 1, random.random()
         for each in (first, second):  # for the checks, by a way that doesn't pass through the trainer
             each.info["step_info"] = {"versions": each.versions.tolist()}
@@ -89,6 +92,7 @@ class Chaos:
         settings += ["scheduler.runner_per_model=1", "scheduler.max_retry_times=3", *overrides]
         self._command = [*project.TIDEMILL, "train", config, "--out", self._out, *(f"--set={s}" for s in settings)]
         self._frozen: list[psutil.Process] = []
+        self._of_dead_drivers: set[psutil.Process] = set()
         self._damaged: set[Path] = set()
         self._seen: dict[int, dict] = {}  # the first line of metrics of each step
         self._may_differ: set[int] = set()  # the steps that damage may have had sampled again
@@ -103,7 +107,7 @@ class Chaos:
             while not self._strike(*fault.split(), moment, gate):
                 moment = "in a step"
             self.counts.update(["faults", fault])
-            print(f"{number}: {fault}, {moment}, after step {len(self._metrics())}", file=sys.stderr, flush=True)
+            print(f"{number}: {fault}, {moment}, after step {self._step()}", file=sys.stderr, flush=True)
         self._until(lambda: not any(map(_is_alive, self._frozen)), "the end of every frozen process")
         self._open_gate_to(self._steps + 1)
         if self._driver.wait(TIMEOUT_S):
@@ -123,13 +127,13 @@ class Chaos:
         """Returns False if the victim has ended first."""
         if moment != "in a recovery" or action == "damage":
             first = gate - STEPS_PER_FAULT + MAX_STALENESS + 1  # the first step that had to wait for the gate
-            self._until(lambda: len(self._metrics()) >= first, "a further step")
+            self._until(lambda: self._step() >= first, "a further step")
         time.sleep(self._random.uniform(0, {"in a step": 0.3, "in a checkpoint": 0, "in a recovery": 3}[moment]))
         kind = self._random.choice(["rank", "rank", "driver"]) if action == "damage" else target
         victims = self._until(lambda: self._processes(kind), f"any {kind}")
         if moment == "in a checkpoint":
             deadline = time.monotonic() + 2
-            self._until(lambda: self._is_saving() or time.monotonic() > deadline, "a checkpoint", every_s=0.002)
+            self._until(lambda: self._is_saving() or time.monotonic() > deadline, "a checkpoint", every_s=0.005)
         was_saving = self._is_saving()
         # The last line may be of a step whose record is still on its way into the journal.
         self._seen = {line["step"]: line for line in self._metrics()[:-1]} | self._seen
@@ -148,6 +152,7 @@ class Chaos:
         self.counts["during a checkpoint"] += was_saving
         if kind == "driver" and action != "pause":
             self._driver.wait()
+            self._of_dead_drivers = {each for kind in TITLES for each in self._processes(kind)} | self._of_dead_drivers
             self._start()
         return True
 
@@ -205,17 +210,20 @@ class Chaos:
     def _metrics(self) -> list[dict]:
         return project.lines(self._out / "metrics.jsonl")
 
+    def _step(self) -> int:
+        return path.read_bytes().count(b"\n") if (path := self._out / "metrics.jsonl").exists() else 0
+
     def _is_saving(self) -> bool:
         return (folder := self._out / "checkpoints").exists() and any(map(is_partial, folder.iterdir()))
 
     def _processes(self, kind: str) -> list[psutil.Process]:
-        driver, found = psutil.Process(self._driver.pid), []
         if kind == "driver":
-            return [driver]
-        for process in [driver, *driver.children(recursive=True)]:
+            return [psutil.Process(self._driver.pid)]
+        found = []
+        for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 is_of_kind = kind == "all" or " ".join(process.cmdline()).startswith(f"ray::{TITLES[kind]}")
-                if is_of_kind and process not in self._frozen:
+                if is_of_kind and process not in self._frozen and process not in self._of_dead_drivers:
                     found.append(process)
         return found
 
@@ -242,6 +250,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", nargs="+", choices=FAULTS, help="just these faults, in this order")
     parser.add_argument("--set", action="append", default=[], help="for the run, such as engine.replicas=1")
+    parser.add_argument("--fork", action="store_true", help="fork Ray's workers, which makes recoveries much quicker")
     parser.add_argument("--json", action="store_true", help="end with the figures as one JSON object")
     arguments = parser.parse_args()
     shuffler, hundred = random.Random(arguments.seed), [*Counter(FAULTS).elements()]
@@ -252,7 +261,9 @@ def main() -> None:
         chaos = Chaos(Path(scratch), arguments.only or faults[: arguments.faults], arguments.seed, arguments.set)
         started = time.monotonic()
         try:
-            chaos.run()
+            with fork_server() if arguments.fork else contextlib.nullcontext({}) as environment:
+                os.environ.update(environment)
+                chaos.run()
             failures = list(chaos.failures())
         except (RuntimeError, subprocess.TimeoutExpired) as error:
             failures = [str(error)]

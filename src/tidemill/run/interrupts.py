@@ -86,7 +86,9 @@ def run_stoppable(
                 future.set_result(result)
         try:
             running.result()
-        except (Stopped, asyncio.CancelledError):
+        except (Stopped, asyncio.CancelledError) as error:
+            if not (stop.is_set() or isinstance(error, Stopped)):  # which no signal has caused
+                raise
             raise KeyboardInterrupt from None
 
 
