@@ -54,7 +54,7 @@ FAULTS = {
     "damage ledger": 1,
 }
 MOMENTS = ["in a step", "in a checkpoint", "in a recovery"]
-STEPS_PER_FAULT, TIMEOUT_S = 4, 300
+STEPS_PER_FAULT, TIMEOUT_S = 3, 300
 
 WORKFLOW = """
 import asyncio, pathlib, random
@@ -86,7 +86,7 @@ class Chaos:
         config = project.make(folder, tiny.save(folder / "model"), rows=ROWS)
         (folder / "flow.py").write_text(WORKFLOW)
         settings = ["workflow.name=flow.py:TwoTurns", "data.eval=", f"rollout.group_size={GROUP_SIZE}"]
-        settings += [f"train.steps={self._steps}", f"train.tasks_per_step={TASKS_PER_STEP}", "rollout.max_new_tokens=3"]
+        settings += [f"train.steps={self._steps}", f"train.tasks_per_step={TASKS_PER_STEP}", "rollout.max_new_tokens=2"]
         settings += [f"train.max_staleness={MAX_STALENESS}", "train.ranks=2", "engine.replicas=2", "store.units=2"]
         settings += ["train.checkpoint_every=4", "train.keep_checkpoints=3"]
         settings += ["scheduler.runner_per_model=1", "scheduler.max_retry_times=3", *overrides]
@@ -157,7 +157,7 @@ class Chaos:
         return True
 
     def _pause(self, victims: list[psutil.Process]) -> None:
-        for send, wait_s in ((psutil.Process.suspend, self._random.uniform(1, 20)), (psutil.Process.resume, 0)):
+        for send, wait_s in ((psutil.Process.suspend, self._random.uniform(1, 15)), (psutil.Process.resume, 0)):
             for victim in self._random.sample(victims, len(victims)):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     send(victim)

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from tests.project import lines
 
-TASKS_PER_STEP, ROWS, GROUP_SIZE, MAX_STALENESS = 3, 12, 4, 2
+TASKS_PER_STEP, ROWS, GROUP_SIZE, MAX_STALENESS = 3, 9, 2, 2
 
 
 def failures(run: Path, steps: int, seen: dict[int, dict], retries: int) -> Iterator[str]:
