@@ -118,10 +118,10 @@ class RolloutCollector:
 
     async def clear(self, step: int, in_use: Collection[int] = ()) -> None:
         """Clear the rows of the steps up to this one that are not `in_use`, with any that a rejected attempt wrote."""
-        done = {each for each in self._steps_with_rows if each <= step and each not in in_use}
-        # An attempt that was cancelled may have written after its step was cleared.
-        steps, self._last_cleared = done.union(self._last_cleared).difference(in_use), done
-        self._steps_with_rows -= done
+        # The last ones again, since a cancelled attempt may have written late. After a roll-back, they may lie ahead.
+        steps = {each for each in self._steps_with_rows | self._last_cleared if each <= step and each not in in_use}
+        self._last_cleared = self._steps_with_rows & steps
+        self._steps_with_rows -= steps
         with contextlib.suppress(UnavailableError):  # this step is done, and the next one will find the fault too
             await self._store.use(lambda store: asyncio.gather(*(store.clear_async(global_step=it) for it in steps)))
 
