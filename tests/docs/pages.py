@@ -38,7 +38,7 @@ def cases(examples):
 def commands():
     lines = [line for _, block in blocks("sh") for line in block.replace("\\\n", "").splitlines()]
     lines += [line for page in PAGES for line in re.findall(r"`(python [^`]+)`", page.read_text())]
-    return list(dict.fromkeys(tuple(shlex.split(line, comments=True)) for line in lines))
+    return list(dict.fromkeys(filter(None, (tuple(shlex.split(line, comments=True)) for line in lines))))
 
 
 # A setting that names a user's code may stand in a sentence.

@@ -1,6 +1,7 @@
 """The client of vLLM and SGLang, against a stand-in that makes faults on demand."""
 
 import asyncio
+import sys
 import threading
 from contextlib import asynccontextmanager
 
@@ -91,7 +92,7 @@ async def test_aborted_replies_are_waited_for_as_long_as_they_keep_coming(fake, 
         return reply
 
     def wait_and_release(tasks, **options):
-        if "timeout" in options:
+        if sys._getframe(1).f_code.co_name == "_drain":
             turns.release()
         return wait(tasks, **options)
 
