@@ -118,7 +118,7 @@ def test_slow_tasks_are_trained_as_often_as_quick_ones_and_a_replay_gives_the_sa
     episodes, other = finished(tmp_path), ["train.take_ready=false", "train.max_staleness=0", "train.steps=12"]
     replayed = train(*other, "train.eval_every=4", out=tmp_path / "killed", callback=lambda line: line["step"] == 9)
     assert (
-        finished(tmp_path) == episodes and "From the journal, with no new sampling: 9 steps." in capsys.readouterr().out
+        finished(tmp_path) == episodes and "From the journal, with no new sampling: 9 steps" in capsys.readouterr().out
     )
     project.assert_equal_runs(replayed, run, atol=1e-6)
     assert sum(line["rollout/restored"] for line in replayed.metrics[1:]) == 19
