@@ -174,12 +174,9 @@ class Queue:
     def runner_froze(self, runner: int) -> None:
         """What was on the runner runs again, and is charged no retry."""
         for attempt in self.attempts_on(runner):
-            subtask = attempt.subtask
-            subtask.freezes += 1
-            if subtask.freezes < FREEZES_TO_CHARGE:
-                self._interrupt(attempt, exclusive=subtask.freezes >= _FREEZES_TO_SUSPECT)
-            else:
-                self._charge(attempt, attempt.failure("Its runner freezes again and again. Does it send SIGSTOP?"))
+            attempt.subtask.freezes += 1
+            error = "Its runner freezes again and again. Does it send SIGSTOP?"
+            self._lose(attempt, attempt.subtask.freezes, _FREEZES_TO_SUSPECT, FREEZES_TO_CHARGE, error)
         self._runners.pop(runner, None)
 
     def runner_stuck(self, runner: int, culprit: int | None, stack: str, now: float) -> None:
@@ -210,11 +207,9 @@ class Queue:
         for attempt in self.attempts_on(runner):
             subtask = attempt.subtask
             subtask.lost_nodes += 1
-            if subtask.lost_nodes < LOST_NODES_TO_CHARGE:
-                self._interrupt(attempt, exclusive=subtask.lost_nodes >= _LOST_NODES_TO_SUSPECT)
-            else:
-                causes = "It may need longer than a block lasts, or more memory than a node has."
-                self._charge(attempt, attempt.failure(f"Its node has left {subtask.lost_nodes} times. {causes}"))
+            causes = "It may need longer than a block lasts, or more memory than a node has."
+            error = f"Its node has left {subtask.lost_nodes} times. {causes}"
+            self._lose(attempt, subtask.lost_nodes, _LOST_NODES_TO_SUSPECT, LOST_NODES_TO_CHARGE, error)
         self._runners.pop(runner, None)
 
     def slots(self) -> int:
@@ -299,6 +294,13 @@ class Queue:
             self._batches[attempt.subtask.task.batch].running.remove(attempt.id)
         else:
             self._runners[attempt.runner].cancelled -= 1
+
+    def _lose(self, attempt: Attempt, losses: int, to_suspect: int, to_charge: int, error: str) -> None:
+        """Its subtask has now been lost so often in one way. The more often, the likelier it is the cause."""
+        if losses < to_charge:
+            self._interrupt(attempt, exclusive=losses >= to_suspect)
+        else:
+            self._charge(attempt, attempt.failure(error))
 
     def _charge(self, attempt: Attempt, failure: Outcome) -> None:
         attempt.subtask.exclusive = True  # it has cost a runner, and may again

@@ -15,9 +15,7 @@ from tidemill.run.folder.run_folder import Progress
 from tidemill.store.protocol.wire import FieldType
 
 
-class GroupRecord(msgspec.Struct, frozen=True, tag="group"):
-    """A task's finished group. Its frame's body has the values of its `fields`, one after another."""
-
+class _OfTask(msgspec.Struct, frozen=True):
     id: str
     """A task that is sampled again gets another."""
     task: str
@@ -27,20 +25,20 @@ class GroupRecord(msgspec.Struct, frozen=True, tag="group"):
     """The step that it was scheduled for."""
     versions: tuple[int, int] | None
     """The oldest and the newest policy version of its tokens, if any is known."""
+
+
+class GroupRecord(_OfTask, frozen=True, tag="group"):
+    """A task's finished group. Its frame's body has the values of its `fields`, one after another."""
+
     resampled: int
     status: dict[str, Any]
     fields: dict[str, tuple[FieldType, list[int]]]
     """The type of each field in the store, and its size in each row."""
 
 
-class EpisodeRecord(msgspec.Struct, frozen=True, tag="episode"):
+class EpisodeRecord(_OfTask, frozen=True, tag="episode"):
     """An episode that has finished before its group. Its frame's body is a `FinishedEpisode`'s data."""
 
-    id: str
-    task: str
-    number: int | None
-    step: int
-    versions: tuple[int, int] | None
     rollout: int
 
 
