@@ -250,7 +250,7 @@ def test_an_earlier_releases_checkpoint_of_a_vision_model_resumes(name, rank, tm
         peft.get_peft_model(module, peft.LoraConfig(r=rank, lora_alpha=32, target_modules="all-linear"))
     earlier = Trainer(model := LanguageModel(module), config)
     sweep.step(earlier, samples := sweep.sampled(model), 1e-3)
-    earlier.optimizer.save(tmp_path)
+    earlier.optimizer.begin_save(tmp_path).result()
 
     read_weights(tmp_path, evaluated := load(base, lora=LoraConfig(rank=rank)))
     moved = sweep.sampled(evaluated)

@@ -38,14 +38,15 @@ def checkpointer(path, **options):
 async def test_one_is_due_by_time_but_not_while_another_is_written(tmp_path, monkeypatch, options, seconds):
     def is_due_at(now):
         clock.monotonic = lambda: now
-        return run.checkpoints.is_due_by_time and not run.checkpoints.is_writing
+        return run.checkpoints.is_interim_due(False)
 
     monkeypatch.setattr("tidemill.run.checkpoints.time", clock := SimpleNamespace(monotonic=lambda: 0))
     run = checkpointer(tmp_path, **options)
     assert not is_due_at((seconds or 1e6) - 1) and is_due_at(seconds or 1e6) == bool(seconds)
+    assert run.checkpoints.is_interim_due(True)
     await run.checkpoints.save()
     await run.checkpoints.before_record()
-    assert not (is_due_at(1e9) or run.saved or run.folder.checkpoints())
+    assert not (is_due_at(1e9) or run.checkpoints.is_interim_due(True) or run.saved or run.folder.checkpoints())
     run.written.set_result({})
     await run.checkpoints.until_written()
     assert [each.step for each in run.saved] == [run.folder.checkpoint_step()] == [1]

@@ -196,7 +196,7 @@ def resumes(folder):
     own.mkdir()
     for trainer, place in ((sharded, folder), (whole, own)):
         step(trainer, fresh(), 1e-3)
-        trainer.optimizer.save(place)
+        trainer.optimizer.begin_save(place).result()
     torch.distributed.barrier()
     from_one.optimizer.load(own)
     from_two.optimizer.load(folder)

@@ -89,7 +89,7 @@ def test_the_kl_penalty_is_to_the_starting_model_after_a_resume_too(rank, device
 
     first, samples = make(), fresh()
     assert step(first, samples, 3e-3)["kl"] < 1e-8
-    first.optimizer.save(tmp_path)
+    first.optimizer.begin_save(tmp_path).result()
     resumed = make()
     resumed.optimizer.load(tmp_path)
     add_adapter(plain := tiny.module(), LoraConfig(rank=rank))
@@ -158,7 +158,7 @@ def test_offloading_changes_no_result_and_its_checkpoint_resumes_without_it(devi
     before = weights(usual)
     for ours in (offloaded, usual):
         step(ours, fresh(), 1e-3)
-    offloaded.optimizer.save(tmp_path)
+    offloaded.optimizer.begin_save(tmp_path).result()
     resumed.optimizer.load(tmp_path)
     reports = [step(ours, fresh(), 1e-3) for ours in (offloaded, usual, resumed)]
     assert all(each.is_cpu for each in [*offloaded.optimizer.tensors(), *offloaded._reference.weights])

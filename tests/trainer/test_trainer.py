@@ -215,7 +215,7 @@ def test_bfloat16_keeps_updates_that_are_too_small_for_it(device):
 def test_a_loaded_optimizer_continues_as_the_saved_one_does(dtype, device, tmp_path):
     first, second, samples = trainer("gpt2", device, dtype), trainer("gpt2", device, dtype), batch("gpt2")
     step(first, samples, 1e-3)
-    first.optimizer.save(tmp_path)
+    first.optimizer.begin_save(tmp_path).result()
     second.optimizer.load(tmp_path)
     for ours in (first, second):
         step(ours, samples[:4], 1e-3)

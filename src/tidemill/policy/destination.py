@@ -10,7 +10,6 @@ from safetensors import SafetensorError
 from tidemill.core.errors import InputError, RunError, first_line
 from tidemill.model.source import Pretrained
 from tidemill.run.folder import durable, saved_model
-from tidemill.run.folder.damage.checksums import Checksums
 from tidemill.run.folder.run_folder import RunFolder
 
 
@@ -24,8 +23,7 @@ def write_model(
         with durable.atomic_write(folder) as partial:
             partial.mkdir()
             write(partial)
-            durable.write_json(partial / saved_model.MARKER, {"step": step, "merged": merged})
-            Checksums.compute(partial).write(partial)
+            saved_model.mark_complete(partial, step, merged)
             if earlier is not None:
                 return saved_model.set_aside(folder, earlier, partial)
             if folder.exists():

@@ -44,15 +44,12 @@ class Checkpointer:
         self.may_save = True
         """False between an update and its record, and once saving has failed."""
 
-    @property
-    def is_due_by_time(self) -> bool:
+    def is_interim_due(self, is_journal_large: bool) -> bool:
+        """Never while another is being written, since the step would wait for that."""
         if (every_s := self._config.checkpoint_every_s) is None:
             every_s = _EVERY_S if self._config.checkpoint_every else 0
-        return 0 < every_s <= time.monotonic() - self._saved_at
-
-    @property
-    def is_writing(self) -> bool:
-        return bool(self._writing and not self._writing.done())
+        is_writing = bool(self._writing and not self._writing.done())
+        return not is_writing and (is_journal_large or 0 < every_s <= time.monotonic() - self._saved_at)
 
     @property
     def is_skipping(self) -> bool:

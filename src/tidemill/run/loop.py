@@ -92,8 +92,9 @@ class Loop:
     async def run(self) -> None:
         """Train to the last step and write the model. If the run is stopped or can't go on, save and raise."""
         self._display.begin(self._progress.step, self._config.train.steps)
-        self._rewards = await in_thread(self._folder.held_out_rewards, self._line)
-        self._checkpoints.remember([*await in_thread(self._folder.metrics.read), self._line])
+        lines = [*await in_thread(self._folder.metrics.read), self._line]
+        self._rewards = await in_thread(self._folder.held_out_rewards, lines)
+        self._checkpoints.remember(lines)
         async with AsyncExitStack() as stack:  # each even if this is cancelled, since a roll-back may follow
             stack.push_async_callback(self._journal.close)
             stack.push_async_callback(self._checkpoints.until_written)
@@ -117,7 +118,7 @@ class Loop:
                 await self._finish_step()
                 if self._is_due(config.checkpoint_every) or await in_thread(self._is_new_best):
                     await self._checkpoint()
-                elif (self._checkpoints.is_due_by_time or self._journal.is_large) and not self._checkpoints.is_writing:
+                elif self._checkpoints.is_interim_due(self._journal.is_large):
                     await self._checkpoint(is_interim=True)
         except (Stopped, TidemillError) as error:
             await self._loader.cancel()

@@ -1,7 +1,7 @@
 """Tensors on disk, as any number of ranks wrote them, for any other number to read.
 
-One rank writes `STEM.safetensors`. Several write `STEM-00001-of-00002.safetensors` and so on, and a tensor is then its
-pieces in the files' order, joined along the first dimension. A scalar is the same in all of them.
+Each rank writes a shard, and a tensor is its pieces in the shards' order, joined along the first dimension. A scalar is
+the same in all of them.
 """
 
 import json
@@ -17,6 +17,8 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor
+
+from tidemill.trainer.shards import find_shards, shard_name
 
 WEIGHTS, OPTIMIZER = "weights", "optimizer"
 _PIECE_VALUES = 2**22
@@ -64,7 +66,7 @@ class ShardWriter:
 
 def write_shard(folder: Path, stem: str, tensors: Mapping[str, Tensor], rank: int, ranks: int) -> Checksums:
     """Of float32 tensors, a piece at a time: safetensors' own writer would first bring them all to the host."""
-    with (folder / (name := _name(stem, rank, ranks))).open("wb") as file:
+    with (folder / (name := shard_name(stem, rank, ranks))).open("wb") as file:
         file.write(header := safetensors_header(tensors, "F32"))
         crc32, released = zlib.crc32(header), 0
         for each in tensors.values():
@@ -119,13 +121,5 @@ class ShardReader:
 
 @contextmanager
 def opened(folder: Path, stem: str) -> Iterator[ShardReader]:
-    counts = [path.stem.rpartition("-")[2] for path in folder.glob(f"{stem}-*-of-*.safetensors")]
-    ranks = max((int(count) for count in counts if count.isdecimal()), default=1)
     with ExitStack() as stack:
-        yield ShardReader(
-            [stack.enter_context(safe_open(folder / _name(stem, rank, ranks), "pt")) for rank in range(ranks)]
-        )
-
-
-def _name(stem: str, rank: int, ranks: int) -> str:
-    return f"{stem}.safetensors" if ranks == 1 else f"{stem}-{rank + 1:05d}-of-{ranks:05d}.safetensors"
+        yield ShardReader([stack.enter_context(safe_open(shard, "pt")) for shard in find_shards(folder, stem)])

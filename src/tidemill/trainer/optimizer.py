@@ -108,9 +108,6 @@ class Optimizer:
         gradients = [each.grad for each in self._accumulators.values() if each.grad is not None]
         return self._rank.all_reduce(_squared_norm(gradients)).sqrt()
 
-    def save(self, folder: Path) -> None:
-        self.begin_save(folder).result()
-
     def begin_save(self, folder: Path) -> Future[checkpoint.Checksums]:
         """Passes can go on meanwhile, and the next `step` waits. The result comes once the files are on the disk."""
         self.until_read()

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tidemill.run.batches.plan import TaskCursor, plan_step
+from tidemill.run.batches.plan import TaskCursor, left_behind_after, plan_step
 from tidemill.run.config import LoopConfig
 
 
@@ -13,7 +13,7 @@ def test_every_task_is_trained_once_and_none_is_left_behind_twice(steps, size, r
         plan = plan_step(step, numbers.take(size), left_behind, config, ratio)
         assert plan.wait_for >= max(1, size * (1 - ratio) - 1e-6) and len(plan.numbers) < 3 * size
         finished = random.sample(plan.numbers, random.randint(plan.wait_for, len(plan.numbers)))
-        left_behind = dict.fromkeys({*left_behind, *plan.numbers} - set(finished), step)
+        left_behind = left_behind_after(step, left_behind, finished, set(plan.numbers) - set(finished))
         trained += finished
         ever_left += set(plan.numbers) - set(finished)
     assert sorted(trained) == list(range(steps * size))

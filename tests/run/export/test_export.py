@@ -31,7 +31,7 @@ def stopped_run(root, base, rank=0, learning_rate=1e-3, overrides=()):
     run.roll_back(describe(inputs) | {"models": digest_models(inputs.config)})
     model, trainer = sweep.trained(base, LoraConfig(rank=rank), learning_rate=learning_rate)
     with run.new_checkpoint(Progress(1), 1) as checkpoint:
-        trainer.optimizer.save(checkpoint)
+        trainer.optimizer.begin_save(checkpoint).result()
     return run.path, sweep.sampled(model)
 
 
@@ -122,7 +122,7 @@ def test_a_checkpoint_of_a_run_that_began_from_an_adapter_has_that_merged_in(tmp
     run.roll_back(describe(inputs))
     model = sweep.load_model(base, inputs.config.model)
     with run.new_checkpoint(Progress(1), 1) as checkpoint:
-        sweep.Trainer(model, sweep.TrainerConfig()).optimizer.save(checkpoint)
+        sweep.Trainer(model, sweep.TrainerConfig()).optimizer.begin_save(checkpoint).result()
     invoke("export", run.path, tmp_path / "out")
     assert sweep.gap(sweep.plain(tmp_path / "out"), sweep.sampled(model)) < sweep.TOLERANCE
 

@@ -5,7 +5,7 @@ import asyncio
 from tidemill.core.waiting import cancel
 from tidemill.run.batches.batch import Batch
 from tidemill.run.batches.collect import RolloutCollector
-from tidemill.run.batches.plan import TaskCursor, plan_step
+from tidemill.run.batches.plan import TaskCursor, left_behind_after, plan_step
 from tidemill.run.batches.ready import ReadyBatches
 from tidemill.run.config import RunConfig
 from tidemill.run.folder.run_folder import Progress
@@ -37,8 +37,7 @@ class RolloutLoader:
         cursor = TaskCursor(progress.position, progress.in_flight)
         cursor.remove([*ended, *batch.left_behind])
         progress.step, progress.position, progress.in_flight = batch.step, cursor.position, cursor.skipped
-        still = {number: step for number, step in progress.left_behind.items() if number not in ended}
-        progress.left_behind = still | dict.fromkeys(batch.left_behind, batch.step)
+        progress.left_behind = left_behind_after(batch.step, progress.left_behind, ended, batch.left_behind)
 
     async def cancel(self) -> None:
         """Cancel the tasks in progress. `next` starts again from the progress, and from what the journal has."""

@@ -6,7 +6,7 @@ and the slow tasks cost one wait together rather than one each.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
 from tidemill.run.config import LoopConfig
@@ -46,3 +46,10 @@ def plan_step(
         return StepPlan(step, [*left_behind, *fresh], len(left_behind) + len(fresh), dict(left_behind))
     optional = math.floor(round(len(fresh) * ratio, 9))  # 0.29 * 100 is just under 29
     return StepPlan(step, fresh, max(1, len(fresh) - optional), {})
+
+
+def left_behind_after(
+    step: int, before: Mapping[int, int], ended: Container[int], left: Iterable[int]
+) -> dict[int, int]:
+    """The tasks that wait for a later step, each with the step that has left it behind."""
+    return {number: since for number, since in before.items() if number not in ended} | dict.fromkeys(left, step)

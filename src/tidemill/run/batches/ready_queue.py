@@ -7,7 +7,8 @@ A complete group can be trained on while any of its tokens is within the bound. 
 and is then *held*: the last step for which its new tokens are certain to be good waits for it.
 """
 
-from collections import Counter
+import heapq
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -23,13 +24,19 @@ class Completion(NamedTuple):
 
 
 class ReadyQueue:
-    """Tasks are known by their numbers, and the lowest is the oldest."""
+    """Tasks are known by their numbers, and the lowest is the oldest.
+
+    A waiting step asks again whenever a group finishes, so those calls avoid going through every group.
+    """
 
     def __init__(self, config: LoopConfig) -> None:
         self._size, self._bound, self._last_step = config.tasks_per_step, config.max_staleness, config.steps
         self._running: set[int] = set()
         self._complete: dict[int, Completion] = {}
         self._held: dict[int, int] = {}  # with the step that waits for it
+        self._due: defaultdict[int, set[int]] = defaultdict(set)  # the same, by step
+        self._filtered: set[int] = set()
+        self._checked_step, self._unchecked = 0, set[int]()  # for expiry: the groups that have finished since
         self._has_succeeded = False
 
     def __len__(self) -> int:
@@ -45,14 +52,18 @@ class ReadyQueue:
     def finish(self, number: int, completion: Completion) -> None:
         self._running.remove(number)
         self._complete[number] = completion
+        self._unchecked.add(number)
+        if completion.is_filtered:
+            self._filtered.add(number)
         if completion.is_filtered or not completion.is_ok:
-            self._held.pop(number, None)
+            self._release(number)
 
     def hold(self, number: int, step: int) -> int:
         """For a task that starts again as that step begins, or later. Returns the step that waits for it."""
         if number not in self._held:
-            booked = Counter(self._held.values())
-            self._held[number] = max(it for it in range(step, self._horizon(step) + 1) if booked[it] < self._size)
+            steps = range(step, self._horizon(step) + 1)
+            self._held[number] = due = max(it for it in steps if len(self._due.get(it, ())) < self._size)
+            self._due[due].add(number)
         return self._held[number]
 
     def is_held(self, number: int) -> bool:
@@ -60,16 +71,18 @@ class ReadyQueue:
 
     def drop_filtered(self, most: int) -> list[int]:
         """Remove some of the filtered groups, which makes room for other tasks."""
-        dropped = sorted(number for number, each in self._complete.items() if each.is_filtered)[:most]
+        dropped = heapq.nsmallest(most, self._filtered)
         for number in dropped:
-            del self._complete[number]
+            self._pop(number)
         return dropped
 
     def restart_expired(self, step: int) -> dict[int, int]:
         """The tasks to sample again, each with the step that waits for it."""
-        expired = [number for number in sorted(self._complete) if self._steps_left(number, step) < 0]
+        candidates = self._unchecked if step == self._checked_step else self._complete
+        expired = sorted(number for number in candidates if self._steps_left(number, step) < 0)
+        self._checked_step, self._unchecked = step, set()
         for number in expired:
-            del self._complete[number]
+            self._pop(number)
         self.start(expired)
         return {number: self.hold(number, step) for number in expired}
 
@@ -80,7 +93,7 @@ class ReadyQueue:
             is_due = self._held.get(number) == step
             return not is_due, self._complete[number].is_filtered, self._steps_left(number, step) > 0, number
 
-        if len(self._complete) < self._size or any(self._held.get(number) == step for number in self._running):
+        if len(self._complete) < self._size or not self._running.isdisjoint(self._due.get(step, ())):
             return None
         chosen = (order := sorted(self._complete, key=urgency))[: self._size]
         # Failures are quick, and a step of nothing else may end the run.
@@ -93,8 +106,19 @@ class ReadyQueue:
 
     def remove(self, chosen: Iterable[int]) -> None:
         for number in chosen:
-            self._has_succeeded |= self._complete.pop(number).is_ok
-            self._held.pop(number, None)
+            self._has_succeeded |= self._pop(number).is_ok
+            self._release(number)
+
+    def _pop(self, number: int) -> Completion:
+        self._filtered.discard(number)
+        self._unchecked.discard(number)
+        return self._complete.pop(number)
+
+    def _release(self, number: int) -> None:
+        if number in self._held:
+            self._due[due := self._held.pop(number)].remove(number)
+            if not self._due[due]:
+                del self._due[due]
 
     def _horizon(self, step: int) -> int:
         """The last step that can use all the tokens which are sampled as this one begins."""

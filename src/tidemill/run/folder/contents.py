@@ -165,19 +165,19 @@ class RunContents:
         """The step of the last checkpoint, or 0 if there is none."""
         return max(map(step_of, self.checkpoints()), default=0)
 
-    def held_out_rewards(self, *unwritten: dict[str, Any]) -> dict[int, float]:
-        """Those that compare: since the reward's or the workflow's code last changed. It takes further lines too."""
+    def held_out_rewards(self, lines: list[dict[str, Any]] | None = None) -> dict[int, float]:
+        """Those that compare: since the reward's or the workflow's code last changed. `lines` stand for the metrics."""
         first = (self.stored_manifest() or {}).get("code_changed_at", 0)
-        return held_out_rewards(line for line in [*self._steps(), *unwritten] if line["step"] >= first)
+        return held_out_rewards(line for line in self._steps(lines) if line["step"] >= first)
 
     def best_step(self) -> int | None:
         """The step of the checkpoint that `train.keep_best` keeps, if that is set."""
         keeps_best = (self.stored_manifest() or {}).get("config", {}).get("train", {}).get("keep_best")
         return best_of(self.held_out_rewards(), map(step_of, self.checkpoints())) if keeps_best else None
 
-    def _steps(self) -> list[dict[str, Any]]:
+    def _steps(self, lines: list[dict[str, Any]] | None = None) -> list[dict[str, Any]]:
         """The metrics are read before they are verified."""
-        return [line for line in self.metrics.read() if isinstance(line.get("step"), int)]
+        return [line for line in lines or self.metrics.read() if isinstance(line.get("step"), int)]
 
     def _model_marker(self, model: Path | None = None) -> dict[str, Any]:
         with suppress(Damaged), reading(marker := (model or self.model) / saved_model.MARKER):

@@ -73,13 +73,16 @@ def describe(inputs: Inputs, stored_digests: Mapping[str, str] | None = None) ->
     }
 
 
-def differences(stored: Manifest, given: Manifest, *, resumable: bool = False) -> list[str]:
+def differences(stored: Manifest, given: Manifest, *, resumable: bool = False, only: str | None = None) -> list[str]:
     """The changes of config that would alter the run's meaning, or else the `resumable` ones that deserve a warning.
 
-    Its files may move: task files are known by their rows, and models by their digests.
+    With `only`, the changes of that key in any source. Files may move: task files are known by their rows, and
+    models by their digests.
     """
 
     def is_named(key: str, shown: str, may_change: bool, was: Any, now: Any) -> bool:
+        if only:
+            return key == only
         if stored.get("diverged") and key in _AGAINST_DIVERGENCE:
             return resumable
         if resumable:

@@ -4,7 +4,6 @@ from tidemill.core.errors import InputError, listing
 from tidemill.run.folder import durable
 from tidemill.run.folder.contents import ELSEWHERE, RunContents, step_of
 from tidemill.run.folder.damage import recovery
-from tidemill.run.folder.damage.checksums import Damaged
 from tidemill.run.folder.manifest import Manifest, differences
 
 LOCK = ".lock"
@@ -28,7 +27,8 @@ def check_folder(run: RunContents, manifest: Manifest) -> list[str]:
             f"{run.path} holds another run: {'; '.join(changes)}. {ELSEWHERE}, or undo that to resume.{further}"
         )
     if run.is_finished(run.last_step(manifest), manifest["config"]["model"]["lora"]["merge"]):
-        _check_records(run)
+        if damage := recovery.record_damage(run):  # it has no more need of its checkpoints
+            raise recovery.refusal(run, damage)
     else:
         _check_progress(run, stored, manifest["config"]["train"]["steps"])
     if run.saved_step():
@@ -51,16 +51,6 @@ def _check_changes(run: RunContents, stored: Manifest, manifest: Manifest) -> li
             "train anew, or raise train.steps or train.patience to go on from its weights."
         )
     return changes.allowed + changes.mended
-
-
-def _check_records(run: RunContents) -> None:
-    """Of a finished run, which has no more need of its checkpoints."""
-    try:
-        for checkpoint in run.checkpoints()[-1:]:
-            recovery.verified_progress(run, checkpoint)
-    except Damaged as damage:
-        if recovery.is_of_a_record(run, damage):
-            raise recovery.refusal(run, damage) from None
 
 
 def _check_progress(run: RunContents, stored: Manifest, steps: int) -> None:

@@ -80,7 +80,7 @@ class RunFolder(RunContents):
             return False
         stored, changes = self.stored_manifest() or {}, self.changes(manifest)
         is_compared = all(key in stored for key in ("code", "models")) and not stored.get("diverged")
-        rescored = [change for change in changes.allowed if "reward.timeout_s was" in change]
+        rescored = differences(stored, manifest, only="reward.timeout_s")
         return not is_compared or bool(differences(stored, manifest) or changes.refused or changes.mended or rescored)
 
     def roll_back(self, manifest: Manifest, warn: Callable[[str], None] = warnings.warn) -> Progress:
@@ -144,11 +144,7 @@ class RunFolder(RunContents):
         with durable.atomic_write(self.model) as partial:
             partial.mkdir()
             yield partial
-            durable.write_json(
-                partial / saved_model.MARKER,
-                {"step": step, "merged": merged} | ({"stopped_early": True} if is_early else {}),
-            )
-            Checksums.compute(partial).write(partial)
+            saved_model.mark_complete(partial, step, merged, is_early=is_early)
             if os.path.lexists(self.model):
                 kept = saved_model.set_aside(self.model, self.model_step(), partial)
                 say(f"The earlier model is now in {kept}. Delete it if you don't need it.")

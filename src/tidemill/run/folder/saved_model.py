@@ -1,4 +1,4 @@
-"""Making room for a run's new model, without losing the earlier one or what a user has put with it."""
+"""A saved model's folder: its marker, and making room for it without losing the earlier one or a user's files."""
 
 import os
 import shutil
@@ -7,6 +7,8 @@ from itertools import count
 from pathlib import Path
 
 from tidemill.model import files
+from tidemill.run.folder import durable
+from tidemill.run.folder.damage.checksums import Checksums
 
 MARKER = "tidemill.json"
 # Whatever a save may write. Beside other weights, one of these would change the model that they load as.
@@ -32,6 +34,12 @@ def has_any_weights(model: Path) -> bool:
 
 def is_of_the_model(name: str) -> bool:
     return any(fnmatch(name, pattern) for pattern in _OF_THE_MODEL)
+
+
+def mark_complete(model: Path, step: int, merged: bool, *, is_early: bool = False) -> None:
+    """Write the marker and the checksums, after all the model's own files."""
+    durable.write_json(model / MARKER, {"step": step, "merged": merged} | ({"stopped_early": True} if is_early else {}))
+    Checksums.compute(model).write(model)
 
 
 def set_aside(model: Path, step: int, successor: Path | None = None) -> Path:

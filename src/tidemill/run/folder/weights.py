@@ -89,12 +89,8 @@ def _latest(run: RunFolder) -> tuple[int, Path]:
 
 
 def _best(run: RunFolder) -> tuple[int, Path]:
-    try:
-        for checkpoint in run.checkpoints()[-1:]:
-            recovery.verified_progress(run, checkpoint)
-    except Damaged as damage:
-        if damage.file == run.metrics.path:
-            raise InputError(f"{damage} Restore it from a copy, or name a checkpoint in place of --best.") from None
+    if (damage := recovery.record_damage(run)) and damage.file == run.metrics.path:
+        raise InputError(f"{damage} Restore it from a copy, or name a checkpoint in place of --best.")
     if not (step := run.best_step()):
         kept = listing(each.name for each in run.checkpoints())
         raise InputError(f"{run.path} has no best checkpoint, which takes train.keep_best. Its checkpoints: {kept}.")

@@ -49,6 +49,16 @@ def verified_progress(run: RunContents, checkpoint: Path) -> Progress:
     return progress
 
 
+def record_damage(run: RunContents) -> Damaged | None:
+    """Of the ledger or the metrics, as far as the last checkpoint covers them."""
+    try:
+        for checkpoint in run.checkpoints()[-1:]:
+            verified_progress(run, checkpoint)
+    except Damaged as damage:
+        return damage if is_of_a_record(run, damage) else None
+    return None
+
+
 def is_of_a_record(run: RunContents, damage: Damaged) -> bool:
     return damage.file in (run.ledger.path, run.metrics.path)
 

@@ -13,6 +13,7 @@ from safetensors import safe_open
 from tidemill.core.errors import InputError
 from tidemill.run.folder import durable, saved_model
 from tidemill.run.folder.damage.checksums import FILE, Checksum, Checksums, Damaged, reading
+from tidemill.trainer.shards import find_shards
 
 _SLOW_TO_READ_BYTES = 2**26
 
@@ -20,7 +21,7 @@ _SLOW_TO_READ_BYTES = 2**26
 def verify_checkpoint(folder: Path, *, only_lengths: bool = False, only_weights: bool = False) -> None:
     checksums, stems = Checksums.read(folder), ("weights",) if only_weights else ("weights", "optimizer")
     if not checksums.files:
-        for shard in [each for stem in stems for each in _shards(folder, stem)]:
+        for shard in [each for stem in stems for each in find_shards(folder, stem)]:
             _verify_header(shard)
             if not only_lengths:
                 _verify_values(shard)
@@ -86,13 +87,6 @@ def _verify_text(file: Path) -> None:
             json.loads(text)
     if file.suffix == ".jinja" and (not text or b"\0" in text):
         raise Damaged(file, "it is no text")
-
-
-def _shards(folder: Path, stem: str) -> list[Path]:
-    counts = (path.stem.rpartition("-")[2] for path in folder.glob("*-of-*.safetensors"))
-    ranks = max((int(count) for count in counts if count.isdecimal()), default=1)
-    parts = [f"-{rank + 1:05d}-of-{ranks:05d}" for rank in range(ranks)] if ranks > 1 else [""]
-    return [folder / f"{stem}{part}.safetensors" for part in parts]
 
 
 def _verify_header(file: Path) -> None:
