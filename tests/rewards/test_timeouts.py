@@ -12,7 +12,7 @@ import pytest
 
 from tests.waiting import is_gone, until_async
 from tidemill import TidemillError
-from tidemill.core import clock
+from tidemill.core.process import clock
 from tidemill.core.scores import Completion
 from tidemill.rewards import pool
 from tidemill.rewards.config import RewardConfig, RewardPart

@@ -16,7 +16,7 @@ from tests.store.processes import controllers_of, units_of
 from tests.waiting import is_gone, until
 from tidemill import store
 from tidemill.cluster.runtime import watchdog
-from tidemill.core import clock
+from tidemill.core.process import clock
 from tidemill.run.actors import run_store
 from tidemill.run.loop import Loop
 from tidemill.run.result import Result

@@ -106,7 +106,7 @@ def test_steps_go_on_while_a_checkpoint_is_written_and_one_that_is_unfinished_or
 
 
 def test_a_trainer_that_dies_at_the_same_step_every_time_ends_the_run(tmp_path, model_folder, strike, monkeypatch):
-    monkeypatch.setattr("tidemill.core.restarts._IN_A_ROW", 2)
+    monkeypatch.setattr("tidemill.core.process.restarts._IN_A_ROW", 2)
     strike("_train_step", 1, last_rank, times=100)
     with pytest.raises(tidemill.TidemillError, match=r"(?s)died again and again.*estimated to need"):
         tidemill.train(project.make(tmp_path, model_folder))

@@ -11,7 +11,7 @@ import typer
 from tidemill import recipes
 from tidemill.cli import completion
 from tidemill.core.errors import InputError, TidemillError
-from tidemill.core.imports import collect_garbage_seldom
+from tidemill.core.process.imports import collect_garbage_seldom
 
 app = typer.Typer(
     help="Post-train language models by reinforcement learning. Start with `tidemill quickstart`.",

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from tidemill.core.errors import InputError, OutOfMemory, RunError, first_line, is_out_of_memory
 from tidemill.core.experience import Experience, Message
-from tidemill.core.waiting import interruptible_result
+from tidemill.core.process.waiting import interruptible_result
 from tidemill.model.language_model import LanguageModel, load_model
 from tidemill.model.source import Pretrained
 from tidemill.policy.destination import write_model

@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection
 
 import cloudpickle
 
-from tidemill.core import clock
+from tidemill.core.process import clock
 from tidemill.core.scores import Score
 from tidemill.core.user_code import describe
 from tidemill.rewards.function import Call, RewardFunction

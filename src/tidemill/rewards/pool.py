@@ -23,8 +23,8 @@ from typing import NamedTuple
 import psutil
 
 from tidemill.cluster.runtime.stopped import frozen_cpu_s, is_stopped
-from tidemill.core import clock
 from tidemill.core.errors import UserCodeError
+from tidemill.core.process import clock
 from tidemill.core.scores import Score
 from tidemill.rewards.function import Call
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from tidemill.core.errors import RunError
-from tidemill.core.waiting import in_thread
+from tidemill.core.process.waiting import in_thread
 from tidemill.run import divergence
 from tidemill.run.batches.metrics import prefixed
 from tidemill.run.components import Components

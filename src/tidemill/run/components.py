@@ -16,8 +16,8 @@ import psutil
 from tidemill.cluster.runtime import watchdog
 from tidemill.cluster.state import Node, live_nodes, own_node
 from tidemill.core.errors import DeviceError, RunError, TrainerLost
-from tidemill.core.restarts import RestartBudget
-from tidemill.core.waiting import cancel, unless_raised
+from tidemill.core.process.restarts import RestartBudget
+from tidemill.core.process.waiting import cancel, unless_raised
 from tidemill.rollout.scheduler.elastic import ElasticScheduler
 from tidemill.run.actors.auxiliary import AuxiliaryModels
 from tidemill.run.actors.learner_group import LearnerGroup

@@ -15,8 +15,8 @@ import msgspec
 from tidemill.cluster.autoscale.autoscaler import Autoscaler
 from tidemill.cluster.state import live_nodes, own_node, snapshot
 from tidemill.core.errors import OutOfMemory, RunError, TrainerLost
-from tidemill.core.restarts import RestartBudget
-from tidemill.core.waiting import in_thread, unless_raised
+from tidemill.core.process.restarts import RestartBudget
+from tidemill.core.process.waiting import in_thread, unless_raised
 from tidemill.run.actors.workload import fleet_for
 from tidemill.run.components import Components, starting_components
 from tidemill.run.folder import record

@@ -13,8 +13,8 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, cast
 
 from tidemill.cluster.runtime import own_job
-from tidemill.core import clock
-from tidemill.core.waiting import interruptible_get, unless_set
+from tidemill.core.process import clock
+from tidemill.core.process.waiting import interruptible_get, unless_set
 
 Result = TypeVar("Result")
 

@@ -16,8 +16,8 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from tidemill.core.errors import RunError, StepInterrupted, TidemillError, TrainerLost
+from tidemill.core.process.waiting import cancel, in_thread
 from tidemill.core.seeds import derive_seed
-from tidemill.core.waiting import cancel, in_thread
 from tidemill.run.batches.advantages import compute_advantages
 from tidemill.run.batches.assignment import assign
 from tidemill.run.batches.batch import Batch, TrainingRollout

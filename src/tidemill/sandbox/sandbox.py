@@ -12,8 +12,8 @@ from dataclasses import asdict
 from functools import cache
 from typing import Any, NamedTuple, Self
 
-from tidemill.core import clock
 from tidemill.core.errors import InputError, TidemillError
+from tidemill.core.process import clock
 from tidemill.sandbox import bubblewrap
 from tidemill.sandbox.config import SandboxConfig
 

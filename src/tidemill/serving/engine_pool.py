@@ -18,10 +18,10 @@ import ray
 from ray.exceptions import RayError
 
 from tidemill.cluster.autoscale.lease import NodeLease
-from tidemill.core import clock
 from tidemill.core.errors import FleetError, RunError, ServerFailed, TidemillError, TrainerLost, first_line
-from tidemill.core.restarts import RestartBudget
-from tidemill.core.waiting import cancel
+from tidemill.core.process import clock
+from tidemill.core.process.restarts import RestartBudget
+from tidemill.core.process.waiting import cancel
 from tidemill.serving.actor_errors import own_errors
 from tidemill.serving.actors.shell import Placement, start_model
 from tidemill.serving.weight_sync import EngineHandle, Replaceable, WeightSync, WrongWeights

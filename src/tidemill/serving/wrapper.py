@@ -19,8 +19,8 @@ from tidemill.chat.streaming.deltas import Delta
 from tidemill.chat.turns import EarlierTurn, SampledTurns
 from tidemill.core.errors import InputError
 from tidemill.core.experience import Experience, Message
+from tidemill.core.process.waiting import unless_set
 from tidemill.core.seeds import derive_seed
-from tidemill.core.waiting import unless_set
 from tidemill.core.warnings import ignored_fields
 from tidemill.serving.router import Arguments, FailoverRouter, Requests
 

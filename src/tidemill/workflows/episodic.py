@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tidemill.chat.messages import split_thinking
-from tidemill.core import clock
 from tidemill.core.errors import RunError, TidemillError
 from tidemill.core.experience import Experience, Message
+from tidemill.core.process import clock
+from tidemill.core.process.waiting import cancel
 from tidemill.core.scores import Completion, Conversation, Score
 from tidemill.core.user_code import user_traceback
-from tidemill.core.waiting import cancel
 from tidemill.workflows.config import WorkflowConfig
 from tidemill.workflows.episode import Ending, Episode, EpisodeLimits, LimitReached
 from tidemill.workflows.finished import Played

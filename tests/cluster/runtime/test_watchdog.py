@@ -14,7 +14,7 @@ import ray
 from tests.waiting import is_gone, unavailable, until
 from tidemill.cluster.runtime import ray_internals, watchdog
 from tidemill.cluster.runtime.stopped import is_stopped
-from tidemill.core import clock
+from tidemill.core.process import clock
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
 

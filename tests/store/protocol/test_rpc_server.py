@@ -9,7 +9,7 @@ import pytest
 
 from tests.store.protocol.raw_client import RawClient
 from tests.waiting import until_async
-from tidemill.core import clock
+from tidemill.core.process import clock
 from tidemill.store import StoreError
 from tidemill.store.protocol import heartbeats, rpc_server, wire
 from tidemill.store.protocol.connection import StoreRequest

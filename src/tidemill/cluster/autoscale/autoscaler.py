@@ -28,10 +28,10 @@ from tidemill.cluster.providers.placement_groups import PlacementGroupProvider
 from tidemill.cluster.runtime.port import DriverAddress, listening
 from tidemill.cluster.state import own_node
 from tidemill.cluster.strategy import Strategy
-from tidemill.core import clock
 from tidemill.core.errors import FleetError, TidemillError, first_line
+from tidemill.core.process import clock
+from tidemill.core.process.waiting import cancel, until_set
 from tidemill.core.user_code import describe
-from tidemill.core.waiting import cancel, until_set
 
 Result = TypeVar("Result")
 

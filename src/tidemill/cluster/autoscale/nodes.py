@@ -18,9 +18,9 @@ from tidemill.cluster.autoscale.lease import DRAIN_POLL_S, NodeLease, Workload
 from tidemill.cluster.autoscale.node_launcher import ACCEPTED
 from tidemill.cluster.runtime import ray_internals
 from tidemill.cluster.state import seconds_to_drain
-from tidemill.core import clock
+from tidemill.core.process import clock
+from tidemill.core.process.waiting import cancel, until_set
 from tidemill.core.user_code import describe
-from tidemill.core.waiting import cancel, until_set
 
 
 @dataclass(eq=False)

@@ -10,8 +10,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any
 
-from tidemill.core.keep_alive import keep_alive
-from tidemill.core.waiting import cancel
+from tidemill.core.process.keep_alive import keep_alive
+from tidemill.core.process.waiting import cancel
 
 Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 

@@ -22,8 +22,8 @@ from tidemill.cluster.autoscale import node_launcher
 from tidemill.cluster.runtime.environment import START_S
 from tidemill.cluster.runtime.port import DriverAddress, listening_on_thread
 from tidemill.cluster.runtime.private import LOOPBACK, is_connected, starting_ray
-from tidemill.core import clock
 from tidemill.core.errors import InputError, RunError
+from tidemill.core.process import clock
 
 ADDRESS = "slurm"
 """The `cluster.address` that asks for this."""

@@ -31,7 +31,7 @@ from tidemill.cluster.runtime.stopped import (
     stopped_processes,
     wait_for_stopped,
 )
-from tidemill.core import clock
+from tidemill.core.process import clock
 
 _LOOK_S = 0.5
 # With nothing stopped, no more tasks than this are sent in a second, to all nodes together.

@@ -21,7 +21,7 @@ import psutil
 import ray
 
 from tidemill.cluster.runtime import reaper
-from tidemill.core.imports import import_frozen
+from tidemill.core.process.imports import import_frozen
 from tidemill.core.user_files import UserFolder, install
 from tidemill.rewards import pool
 from tidemill.rollout.messages import Assignment, Diagnosis, Routes, RunnerReport

@@ -15,10 +15,10 @@ from itertools import groupby
 from numbers import Real
 from typing import Any
 
-from tidemill.core import clock
 from tidemill.core.errors import InputError, TaskDropped, TidemillError, UserCodeError
 from tidemill.core.experience import EID, Experience
 from tidemill.core.numbers import as_float
+from tidemill.core.process import clock
 from tidemill.core.scores import TIMED_OUT, Score
 from tidemill.core.text_files import encodable
 from tidemill.core.user_code import describe, user_stack, user_traceback

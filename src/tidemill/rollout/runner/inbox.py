@@ -7,8 +7,8 @@ from typing import Any
 
 from ray.exceptions import RayError
 
-from tidemill.core import clock
 from tidemill.core.errors import TidemillError
+from tidemill.core.process import clock
 from tidemill.core.user_code import describe
 from tidemill.rollout.messages import Assignment
 from tidemill.rollout.payload import pack

@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from tidemill.core import clock
+from tidemill.core.process import clock
 from tidemill.core.user_code import user_stack
 
 _ATTEMPT = contextvars.ContextVar[int | None]("attempt", default=None)

@@ -7,7 +7,7 @@ from typing import Any
 import ray
 
 from tidemill.cluster.autoscale.lease import NodeLease
-from tidemill.core import clock
+from tidemill.core.process import clock
 from tidemill.core.user_files import UserFolder
 from tidemill.rollout.config import SchedulerConfig
 from tidemill.rollout.messages import BatchId, Routes

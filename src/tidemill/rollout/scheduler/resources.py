@@ -7,8 +7,8 @@ from typing import Any
 import ray
 
 from tidemill.cluster.state import autoscaling_limit, live_nodes
-from tidemill.core import clock
 from tidemill.core.errors import InputError
+from tidemill.core.process import clock
 from tidemill.rollout.scheduler.amounts import UNITS, check_amounts, fit_on, units
 
 _RELEASE_S = 5.0

@@ -12,8 +12,8 @@ import ray
 from ray.exceptions import ActorUnavailableError
 
 from tidemill.cluster.runtime import watchdog
-from tidemill.core import clock
 from tidemill.core.errors import RunError
+from tidemill.core.process import clock
 from tidemill.core.user_code import describe
 from tidemill.rollout.config import SchedulerConfig
 from tidemill.rollout.messages import Assignment, Diagnosis, Routes

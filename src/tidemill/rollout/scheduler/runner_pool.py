@@ -18,10 +18,10 @@ from ray.exceptions import ActorUnschedulableError
 
 from tidemill.cluster.autoscale.lease import DrainNotice, NodeLease, accepts_tasks
 from tidemill.cluster.runtime import watchdog
-from tidemill.core import clock
 from tidemill.core.errors import RunError, first_line
-from tidemill.core.restarts import RestartBudget
-from tidemill.core.waiting import cancel, unless_set
+from tidemill.core.process import clock
+from tidemill.core.process.restarts import RestartBudget
+from tidemill.core.process.waiting import cancel, unless_set
 from tidemill.rollout.config import SchedulerConfig
 from tidemill.rollout.messages import IMPORT_S, Diagnosis, Routes
 from tidemill.rollout.payload import Payload

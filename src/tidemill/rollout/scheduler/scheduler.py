@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Sequence, Sized
 from itertools import islice
 from typing import Any
 
-from tidemill.core import clock
 from tidemill.core.errors import FleetError, InputError, RunError, first_line
 from tidemill.core.experience import Experience
+from tidemill.core.process import clock
 from tidemill.rollout.config import SchedulerConfig, checked
 from tidemill.rollout.messages import BatchId
 from tidemill.rollout.payload import CodePacker, Payload, pack

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tidemill.cluster.runtime import watchdog
-from tidemill.core import clock
+from tidemill.core.process import clock
 from tidemill.rollout.results import Outcome
 from tidemill.rollout.scheduler.queue import Queue
 from tidemill.rollout.scheduler.work import Attempt

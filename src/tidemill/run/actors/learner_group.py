@@ -14,7 +14,7 @@ import ray
 from ray.exceptions import ActorUnschedulableError, RayTaskError
 
 from tidemill.core.errors import InputError, TrainerLost, first_line
-from tidemill.core.waiting import shielded
+from tidemill.core.process.waiting import shielded
 from tidemill.engine.servers.backend import Rendezvous, WeightInfo
 from tidemill.model.source import Pretrained
 from tidemill.run.batches.assignment import RankAssignment

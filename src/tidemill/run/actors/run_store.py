@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from typing import TypeVar
 
 from tidemill.core.errors import RunError, first_line
-from tidemill.core.restarts import RestartBudget
-from tidemill.core.waiting import cancel, unless_raised
+from tidemill.core.process.restarts import RestartBudget
+from tidemill.core.process.waiting import cancel, unless_raised
 from tidemill.serving.actor_errors import DEATHS
 from tidemill.store.client import Client, connect
 from tidemill.store.config import StoreConfig

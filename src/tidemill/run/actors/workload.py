@@ -10,7 +10,7 @@ from tidemill.cluster.autoscale.load import Load
 from tidemill.cluster.providers import open_provider
 from tidemill.cluster.state import own_node
 from tidemill.core.errors import InputError, RunError
-from tidemill.core.waiting import cancel
+from tidemill.core.process.waiting import cancel
 from tidemill.rollout.scheduler.amounts import fit_on
 from tidemill.rollout.scheduler.elastic import ElasticScheduler
 from tidemill.run.config import RunConfig

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from tidemill.core.waiting import cancel
+from tidemill.core.process.waiting import cancel
 from tidemill.run.batches.batch import Batch
 from tidemill.run.batches.collect import RolloutCollector
 from tidemill.run.batches.plan import TaskCursor, left_behind_after, plan_step

@@ -6,7 +6,7 @@ from collections.abc import Coroutine, Iterable
 from itertools import groupby
 from typing import Any
 
-from tidemill.core.waiting import cancel
+from tidemill.core.process.waiting import cancel
 from tidemill.run.batches.batch import Batch, Group
 from tidemill.run.batches.collect import RolloutCollector
 from tidemill.run.batches.plan import TaskCursor

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from tidemill.core import clock
 from tidemill.core.errors import RunError
+from tidemill.core.process import clock
 from tidemill.rollout.results import Status
 from tidemill.rollout.scheduler.elastic import ElasticScheduler
 from tidemill.run.actors.run_store import RunStore

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from tidemill.cluster.runtime.connection import connecting
 from tidemill.core.errors import RunError, TrainerLost
-from tidemill.core.waiting import unless_raised
+from tidemill.core.process.waiting import unless_raised
 from tidemill.core.warnings import warnings_among
 from tidemill.run.batches.batch import Batch, Group
 from tidemill.run.batches.metrics import warning_metrics

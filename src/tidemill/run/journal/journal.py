@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tidemill.core.waiting import in_thread
+from tidemill.core.process.waiting import in_thread
 from tidemill.run.folder.run_folder import Progress
 from tidemill.run.journal.file import JournalFile
 from tidemill.run.journal.records import EpisodeRecord, GroupRecord, Record, StepRecord, not_covered, usable

@@ -15,7 +15,7 @@ from typing import Any
 from tidemill.cluster.runtime.port import DriverAddress, listening
 from tidemill.cluster.runtime.private import LOOPBACK
 from tidemill.core.errors import InputError, RunError, TidemillError, first_line
-from tidemill.core.waiting import in_thread
+from tidemill.core.process.waiting import in_thread
 from tidemill.run.folder import durable
 
 Report = dict[str, Any]

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tidemill.core import clock
+from tidemill.core.process import clock
 from tidemill.rollout.scheduler.elastic import ElasticScheduler
 from tidemill.run.monitor.terminal import one_line
 

@@ -14,7 +14,7 @@ from tidemill.chat.streaming.deltas import Delta
 from tidemill.chat.streaming.reply_stream import ReplyStream
 from tidemill.core.errors import RunError
 from tidemill.core.experience import Experience
-from tidemill.core.waiting import cancel
+from tidemill.core.process.waiting import cancel
 from tidemill.core.warnings import LOOSE_SCHEMA, NO_LLGUIDANCE
 from tidemill.engine.constraint import Constraint
 from tidemill.engine.request import Request, Sampling

@@ -16,10 +16,10 @@ from typing import Any
 
 import httpx2
 
-from tidemill.core import clock
 from tidemill.core.errors import InputError, RunError, TaskDropped, first_line
-from tidemill.core.restarts import RestartBudget
-from tidemill.core.waiting import cancel
+from tidemill.core.process import clock
+from tidemill.core.process.restarts import RestartBudget
+from tidemill.core.process.waiting import cancel
 from tidemill.engine.request import Request, Sampling, Vocabulary
 from tidemill.engine.servers import BACKENDS
 from tidemill.engine.servers.backend import Call, PartialCompletion, Rendezvous, WeightInfo

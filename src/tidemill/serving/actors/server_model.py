@@ -18,7 +18,7 @@ from tidemill.cluster.runtime import reaper
 from tidemill.cluster.runtime.private import LOOPBACK
 from tidemill.cluster.state import own_node
 from tidemill.core.errors import InputError
-from tidemill.core.waiting import cancel
+from tidemill.core.process.waiting import cancel
 from tidemill.engine.config import EngineConfig
 from tidemill.engine.request import Request
 from tidemill.engine.servers.backend import Launch, Rendezvous, WeightInfo

@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from tidemill.cluster.runtime.connection import interface_of
-from tidemill.core import clock
 from tidemill.core.errors import InputError, ServerFailed
+from tidemill.core.process import clock
 from tidemill.engine.config import EngineConfig
 from tidemill.engine.servers import BACKENDS
 from tidemill.engine.servers.backend import Launch

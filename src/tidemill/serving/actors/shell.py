@@ -16,7 +16,7 @@ import ray
 
 from tidemill.cluster.runtime import watchdog
 from tidemill.core.errors import OutOfMemory, first_line, is_out_of_memory
-from tidemill.core.imports import collect_garbage_seldom, import_frozen
+from tidemill.core.process.imports import collect_garbage_seldom, import_frozen
 from tidemill.model.config import ModelConfig
 
 # By default glibc gives each large tensor's pages back to the kernel, and every step faults them in again.

@@ -18,7 +18,7 @@ from typing import Any
 
 import zmq
 
-from tidemill.core import clock, keep_alive
+from tidemill.core.process import clock, keep_alive
 from tidemill.store.protocol.wire import PEER_BYTES
 
 # With these, a death is noticed within 10 s even if no TCP connection is closed.

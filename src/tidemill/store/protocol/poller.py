@@ -4,7 +4,7 @@ import math
 import select
 from collections.abc import Callable
 
-from tidemill.core.waiting import SIGNAL_CHECK_S
+from tidemill.core.process.waiting import SIGNAL_CHECK_S
 
 
 class Poller:

@@ -16,7 +16,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from tidemill.core.keep_alive import keep_alive
+from tidemill.core.process.keep_alive import keep_alive
 from tidemill.store.protocol.wire import Bytes
 
 PREFIX = struct.Struct("<Qqqq")

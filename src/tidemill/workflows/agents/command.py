@@ -13,8 +13,8 @@ import msgspec
 
 from tidemill.cluster.runtime import reaper
 from tidemill.core.errors import InputError, quote
+from tidemill.core.process.waiting import in_thread
 from tidemill.core.scores import Score, read_score
-from tidemill.core.waiting import in_thread
 from tidemill.data.memory_rows import as_json_value
 from tidemill.workflows.agents.program import Program, checked_command, inherited_variables
 from tidemill.workflows.episode import Episode, LimitReached

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 from tidemill.core.errors import InputError, listing, quote
 from tidemill.core.experience import Experience
+from tidemill.core.process.waiting import unless_raised
 from tidemill.core.scores import Completion, Score, read_score
 from tidemill.core.user_code import load_object
-from tidemill.core.waiting import unless_raised
 from tidemill.workflows.agents.command import (
     fresh_folder,
     raise_if_overstaying,

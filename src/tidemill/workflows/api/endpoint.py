@@ -22,7 +22,7 @@ from starlette.routing import Mount, Route
 from starlette.types import Receive, Scope, Send
 
 from tidemill.core.experience import Experience
-from tidemill.core.waiting import unless_raised
+from tidemill.core.process.waiting import unless_raised
 from tidemill.serving.wrapper import Listener
 from tidemill.workflows.api.anthropic_messages import AnthropicMessage
 from tidemill.workflows.api.chat_completions import ChatCompletion

@@ -18,7 +18,7 @@ from typing import Any
 
 from tidemill.cluster.runtime import reaper
 from tidemill.core.errors import InputError, RunError, first_line, quote
-from tidemill.core.waiting import in_thread, unless_raised
+from tidemill.core.process.waiting import in_thread, unless_raised
 from tidemill.workflows.agents.program import (
     SUPERVISOR,
     checked_command,

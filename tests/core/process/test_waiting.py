@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from tidemill.core.waiting import in_thread, shielded, unless_raised, unless_set
+from tidemill.core.process.waiting import in_thread, shielded, unless_raised, unless_set
 
 
 async def test_a_cancelled_call_on_a_thread_ends_only_once_the_function_has():

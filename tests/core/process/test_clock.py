@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tidemill.core import clock
+from tidemill.core.process import clock
 
 RUNNING = st.tuples(st.just("running"), st.floats(0, 0.9))
 BUSY = st.tuples(st.just("busy"), st.floats(0, 600))
@@ -44,7 +44,7 @@ async def test_a_timeout_expires_and_leaves_no_timer():
 
 SUSPENDS_ITSELF = """
 import asyncio, os, signal
-from tidemill.core import clock
+from tidemill.core.process import clock
 
 async def work(timeout):
     async with timeout(1.5):

@@ -1,0 +1,1 @@
+"""What keeps a process going: its clock, waits, connections, imports and restarts."""
