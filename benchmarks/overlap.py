@@ -36,6 +36,9 @@ def measure(mode: list[str], steps: int, seed: int) -> Figures:
     return {
         "samples_per_s": round(len(ledger) * GROUP_SIZE / seconds, 2),
         "step_s": round(seconds / steps, 1),
+        "model_s": round(sum(line["time/model"] for line in metrics) / steps, 1),
+        "training_s": round(sum(line["time/train"] for line in metrics) / steps, 1),
+        "last_step_s": round(metrics[-1]["time/step"], 1),
         "trained_tokens": sum(line["train/tokens"] for line in metrics),
         "mean_staleness": round(sum(line["train/staleness"] for line in metrics) / steps, 1),
         "partly_stale_groups": sum("stale_tokens" in entry for entry in ledger),

@@ -183,8 +183,9 @@ def test_a_full_disk_stops_the_run_and_leaves_its_checkpoint_whole(unbroken, tmp
 @pytest.mark.timeout(600)
 def test_a_short_chaos():
     faults = ["kill runner", "kill unit", "freeze controller", "kill engine", "kill rank", "damage journal"]
+    faults += ["kill driver"]
     command = [sys.executable, "-m", "tests.stress.chaos", "--only", *faults, "--set=train.take_ready=true", "--json"]
     finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     figures = json.loads(finished.stdout)
-    assert [figures[fault] for fault in faults] == [1] * 6
+    assert [figures[fault] for fault in faults] == [1] * len(faults)
