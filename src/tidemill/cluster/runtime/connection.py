@@ -52,6 +52,7 @@ def joined(address: str, origin: str, *, quietly: bool = False) -> Iterator[None
     import ray
 
     ray_internals.reread_token()
+    ray_internals.silence_cancelled_waits()
     try:
         try:
             ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False if quietly else None)

@@ -23,7 +23,7 @@ from tidemill.cluster.runtime.environment import (
     SUSPENDABLE,
     new_scratch,
 )
-from tidemill.cluster.runtime.ray_internals import loopback_only
+from tidemill.cluster.runtime.ray_internals import loopback_only, silence_cancelled_waits
 from tidemill.core.errors import RunError, first_line
 
 LOOPBACK = "127.0.0.1"
@@ -58,6 +58,7 @@ def starting_ray(ip: str = LOOPBACK) -> Iterator[Callable[[], None]]:
 
             stack.enter_context(loopback_only())
             stack.callback(ray.shutdown)
+            silence_cancelled_waits()
             address = wait_for_address()
             try:
                 ray.init(address, logging_level=logging.ERROR)

@@ -1,10 +1,12 @@
 """Every use of Ray's private API. `tests/cluster` fails if Ray changes any of it."""
 
+import logging
 import os
 import socket
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import InvalidStateError
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
@@ -54,6 +56,16 @@ def _forget_token() -> None:
     from ray import _raylet
 
     _raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
+
+
+def silence_cancelled_waits() -> None:
+    """Ray logs a traceback if the wait for a result is cancelled just as the result arrives, which is no fault."""
+    logging.getLogger("ray._raylet").addFilter(_is_no_cancelled_wait)
+
+
+def _is_no_cancelled_wait(record: logging.LogRecord) -> bool:
+    error = record.exc_info[1] if record.exc_info else None
+    return not (isinstance(error, InvalidStateError) and str(error).startswith("CANCELLED"))
 
 
 def start_head(ip: str, folder: str, object_store_bytes: int) -> str:

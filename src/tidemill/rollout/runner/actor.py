@@ -20,7 +20,7 @@ from typing import Any
 import psutil
 import ray
 
-from tidemill.cluster.runtime import reaper
+from tidemill.cluster.runtime import ray_internals, reaper
 from tidemill.core.process.imports import import_frozen
 from tidemill.core.user_files import UserFolder, install
 from tidemill.rewards import pool
@@ -45,6 +45,7 @@ class Runner:
         self._scratch = reaper.kill_children_on_exit()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Ray's handler would wait for the `collect` that is open
         threading.Thread(target=_exit_with_main_thread, daemon=True).start()
+        ray_internals.silence_cancelled_waits()
         self._interval_s = report_interval_s / 3  # one to ask the model, one to report, and one for the way
         self._router, self._routes_lock = PrefixRouter(), threading.Lock()
         self._routes, self._routes_number = Routes({}, None), -1
