@@ -6,8 +6,11 @@ kept_sync, kept_ready: the quickstart's model plays episodes of 15 to 25 s, 4 ta
 random moments, and started again. Of the episodes that had finished at a kill and were in no step yet, it gives the
 share that never ran again. An episode of an earlier step that runs again counts against that too.
 
-cost: the share of the quickstart's step time in which groups are read from the store or the journal is written, as if
-none of that overlapped with other work. cost_long: the same time for a group of 16 episodes of 32,000 tokens.
+cost: the share of the quickstart's step time that goes to reading groups from the store, which a step waits for, and to
+the CPU time of the journal's thread, as if none of that overlapped with other work. That thread's wait for the disk is
+given apart, since no step waits for it.
+
+cost_long: the time to read, write and sync a group of 16 episodes of 32,000 tokens.
 """
 
 import asyncio
@@ -82,13 +85,14 @@ def cost() -> Figures:
 
     seconds = Counter[str]()
 
-    def timed(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    def timed(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
-            started = time.perf_counter()
+            started, cpu_before = time.perf_counter(), time.thread_time()
             try:
                 return method(*arguments)
             finally:
-                seconds[name] += time.perf_counter() - started
+                seconds["writer_cpu"] += (cpu := time.thread_time() - cpu_before)
+                seconds["writer_waiting"] += time.perf_counter() - started - cpu
 
         return call
 
@@ -98,7 +102,7 @@ def cost() -> Figures:
         seconds["read"] += time.perf_counter() - started
         return group
 
-    writes = {name: timed(name, getattr(JournalFile, name)) for name in ("append", "sync", "keep_only")}
+    writes = {name: timed(getattr(JournalFile, name)) for name in ("append", "sync", "keep_only")}
     config = Path(tidemill.__file__).with_name("recipes") / "quickstart/config.toml"
     with (
         mock.patch.multiple(JournalFile, **writes),
@@ -108,7 +112,11 @@ def cost() -> Figures:
         tidemill.train(config, out=folder, overrides=["data.eval="])
         steps = [line["time/step"] for line in read_lines(Path(folder, "metrics.jsonl"))]
     by_part = {f"{name}_ms": round(1000 * total / len(steps), 2) for name, total in seconds.items()}
-    return by_part | {"step_ms": round(1000 * sum(steps) / len(steps)), "share": round(seconds.total() / sum(steps), 4)}
+    return by_part | {
+        "step_ms": round(1000 * sum(steps) / len(steps)),
+        "share": round((seconds["read"] + seconds["writer_cpu"]) / sum(steps), 4),
+        "share_with_waiting": round(seconds.total() / sum(steps), 4),
+    }
 
 
 async def cost_long(episodes: int = 16, tokens: int = 32_000) -> Figures:
@@ -130,7 +138,7 @@ async def cost_long(episodes: int = 16, tokens: int = 32_000) -> Figures:
             journal, started = Journal(Path(folder, "journal.bin"), print), time.perf_counter()
             cells = await client._get_cells_async(rows)
             sizes = {name: (each.type, each.sizes) for name, each in cells.items()}
-            journal.add_group(GroupRecord("", "train/0", 0, 1, None, 0, {}, sizes), cells)
+            journal.add_group(GroupRecord("", "train/0", 0, 1, None, 0, {"ok": True}, sizes), cells)
             await journal.close()
             times.append(time.perf_counter() - started)
         size = journal.path.stat().st_size / len(times)
