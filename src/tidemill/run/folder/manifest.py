@@ -76,8 +76,8 @@ def describe(inputs: Inputs, stored_digests: Mapping[str, str] | None = None) ->
 def differences(stored: Manifest, given: Manifest, *, resumable: bool = False, only: str | None = None) -> list[str]:
     """The changes of config that would alter the run's meaning, or else the `resumable` ones that deserve a warning.
 
-    With `only`, the changes of that key in any source. Files may move: task files are known by their rows, and
-    models by their digests.
+    `only` leaves out every other option, but not other rows or other labels. Files may move: task files are known by
+    their rows, and models by their digests.
     """
 
     def is_named(key: str, shown: str, may_change: bool, was: Any, now: Any) -> bool:
