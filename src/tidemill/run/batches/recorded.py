@@ -53,4 +53,5 @@ def step_record(batch: Batch, config: LoopConfig, learning_rate: float) -> StepR
         batch.replacements,
         batch.timeout_s,
         batch.replaced_runners,
+        batch.skips,
     )
