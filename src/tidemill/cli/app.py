@@ -55,8 +55,8 @@ def init(
 ) -> None:
     """Write a commented config, task files and a reward into DIR, to start your own task from.
 
-    RECIPE is `custom` (the default), with a reward function to edit, `quickstart`, `tools`, `environment`, `agent`,
-    `distill`, or for GPUs `gsm8k`, `qwen3-4b-lora` (one of 80 GB) and `qwen3-8b-agent` (eight).
+    RECIPE is `custom` (the default), with a reward function to edit, `quickstart`, `reasoning`, `tools`, `environment`,
+    `agent`, `distill`, or for GPUs `gsm8k`, `qwen3-4b-lora` (one of 80 GB) and `qwen3-8b-agent` (eight).
     """
     from tidemill.cli.init import write_recipe
 

@@ -13,21 +13,26 @@ from tidemill.run.inputs.sources import Source
 
 LEAST_CHANCE = 0.1
 """Of being run, so that a task which the policy has grown into, or has forgotten, is found again."""
-_HALF_LIFE_STEPS = 3
+_SURE_RATE = 0.4
+"""From this rate on, a task is always run. So one that is hard, and has most to teach, is not starved by chance."""
+_HALF_LIFE_STEPS = 4
 
 
 class SpreadRate(NamedTuple):
     """The share of groups that have had a spread, in which a group's weight decays with its age."""
 
-    value: float = 1.0
-    weight: float = 0.25
-    """At first a quarter of a group's, so that one group without a spread leaves a rate of 0.2."""
+    value: float
+    weight: float
     step: int | None = None
 
     def after(self, step: int, has_spread: bool) -> "SpreadRate":
         age = 0 if self.step is None else step - self.step
         weight = self.weight * 0.5 ** (age / _HALF_LIFE_STEPS) + 1
         return SpreadRate(self.value + (has_spread - self.value) / weight, weight, step)
+
+
+# Before any group. One says much about its own row, and little about a whole category.
+_OF_A_ROW, _OF_A_CATEGORY = SpreadRate(1.0, 0.1), SpreadRate(1.0, 4.0)
 
 
 class DifficultyFilter:
@@ -38,13 +43,14 @@ class DifficultyFilter:
     def observe(self, entries: Iterable[Mapping[str, Any]]) -> None:
         """Takes the ledger's entries, in its order."""
         for entry in (each for each in entries if "has_spread" in each):
-            for key in self._keys(entry.get("source", ""), entry["row"]):
-                self._rates[key] = self._rates.get(key, SpreadRate()).after(entry["step"], entry["has_spread"])
+            keys = self._keys(entry.get("source", ""), entry["row"])
+            for key, prior in zip(keys, (_OF_A_ROW, _OF_A_CATEGORY), strict=False):
+                self._rates[key] = self._rates.get(key, prior).after(entry["step"], entry["has_spread"])
 
     def chance(self, source: str, row: int) -> float:
-        """Of being run: the row's rate, or its category's until it has one."""
-        rates = (self._rates[key] for key in self._keys(source, row) if key in self._rates)
-        return max(LEAST_CHANCE, next(rates, SpreadRate()).value)
+        """Of being run. It follows the row's rate, or its category's until it has one."""
+        rates = (self._rates[key].value for key in self._keys(source, row) if key in self._rates)
+        return min(1.0, max(LEAST_CHANCE, next(rates, 1.0) / _SURE_RATE))
 
     def skips(self, number: int) -> bool:
         (task,) = training_rows([*self._sources.values()], [number], self._seed)
