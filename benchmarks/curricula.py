@@ -1,6 +1,6 @@
 """Plain distillation beside both curricula on long episodes, with equal tokens trained.
 
-    python benchmarks/curricula.py [--cases none ...] [--teacher FOLDER] [--tokens 1500] [--set KEY=VALUE] [--json]
+    python benchmarks/curricula.py [--cases none ...] [--teacher FOLDER] [--tokens 1000] [--set KEY=VALUE] [--json]
 
 The task is the `environment` recipe's, with trails of 15 notes. Teacher and student both start as its model, and the
 teacher learns the expert's actions. No reward reaches the student. It reports held-out success, and times nothing.
@@ -76,7 +76,7 @@ def main() -> None:
     parser = new_parser(__doc__, cases=CASES)
     parser.add_argument("--teacher", type=Path, help="a run's folder, to keep the teacher in or take it from")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--tokens", type=int, default=1500, help="that each student is trained on")
+    parser.add_argument("--tokens", type=int, default=1000, help="that each student is trained on")
     parser.add_argument("--set", action="append", default=[], help="for every run, such as model.threads=1")
     arguments, results = parser.parse_args(), {}
     common = [*COMMON, *arguments.set]

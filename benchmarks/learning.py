@@ -2,8 +2,8 @@
 
     python benchmarks/learning.py [--cases tidemill trl ...] [--keep FOLDER] [--plot FILE] [--set KEY=VALUE] [--json]
 
-`filtered` adds difficulty filtering, and `shuffled` is a control whose rewards are shuffled within each group. TRL is
-slow, so it gets only the first seed, and fewer steps. To tune, add `--set data.eval=validation.jsonl`.
+`shuffled` is a control whose rewards are shuffled within each group. TRL is slow, so it gets only the first seed, and
+fewer steps. It all takes about 75 minutes on two cores. To tune, add `--set data.eval=validation.jsonl`.
 """
 
 import json
@@ -29,7 +29,6 @@ COMMON = ["train.eval_every=5", "train.checkpoint_every=0"]
 CASES = {
     "tidemill": [],
     "trl": [],
-    "filtered": ["train.difficulty_filter=true", "data.category_column=metadata.source_dataset"],
     "shuffled": [f"train.advantage={BENCHMARKS}/parts/methods/shuffled.py:shuffled", "train.eval_every=20"],
 }
 TIMED = ("tidemill", "trl")
@@ -63,13 +62,12 @@ def describe(curve: Sequence[Evaluation], rows: Sequence[Row]) -> None:
 
 
 def comparisons(results: Mapping[str, Curves]) -> dict[str, Figures]:
-    """Of medians, for each gain that both sides reach. The filter's peer is Tidemill without it."""
+    """Of the median seconds, for each gain that both sides reach."""
     found = {}
-    for ours, peer, unit in (("tidemill", "trl", "seconds"), ("filtered", "tidemill", "rollouts")):
-        for wanted in GAINS if {ours, peer} <= results.keys() else ():
-            costs = [median(cost_of_gain(curve, wanted, unit) for curve in results[case]) for case in (ours, peer)]
-            if math.inf not in costs:
-                found[f"{unit}_to_gain_{wanted}"] = comparison(*costs)
+    for wanted in GAINS if results.keys() >= set(TIMED) else ():
+        seconds = [median(cost_of_gain(curve, wanted, "seconds") for curve in results[case]) for case in TIMED]
+        if math.inf not in seconds:
+            found[f"seconds_to_gain_{wanted}"] = comparison(*seconds)
     return found
 
 

@@ -13,7 +13,6 @@ from parts.learning.sides import Evaluation
 _STYLES = {
     "tidemill": ("Tidemill", "#0072B2", "-"),
     "trl": ("TRL", "#D55E00", "-"),
-    "filtered": ("Tidemill, difficulty filter", "#009E73", "--"),
     "shuffled": ("Control: shuffled rewards", "#777777", ":"),
 }
 _TIME_TICKS = {10: "10 s", 30: "30 s", 60: "1 min", 180: "3 min", 600: "10 min", 1800: "30 min"}
@@ -37,7 +36,7 @@ def plot(results: Mapping[str, Curves], score: float, path: Path) -> None:
     by_time.set(xlabel="Wall time, without evaluations", xscale="log")
     by_time.set_xticks([*_TIME_TICKS], [*_TIME_TICKS.values()])
     by_time.xaxis.set_minor_formatter(NullFormatter())
-    figure.legend(*by_step.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(*by_step.get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     figure.savefig(path, dpi=130)
 
 

@@ -56,8 +56,11 @@ class Columns:
             return row
         names, paths = plan
         result = {new: row[old] for old, new in names.items()}
-        for role, path in paths.items():
-            if (value := _value_at(path, row)) is not None or len(path) == 1:
+        for role, (column, *keys) in paths.items():
+            value: Any = row[column]
+            for key in keys:
+                value = value.get(key) if isinstance(value, dict) else None
+            if value is not None or not keys:
                 result[role] = value
         is_wanted = "prompt" in self._aliases and "prompt" not in result
         if is_wanted and isinstance(messages := from_json_text(result.get("messages")), list):
@@ -89,19 +92,6 @@ class Columns:
             return None  # the run may need no answer, and `TaskFile.require` reports it if it does
         names = [".".join(path) for path in found]
         raise ValueError(f"{listing(names)} may each be the {role}: set data.{role}_column, as to {quote(names[0])}.")
-
-
-def value_of(name: str, row: Row) -> Any:
-    """The column's value, or with dots in `name` a value within it, also within JSON text. None if there is none."""
-    for column, *keys in _matches(name, list(row)):
-        return _value_at(keys, from_json_text(row[column])) if keys else row[column]
-    return None
-
-
-def _value_at(path: KeyPath, value: Any) -> Any:
-    for key in path:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
 
 
 def _matches(name: str, columns: Sequence[str]) -> Iterator[KeyPath]:

@@ -36,9 +36,6 @@ class DataConfig(Options):
     completion_column: str | None = option(
         None, "The column that `sft` learns. By default it is `completion`, or else the answer, or else `messages`."
     )
-    category_column: str | None = option(
-        None, "For `train.difficulty_filter`: a column, such as a level, whose equal values mark tasks that are alike."
-    )
     encoding: str | None = option(
         None, 'The encoding of text files that are not Unicode, such as `"cp1251"`.', resumable=True
     )

@@ -13,7 +13,7 @@ from tidemill.chat.messages import normalized as normalized_message
 from tidemill.chat.options import normalized_kwargs
 from tidemill.core.errors import InputError, listing, nearest, quote
 from tidemill.core.experience import Message
-from tidemill.data.columns import Columns, normalized, value_of
+from tidemill.data.columns import Columns, normalized
 from tidemill.data.completions import as_messages, column_to_learn, is_learnt
 from tidemill.data.config import DataConfig, MemoryRows
 from tidemill.data.formats import read_rows
@@ -71,18 +71,6 @@ class TaskFile:
         if option and others:
             raise InputError(f"{message}: set data.{option} = {quote(nearest(wanted, others) or others[0])}.")
         raise InputError(f"{message}.")
-
-    def categories(self) -> list[str]:
-        """Each row's value of `data.category_column`, as text. None at all if that is not set."""
-        if (name := self.config.category_column) is None:
-            return []
-        values = [value_of(name, row) for row in self.rows]
-        if (index := next((index for index, value in enumerate(values) if value in (None, "")), None)) is not None:
-            raise InputError(
-                f"{self.place(index)}: {quote(name)} is missing or empty, and data.category_column names it. "
-                f"The columns are {listing(self.rows[index])}."
-            )
-        return [str(value).strip() for value in values]
 
     def require_completions(self) -> None:
         """Refuse the file unless every row has something for supervised training to learn."""

@@ -78,7 +78,7 @@ class Loop:
         self._collector, self._store = components.collector, components.store
         self._learners, self._engines = components.learners, components.engines
         self._journal = self._collector.sampler.journal = Journal(folder.journal, display.warn_once)
-        self._loader = RolloutLoader(components.collector, self._journal, folder.ledger, progress, inputs)
+        self._loader = RolloutLoader(components.collector, self._journal, progress, inputs.config)
         self._folder, self._progress, self._display, self._stop = folder, progress, display, stop
         self._held_out = [source for source in inputs.sources if source.eval]
         self._rows = {source.name: source.train.rows for source in inputs.sources}

@@ -32,23 +32,4 @@ def test_after_a_crash_just_the_tasks_of_unrecorded_steps_come_again(takings, re
     saved, done = TaskCursor(0, []), [number for step in by_step[:recorded_steps] for number in step]
     for step in by_step[:recorded_steps]:
         saved.remove(step)
-    assert sorted(done + TaskCursor(saved.position, saved.waiting).take(200 - len(done))) == list(range(200))
-
-
-@given(st.lists(st.lists(st.integers(0, 4), max_size=3), max_size=8), st.randoms(use_true_random=True))
-def test_after_a_crash_no_chosen_task_is_skipped_and_no_skipped_one_is_run(steps, random):
-    def skips(number):
-        assert number not in decisions
-        return decisions.setdefault(number, random.random() < 0.5)
-
-    decisions, running, done = {}, [], []
-    handed_out, saved = TaskCursor(0, [], skips), TaskCursor(0, [])
-    for takings in steps:
-        running += [number for count in takings for number in handed_out.take(count)]
-        ended = [number for number in running if random.random() < 0.5]
-        running, done = [number for number in running if number not in ended], done + ended
-        saved.remove(ended, handed_out.take_skips())
-    chosen = [number for number, is_skipped in decisions.items() if not is_skipped]
-    resumed = TaskCursor(saved.position, saved.waiting, skips)
-    assert sorted(done + resumed.take(len(running))) == chosen
-    assert min(resumed.take(3)) > max(chosen, default=-1)
+    assert sorted(done + TaskCursor(saved.position, saved.skipped).take(200 - len(done))) == list(range(200))

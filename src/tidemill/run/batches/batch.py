@@ -53,15 +53,6 @@ class TrainingRollout(NamedTuple):
     """Tokens of older policy versions are not trained on, nor counted above. They keep their entries of `advantage`."""
 
 
-class Skips(NamedTuple):
-    """What difficulty filtering has decided since the step before, perhaps for later steps too."""
-
-    numbers: list[int]
-    """Of the tasks that are never run."""
-    position: int
-    """Every other task with a lower number is to be run."""
-
-
 @dataclass
 class Group:
     """One task, and its rollouts."""
@@ -151,8 +142,6 @@ class Batch:
     """The numbers of the tasks that the step didn't wait for."""
     replacements: list[int] = field(default_factory=list)
     """The numbers of the further tasks that were run in place of filtered ones."""
-    skips: Skips | None = None
-    """None without difficulty filtering."""
 
     @property
     def kept(self) -> list[Group]:

@@ -87,7 +87,7 @@ class RolloutCollector:
             await self.free([group] if group.is_filtered else [])
             batch.groups.append(group)
         await self.score(batch.kept)
-        as_before = "left_behind", "replacements", "timeout_s", "replaced_runners", "skips"
+        as_before = "left_behind", "replacements", "timeout_s", "replaced_runners"
         return replace(batch, **{name: getattr(recorded, name) for name in as_before})
 
     async def evaluation_batch(self, step: int, rows: Sequence[TaskRow], samples: int | None = None) -> Batch:

@@ -27,7 +27,6 @@ def batch_metrics(batch: Batch) -> dict[str, Any]:
     whole: dict[str, Any] = {"replacements": len(batch.replacements), "left_behind": len(batch.left_behind)}
     whole |= {"time_limit": batch.timeout_s, "replaced_runners": batch.replaced_runners}
     whole["restored"] = sum(group.is_restored for group in batch.groups)
-    whole |= {"skipped_tasks": len(batch.skips.numbers)} if batch.skips else {}
     return metrics | prefixed("rollout", whole | _past_the_bound([each for each in batch.kept if each.status.ok]))
 
 

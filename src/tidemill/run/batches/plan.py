@@ -6,41 +6,27 @@ and the slow tasks cost one wait together rather than one each.
 """
 
 import math
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
-from tidemill.run.batches.batch import Skips
 from tidemill.run.config import LoopConfig
 
 
 class TaskCursor:
-    """The numbers of the training tasks that have yet to run: those `waiting`, and all from `position` on.
+    """The numbers of the training tasks that have yet to run: those `skipped`, and all from `position` on."""
 
-    `skips` is asked once about each of the latter, as its turn comes. One that is waiting has been chosen already.
-    """
-
-    def __init__(self, position: int, waiting: Iterable[int], skips: Callable[[int], bool] = lambda _: False) -> None:
-        self.position, self.waiting, self._skips = position, sorted(waiting), skips
-        self._skipped: list[int] = []
+    def __init__(self, position: int, skipped: Iterable[int]) -> None:
+        self.position, self.skipped = position, sorted(skipped)
 
     def take(self, count: int) -> list[int]:
         """Remove and return the lowest numbers."""
-        taken, self.waiting = self.waiting[:count], self.waiting[count:]
-        while len(taken) < count:
-            (self._skipped if self._skips(self.position) else taken).append(self.position)
-            self.position += 1
+        taken = [*self.skipped, *range(self.position, self.position + count)][:count]
+        self.remove(taken)
         return taken
 
-    def take_skips(self) -> Skips:
-        """Those since the last call."""
-        skipped, self._skipped = self._skipped, []
-        return Skips(skipped, self.position)
-
-    def remove(self, numbers: Iterable[int], skips: Skips | None = None) -> None:
-        """Follow another cursor, from which these numbers have been taken for good."""
-        skipped, position = skips or Skips([], 0)
-        end = max(self.position, position, max(gone := {*numbers, *skipped}, default=-1) + 1)
-        self.waiting = [number for number in [*self.waiting, *range(self.position, end)] if number not in gone]
+    def remove(self, numbers: Iterable[int]) -> None:
+        end = max(self.position, max(gone := set(numbers), default=-1) + 1)
+        self.skipped = [number for number in [*self.skipped, *range(self.position, end)] if number not in gone]
         self.position = end
 
 

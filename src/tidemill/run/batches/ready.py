@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Coroutine, Iterable
 from itertools import groupby
 from typing import Any
 
@@ -19,11 +19,9 @@ from tidemill.store.errors import UnavailableError
 
 
 class ReadyBatches:
-    def __init__(
-        self, collector: RolloutCollector, progress: Progress, config: TrainConfig, skips: Callable[[int], bool]
-    ) -> None:
+    def __init__(self, collector: RolloutCollector, progress: Progress, config: TrainConfig) -> None:
         self._collector, self._config, self._left_behind = collector, config, progress.left_behind
-        self.cursor = TaskCursor(progress.position, [*progress.in_flight, *progress.left_behind], skips)
+        self._cursor = TaskCursor(progress.position, [*progress.in_flight, *progress.left_behind])
         self._queue, self._step = ReadyQueue(config), progress.step + 1
         self._groups: dict[int, Group] = {}  # the complete ones
         self._scheduled_for: dict[int, int] = {}  # the step of every task in the queue
@@ -81,7 +79,7 @@ class ReadyBatches:
 
     def _start_further(self, batch: Batch) -> None:
         queue, size = self._queue, self._config.tasks_per_step
-        numbers = self.cursor.take(queue.room(batch.step))
+        numbers = self._cursor.take(queue.room(batch.step))
         self._start((number, batch.step + place // size) for place, number in enumerate(numbers, len(queue)))
         queue.start(numbers)
         if missing := len(batch.groups) - len(batch.replacements):

@@ -53,5 +53,4 @@ def step_record(batch: Batch, config: LoopConfig, learning_rate: float) -> StepR
         batch.replacements,
         batch.timeout_s,
         batch.replaced_runners,
-        batch.skips,
     )

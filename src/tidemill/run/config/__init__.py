@@ -31,9 +31,6 @@ class LoopConfig(Options):
         "doesn't wait for its own tasks. It needs a `max_staleness`.",
         resumable=True,
     )
-    difficulty_filter: bool = option(
-        False, "Mostly [skip the tasks](../how-to/skip-easy-and-hard-tasks.md) whose recent groups had equal rewards."
-    )
     ranks: int = option(
         1, "Trainer processes, one for each GPU. Several shard the model with FSDP2.", resumable=True, ge=1
     )

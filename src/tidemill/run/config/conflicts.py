@@ -17,7 +17,7 @@ from tidemill.run.config.node_plan import plan_node
 from tidemill.serving.config import TeacherConfig
 from tidemill.workflows.config import WorkflowConfig
 
-_ONLY_WITH_REWARDS = ("advantage", "resample_rounds", "overlong_share", "difficulty_filter")
+_ONLY_WITH_REWARDS = ("advantage", "resample_rounds", "overlong_share")
 _KINDS_OF_WORKFLOW = ("name", "agent", "command", "environment", "tools", "mcp_servers")
 _OF_EPISODES = (
     "max_turns",
@@ -94,8 +94,6 @@ def _of_source(source: SourceConfig, config: RunConfig) -> Iterator[tuple[str, s
     if reward.args and reward.name is None:
         yield "reward.args", "reward.args is for reward.name, which is not set. Each of reward.parts has its own args."
     yield from _of_reward(reward, list(config.auxiliary))
-    if data.category_column is not None and not config.train.difficulty_filter:
-        yield "data.category_column", "data.category_column is for train.difficulty_filter, which is not set."
     if data.messages and (fault := prompt_error(data.messages)):
         yield "data.messages", f"data.messages {fault}"
     try:

@@ -143,8 +143,6 @@ def ledger_entry(batch: Batch, group: Group) -> dict[str, Any]:
     else:
         outcome = {"outcome": "trained" if batch.split == "train" else "evaluated"}
     entry = {"task": group.task, "row": group.row, "step": batch.step, "attempts": status.attempts} | outcome
-    if batch.skips and status.ok and any(reward is not None for reward in group.rewards.values()):
-        entry["has_spread"] = not group.lacks_spread
     optional = {
         "source": group.source,
         "timeouts": status.timeouts,

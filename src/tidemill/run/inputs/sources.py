@@ -35,8 +35,6 @@ class Source:
     """Whether it is for supervised training on the rows' own text, and not on an expert's actions."""
     tools: Sequence[Schema] = ()
     """Those that are known before an episode: all but the `tools` of an environment with `step`."""
-    categories: Sequence[str] = ()
-    """Each training row's, if there is a `data.category_column`."""
 
     def is_demonstrated(self, file: TaskFile) -> bool:
         """Whether the file's completions are learnt or scored, and none is sampled."""
@@ -95,8 +93,7 @@ def to_train_on(name: str, config: SourceConfig, *, is_supervised: bool, needs_r
     kind = trl_class(workflow)
     if kind and needs_reward and not (reward or hasattr(kind, "get_reward")):
         raise InputError(f"No reward: {kind.__name__} has no get_reward(). Add that, or [reward] with a name.")
-    evaluated = next(iter(held_out), None)
-    return Source(name, config, train, evaluated, reward, learns_completions, tools, train.categories())
+    return Source(name, config, train, next(iter(held_out), None), reward, learns_completions, tools)
 
 
 def to_evaluate(name: str, config: SourceConfig) -> Source:

@@ -11,7 +11,6 @@ from typing import Any
 
 import msgspec
 
-from tidemill.run.batches.batch import Skips
 from tidemill.run.folder.run_folder import Progress
 from tidemill.store.protocol.wire import FieldType
 
@@ -63,7 +62,6 @@ class StepRecord(msgspec.Struct, frozen=True, tag="step"):
     replacements: list[int]
     timeout_s: float
     replaced_runners: int
-    skips: Skips | None = None
 
     @property
     def id(self) -> str:
