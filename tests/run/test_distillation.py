@@ -2,6 +2,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tidemill
 from tests import project, tiny
@@ -11,6 +12,7 @@ from tidemill.model.language_model import LanguageModel
 from tidemill.run.actors.auxiliary import AuxiliaryModels
 from tidemill.run.actors.collate import collate
 from tidemill.run.config import RunConfig, TrainConfig
+from tidemill.run.loop import Loop
 from tidemill.serving.config import TeacherConfig
 from tidemill.trainer.trainer import Trainer
 from tidemill.trainer.updates import plan_updates
@@ -80,6 +82,43 @@ def test_the_student_nears_its_teacher_though_that_dies(ray_cluster, tmp_path, m
     assert np.mean([line["distill/kl"] for line in run.metrics[-3:]]) < run.metrics[1]["distill/kl"] / 2
     assert run.metrics[-1]["eval/kl"] < run.metrics[0]["eval/kl"]
     assert {entry["outcome"] for entry in lines(run.folder / "ledger.jsonl")} == {"trained", "evaluated"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("curriculum", "replayed"), [("forward", ""), ("backward", "ab")])
+def test_a_curriculum_s_gradient_is_that_of_the_reverse_kl_on_the_student_s_own_turns(
+    ray_cluster, tmp_path, model_folder, teacher, monkeypatch, curriculum, replayed
+):
+    async def reading(loop, batch, rollouts, update=Loop._update):
+        episodes[:] = [await loop._store.use(lambda it, of=each: it.get_columns_async(of.rows)) for each in rollouts]
+        return await update(loop, batch, rollouts)
+
+    episodes, rows = [], tmp_path / "experts.jsonl"
+    monkeypatch.setattr(Loop, "_update", reading)
+    project.write_lines(rows, [{"expert": [*"abcde"], "number": number} for number in range(6)])
+    options = ["workflow.environment=twice.py:Twice", "workflow.max_turns=5", f"workflow.curriculum={curriculum}"]
+    options += [f"data.train={rows}", "data.eval=", "rollout.group_size=1", "rollout.max_new_tokens=3"]
+    options += ["workflow.stage_steps=1", "train.steps=3", "train.learning_rate=0", "model.context_length=128"]
+    last = distil(tmp_path, model_folder, teacher, *options).metrics[-1]
+
+    models = [AutoModelForCausalLM.from_pretrained(each) for each in (model_folder, teacher)]
+    tokenizer, own, theirs = AutoTokenizer.from_pretrained(model_folder), [], []
+    chat = [{"role": "user", "content": "Go."}]
+    for action in replayed:
+        chat += [{"role": "assistant", "content": action}, {"role": "user", "content": "On."}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    for episode in episodes:
+        tokens, mask = episode["tokens"][-1].long(), episode["action_mask"][-1]
+        assert tokens[: -len(mask)].tolist() == prompt
+        assert (mask.int().diff(prepend=torch.zeros(1)) == 1).sum() == 3  # turns, in the third stage
+        for model, found in zip(models, (own, theirs), strict=True):
+            logprobs = model(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
+            found.append(logprobs[-len(mask) :][mask])
+    kl = (torch.cat(own) - torch.cat(theirs)).detach()
+    (kl * torch.cat(own)).mean().backward()
+    norm = torch.nn.utils.get_total_norm([each.grad for each in models[0].parameters()])
+    expected = len(kl), kl.mean().item(), norm.item()
+    assert (last["train/tokens"], last["distill/kl"], last["train/grad_norm"]) == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.slow
