@@ -23,7 +23,7 @@ RECIPE = recipes.folder("environment") / "config.toml"
 NOTES, MOVES = 15, 18
 COMMON = [f"workflow.args={{notes={NOTES}, moves={MOVES}}}", f"workflow.max_turns={MOVES}", "train.checkpoint_every=0"]
 TEACHING = ["train.algorithm=sft", "train.steps=20", "train.learning_rate=5e-5"]
-# With a stage for each step, both curricula come to whole episodes about when the tokens are spent.
+# With a stage for each step, both curricula have come near to whole episodes when the tokens are spent.
 LEARNING = ["train.algorithm=distill", "rollout.group_size=1", "workflow.stage_steps=1", "train.steps=1000"]
 CASES = {
     "none": [],
